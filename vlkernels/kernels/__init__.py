@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Imported on first use, so the rest runs without Triton."""

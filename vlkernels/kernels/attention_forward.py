@@ -1,0 +1,131 @@
+"""Flash attention over a span table, forward. One program owns one query tile of one head."""
+
+import triton
+import triton.language as tl
+
+from vlkernels.kernels import split_tile
+from vlkernels.kernels.runtime import device_function, runtime_range
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@device_function
+def read_query_tile(tiles: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """This program's head and schedule row. Heads that share keys run side by side, so the keys stay in L2."""
+    head = (tl.program_id(1) * GROUP + tl.program_id(0) % GROUP).to(tl.int64)
+    tile = tiles + (tl.program_id(0) // GROUP) * 4
+    return head, tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+
+
+@device_function
+def read_key_range(
+    ranges: tl.tensor, index: tl.tensor, q_start: tl.tensor, q_stop: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
+    """Key tiles before `full_stop` are whole and seen by every query. Those from there to `k_stop` need the mask."""
+    k_start, k_stop, lead = (
+        tl.load(ranges + index * 3),
+        tl.load(ranges + index * 3 + 1),
+        tl.load(ranges + index * 3 + 2),
+    )
+    full_stop = k_start + (tl.minimum(k_stop, q_start + lead + 1) - k_start) // KEYS * KEYS
+    return k_start, full_stop, tl.minimum(k_stop, q_stop + lead), lead
+
+
+@device_function
+def visible_keys(last_key: tl.tensor, start: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, KEYS)[None, :] <= (last_key - start)[:, None]
+
+
+@device_function
+def _attend(
+    out: tl.tuple,
+    peak: tl.tensor,
+    total: tl.tensor,
+    q: tl.tuple,
+    k_head: tl.tensor,
+    v_head: tl.tensor,
+    k_start: tl.tensor,
+    k_stop: tl.tensor,
+    last_key: tl.tensor,
+    scale_log2: tl.tensor,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    # A masked loop runs once or twice; pipelining it would only cost registers.
+    for start in runtime_range(k_start, k_stop, KEYS, num_stages=1 if MASKED else None):
+        k = split_tile.load(k_head, start, k_stop, K_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        scores = split_tile.row_products(q, k, TAIL)  # [QUERIES, KEYS]
+        if MASKED:
+            scores = tl.where(visible_keys(last_key, start, KEYS), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale_log2)
+        weights = tl.exp2(scores * scale_log2 - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        peak = new_peak
+        v = split_tile.load(v_head, start, k_stop, V_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        out = split_tile.add_weighted(split_tile.scaled(out, decay[:, None], TAIL), weights, v, TAIL)
+    return out, peak, total
+
+
+@triton.jit(do_not_specialize=["q_head_step", "k_head_step", "v_head_step", "queries"])
+def attention_fwd_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    tiles: tl.tensor,
+    ranges: tl.tensor,
+    scale: tl.float32,
+    queries: tl.int64,
+    q_head_step: tl.int64,
+    k_head_step: tl.int64,
+    v_head_step: tl.int64,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    STEP: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    head, q_start, q_stop, first_range, last_range = read_query_tile(tiles, GROUP)
+    rows = q_start + tl.arange(0, QUERIES)
+    k_head = k_ptr + head // GROUP * k_head_step * STEP
+    v_head = v_ptr + head // GROUP * v_head_step * STEP
+    out_head, lse_rows = out_ptr + head * DIM, lse_ptr + head * queries + rows
+    q = split_tile.load(q_ptr + head * q_head_step * STEP, q_start, q_stop, Q_STRIDE, QUERIES, DIM, MAIN, TAIL, True)
+
+    # A finished softmax is a running one with its log-sum-exp as the peak and a total of 1, so merging is free.
+    total = tl.full((QUERIES,), 1.0, tl.float32)
+    if ACCUMULATE:
+        out = split_tile.load(out_head, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, True)
+        peak = tl.load(lse_rows, mask=rows < q_stop, other=0.0) * LOG2_E
+    else:
+        out = split_tile.zeros(QUERIES, MAIN, TAIL)
+        peak = tl.full((QUERIES,), float("-inf"), tl.float32)
+
+    for index in runtime_range(first_range, last_range):
+        k_start, full_stop, k_stop, lead = read_key_range(ranges, index, q_start, q_stop, KEYS)
+        last_key = tl.minimum(rows + lead, k_stop - 1)
+        for masked in tl.static_range(2):
+            out, peak, total = _attend(
+                out, peak, total, q, k_head, v_head,
+                full_stop if masked else k_start, k_stop if masked else full_stop, last_key, scale * LOG2_E,
+                K_STRIDE, V_STRIDE, KEYS, DIM, MAIN, TAIL, masked,
+            )  # fmt: skip
+
+    out = split_tile.scaled(out, (1.0 / total)[:, None], TAIL)
+    split_tile.store(out_head, out, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, False)
+    tl.store(lse_rows, (peak + tl.log2(total)) * LN_2, mask=rows < q_stop)

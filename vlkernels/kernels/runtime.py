@@ -1,0 +1,67 @@
+"""Where Triton kernels run: on a GPU, or on the CPU under `TRITON_INTERPRET=1`."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def _interpreted_range(*bounds: Any, **hints: Any) -> Iterator[int]:
+    # Triton 3.6's interpreter cannot turn a runtime bound into an int under numpy 2.4.
+    return iter(range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else int(bound) for bound in bounds)))
+
+
+runtime_range = _interpreted_range if INTERPRETED else tl.range
+
+# The interpreter sets itself up anew for every call of a jitted helper, which is most of its time.
+device_function = (lambda function: function) if INTERPRETED else triton.jit
+
+
+def architecture() -> int:
+    """The compute capability that kernels are built for, such as 90. The interpreter runs the H100's tiles."""
+    if INTERPRETED:
+        return 90
+    arch = triton.runtime.driver.active.get_current_target().arch
+    return arch if isinstance(arch, int) else 0
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """The context to launch in. Refuses tensors that Triton cannot reach, or would get wrong."""
+    if INTERPRETED:
+        if tensor.dtype == torch.bfloat16 and not _interpreter_knows_bfloat16():
+            raise ValueError(
+                "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 under TRITON_INTERPRET=1"
+            )
+    elif tensor.is_cuda:
+        return torch.cuda.device(tensor.device)
+    elif not _has_custom_driver():
+        raise ValueError(
+            f"the 'triton' back end needs CUDA tensors, got {tensor.device}; use backend='auto', "
+            "or set TRITON_INTERPRET=1 before Python starts"
+        )
+    return nullcontext()
+
+
+def _has_custom_driver() -> bool:
+    """Compiling ahead of time puts in a driver that launches nothing, and so takes tensors of any device."""
+    try:
+        return not type(triton.runtime.driver.active).__module__.startswith("triton.")
+    except RuntimeError:
+        return False
+
+
+@triton.jit
+def _double_kernel(x: tl.tensor) -> None:
+    value = tl.load(x)
+    tl.store(x, value + value)
+
+
+def _interpreter_knows_bfloat16() -> bool:
+    value = torch.full((1,), 1.5, dtype=torch.bfloat16, device="cpu")
+    _double_kernel[(1,)](value)
+    return value.item() == 3.0

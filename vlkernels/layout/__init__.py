@@ -1,0 +1,1 @@
+"""Masks, tile schedules and partitions: integers only, computed on the host."""

@@ -1,0 +1,1 @@
+"""The registered ops, and one file per attention back end."""

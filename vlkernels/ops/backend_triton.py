@@ -1,0 +1,110 @@
+"""The "triton" back end: launches our own flash attention kernels."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlkernels.kernels.attention_backward import attention_dkv_kernel, attention_dq_kernel
+from vlkernels.kernels.attention_forward import attention_fwd_kernel
+from vlkernels.kernels.attention_tiles import Tile, Tiles, tiles_for
+from vlkernels.kernels.runtime import architecture, on_device_of
+from vlkernels.kernels.split_tile import split_head
+from vlkernels.layout.schedule import key_schedule, query_schedule
+from vlkernels.layout.spans import Ints, spans_from_bytes
+from vlkernels.ops.backend import Triple
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, spans: bytes, scale: float, into: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    out, lse = into or (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32))
+    with on_device_of(q):
+        shared = _shared_arguments(q, k, v, scale) | {"lse_ptr": lse, "ACCUMULATE": into is not None}
+        _launch_over_queries(attention_fwd_kernel, _tiles(q).forward, spans, out_ptr=out, **shared)
+    return out, lse
+
+
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: bytes,
+    scale: float,
+    into: Triple | None = None,
+) -> Triple:
+    dq, dk, dv = into or (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
+    with on_device_of(q):
+        tiles = _tiles(q)
+        shared = _shared_arguments(q, k, v, scale) | {
+            "lse_ptr": lse.contiguous(),
+            "dout_ptr": dout.contiguous(),
+            "delta_ptr": lse.new_empty(lse.shape),
+            "ACCUMULATE": into is not None,
+        }
+        _launch_over_queries(attention_dq_kernel, tiles.dq, spans, out_ptr=out.contiguous(), dq_ptr=dq, **shared)
+        key_tiles = _key_tiles(spans, tiles.dkv.keys, q.device)
+        attention_dkv_kernel[len(key_tiles), k.shape[1]](
+            dk_ptr=dk, dv_ptr=dv, tiles=key_tiles, **shared, **_tile_arguments(tiles.dkv)
+        )
+    return dq, dk, dv
+
+
+def _tiles(q: Tensor) -> Tiles:
+    return tiles_for(architecture(), q.shape[-1], q.element_size())
+
+
+def _launch_over_queries(kernel: Any, tile: Tile, spans: bytes, **arguments: Any) -> None:
+    tiles, ranges = _query_tiles(spans, arguments["queries"], tile.queries, arguments["q_ptr"].device)
+    grid = (len(tiles) * arguments["GROUP"], arguments["HEADS"] // arguments["GROUP"])
+    kernel[grid](tiles=tiles, ranges=ranges, **arguments, **_tile_arguments(tile))
+
+
+def _tile_arguments(tile: Tile) -> dict[str, int]:
+    return {"QUERIES": tile.queries, "KEYS": tile.keys, "num_warps": tile.warps, "num_stages": tile.stages}
+
+
+def _shared_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float) -> dict[str, Any]:
+    """Nothing that the kernels specialise on depends on a length.
+
+    Token strides are constants. A head stride can grow with the length, so it is passed at run time, in steps of
+    STEP elements: that tells the compiler it may use 16-byte loads at a head size of 72.
+    """
+    queries, heads, dim = q.shape
+    main, tail = split_head(dim)
+    step = math.gcd(dim, 8)
+    arguments: dict[str, Any] = {
+        "scale": scale,
+        "queries": queries,
+        "STEP": step,
+        "DIM": dim,
+        "MAIN": main,
+        "TAIL": tail,
+    }
+    for name, tensor in {"q": q, "k": k, "v": v}.items():
+        if tensor.stride(2) != 1 or tensor.stride(1) % step or len(tensor) == 1:  # one row has no telling stride
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        arguments[f"{name}_ptr"] = tensor
+        arguments[f"{name}_head_step"] = tensor.stride(1) // step
+        arguments[f"{name.upper()}_STRIDE"] = tensor.stride(0)
+    return arguments | {"HEADS": heads, "GROUP": heads // k.shape[1]}
+
+
+@lru_cache(maxsize=256)
+def _query_tiles(spans: bytes, queries: int, tile_rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    schedule = query_schedule(spans_from_bytes(spans), queries, tile_rows)
+    return _upload(schedule.tiles, device), _upload(schedule.ranges, device)
+
+
+@lru_cache(maxsize=256)
+def _key_tiles(spans: bytes, tile_rows: int, device: torch.device) -> Tensor:
+    return _upload(key_schedule(spans_from_bytes(spans), tile_rows), device)
+
+
+def _upload(table: Ints, device: torch.device) -> Tensor:
+    return torch.from_numpy(table).to(torch.int32).contiguous().to(device)

@@ -1,0 +1,93 @@
+"""Gathering rows by a host-built map, with a deterministic backward."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlkernels.host_data import to_device
+from vlkernels.layout.spans import Ints, offsets_of
+from vlkernels.ops.backend import sum_dtype, uses_triton
+
+
+class RowMap:
+    """Output row r comes from source row `index[r]`, or from none if that is -1. A source row may serve many."""
+
+    def __init__(self, index: Ints, source_rows: int, device: torch.device) -> None:
+        users = np.flatnonzero(index >= 0)
+        self.source_rows = source_rows
+        self.index = to_device(index, device)
+        self.users = to_device(users[np.argsort(index[users], kind="stable")], device)  # grouped by source row
+        self.user_offsets = to_device(offsets_of(np.bincount(index[users], minlength=source_rows)), device)
+
+
+def place_rows(
+    source: Tensor, rows: RowMap, backend: str, base: Tensor | None = None, base_rows: RowMap | None = None
+) -> Tensor:
+    """`source` gathered by `rows`, plus `base`, which is gathered by `base_rows` if given. All are [rows, width].
+
+    Frame features go in beside text embeddings with both maps, and DeepStack features onto hidden states with one.
+    """
+    assert len(source) == rows.source_rows, "the kernels do not check bounds"
+    if base is not None:
+        assert len(base) == (len(rows.index) if base_rows is None else base_rows.source_rows)
+        source = source.to(base.dtype)
+    return _PlaceRows.apply(source, rows, base, base_rows, backend)
+
+
+class _PlaceRows(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, source: Tensor, rows: RowMap, base: Tensor | None, base_rows: RowMap | None, backend: str
+    ) -> Tensor:
+        ctx.rows, ctx.base_rows, ctx.backend = rows, base_rows, backend
+        return _place(source, rows.index, base, None if base_rows is None else base_rows.index, backend)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        def gradient(rows: RowMap | None) -> Tensor:
+            return dout if rows is None else _sum_back(dout, rows.user_offsets, rows.users, ctx.backend)
+
+        dsource = gradient(ctx.rows) if ctx.needs_input_grad[0] else None
+        dbase = gradient(ctx.base_rows) if ctx.needs_input_grad[2] else None
+        return dsource, None, dbase, None, None
+
+
+@torch.library.custom_op("vlkernels::place_rows", mutates_args=())
+def _place(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None, backend: str) -> Tensor:
+    if uses_triton(backend, source):
+        from vlkernels.kernels.rows import place_rows_forward
+
+        return place_rows_forward(source, index, base, base_index)
+    out = _gather(source, index)
+    if base is not None:
+        out += base if base_index is None else _gather(base, base_index)
+    return out
+
+
+@torch.library.custom_op("vlkernels::place_rows_backward", mutates_args=())
+def _sum_back(dout: Tensor, user_offsets: Tensor, users: Tensor, backend: str) -> Tensor:
+    if uses_triton(backend, dout):
+        from vlkernels.kernels.rows import place_rows_backward
+
+        return place_rows_backward(dout, user_offsets, users)
+    source_rows = torch.repeat_interleave(user_offsets.diff(), output_size=len(users))
+    total = dout.new_zeros((len(user_offsets) - 1, dout.shape[1]), dtype=sum_dtype(dout.dtype))
+    return total.index_add_(0, source_rows, dout[users].to(total.dtype)).to(dout.dtype)
+
+
+def _gather(source: Tensor, index: Tensor) -> Tensor:
+    if len(source) == 0:
+        return source.new_zeros((len(index), source.shape[1]))
+    return source.index_select(0, index.clamp(min=0)).masked_fill_((index < 0)[:, None], 0)
+
+
+@_place.register_fake
+def _placed_shape(source: Tensor, index: Tensor, *_: Any) -> Tensor:
+    return source.new_empty((index.shape[0], source.shape[1]))
+
+
+@_sum_back.register_fake
+def _summed_shape(dout: Tensor, user_offsets: Tensor, *_: Any) -> Tensor:
+    return dout.new_empty((user_offsets.shape[0] - 1, dout.shape[1]))
