@@ -1,0 +1,1 @@
+"""Benchmarks, traces and compile reports. Not installed with the package."""

@@ -1,0 +1,1 @@
+"""Context parallelism: the ring, all-to-all, and moving rows between ranks."""

@@ -1,0 +1,91 @@
+"""The one small collective in which ranks learn that they have the same, valid input, so that none is left waiting."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from vlkernels.host_data import to_device, to_numpy
+from vlkernels.layout.spans import Ints
+from vlkernels.parallel.peers import Peers
+
+# One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
+_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 7), slice(7, 15), slice(15, 64)
+
+_nodes: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a rank made of its input."""
+
+    facts: Mapping[str, Any]  # named things that must be equal on all ranks: arrays, or values with a stable repr
+    counts: Sequence[int] = ()  # numbers whose maximum over the ranks is wanted
+    leader: int = 0  # the rank whose facts this one's must equal; data-parallel replicas have different leaders
+
+
+def agree(peers: Peers, report: Report | Exception) -> list[int]:
+    """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
+    words = _encode(report)
+    if dist.get_backend(peers.group) == "fake":  # a trace: there is no one to ask
+        everyone = np.tile(words, (peers.size, 1))
+        everyone[:, _NODE] = np.arange(peers.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
+    else:
+        everyone = _all_gather(words, peers)
+    _nodes[peers.group] = everyone[:, _NODE].tolist()
+
+    if isinstance(report, Exception):
+        raise report
+    for rank, theirs in enumerate(everyone):
+        if theirs[_FAILED]:
+            message = theirs[_MESSAGE].tobytes().rstrip(b"\0").decode(errors="ignore")
+            raise ValueError(f"rank {rank} refused its input: {message}")
+    for name, digests in zip(report.facts, everyone[:, _FACTS].T, strict=False):
+        if others := np.flatnonzero(digests != digests[everyone[:, _LEADER]]).tolist():
+            raise ValueError(
+                f"ranks {everyone[others[0], _LEADER]} and {others[0]} were given different {name}; "
+                "every rank of a context-parallel group must make the same call with the same batch"
+            )
+    return everyone[:, _COUNTS].max(axis=0)[: len(report.counts)].tolist()
+
+
+def nodes_of(peers: Peers) -> list[int]:
+    """A number per rank, equal for the ranks of one node. Known from the group's last agreement, or from a new one."""
+    if peers.group not in _nodes:
+        agree(peers, Report({}))
+    return _nodes[peers.group]
+
+
+def _encode(report: Report | Exception) -> Ints:
+    words = np.zeros(_MESSAGE.stop, dtype=np.int64)
+    words[_NODE] = _digest((socket.gethostname(), os.environ.get("GROUP_RANK")))
+    if isinstance(report, Exception):
+        room = words[_MESSAGE].nbytes
+        words[_FAILED] = 1
+        words[_MESSAGE] = np.frombuffer(str(report).encode()[:room].ljust(room, b"\0"), dtype=np.int64)
+    else:
+        words[_LEADER] = report.leader
+        words[_COUNTS][: len(report.counts)] = report.counts
+        words[_FACTS][: len(report.facts)] = [_digest(fact) for fact in report.facts.values()]
+    return words
+
+
+def _digest(fact: Any) -> int:
+    data = fact.tobytes() if isinstance(fact, np.ndarray) else repr(fact).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+def _all_gather(words: Ints, peers: Peers) -> Ints:
+    # NCCL also needs a collective of the whole group before any batch of sends that some rank sits out.
+    on_gpu = "nccl" in dist.get_backend(peers.group)
+    mine = to_device(words, torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu")
+    everyone = [torch.empty_like(mine) for _ in range(peers.size)]
+    dist.all_gather(everyone, mine, group=peers.group)
+    return to_numpy(torch.stack(everyone))

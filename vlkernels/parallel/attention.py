@@ -1,0 +1,112 @@
+"""Attention over a partitioned pack: all-to-all within teams of ranks, and a ring across the teams."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vlkernels.layout.mask import spans_of
+from vlkernels.layout.partition import Partition, owners_of
+from vlkernels.ops.attention import attention, checked_inputs
+from vlkernels.parallel.agreement import Report, agree, nodes_of
+from vlkernels.parallel.all_to_all import Team, best_team_size, check_team_size
+from vlkernels.parallel.peers import Peers
+from vlkernels.parallel.ring import Ring
+
+
+class ShardedAttention:
+    """One rank's part of the attention over one pack. Built once and used by every layer."""
+
+    def __init__(self, partition: Partition, peers: Peers, team_size: int, device: torch.device) -> None:
+        owners = owners_of(partition)
+        members = range(peers.rank % team_size, peers.size, team_size)
+        teams = owners // team_size
+        shards = [np.flatnonzero(teams == team) for team in range(len(members))]
+        self._ring = Ring(peers, members, shards, spans_of(partition.mask))
+        self._team = Team(peers, team_size, owners, device) if team_size > 1 else None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
+        if self._team is None:
+            return self._ring.attend(q, k, v, scale, backend)
+        q, k, v = self._team.split_heads(q, k, v, backend)
+        return self._team.join_heads(self._ring.attend(q, k, v, scale, backend), backend)
+
+
+_schedules: WeakKeyDictionary[Partition, dict[Any, ShardedAttention]] = WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    partition: Partition,
+    group: Any = None,
+    scale: float | None = None,
+    backend: str = "auto",
+    *,
+    all_to_all: int | None = None,
+    check: bool = True,
+) -> Tensor:
+    """`attention` over a pack that is spread across ranks. Every rank of the group calls it, and runs its backward.
+
+    Args:
+        q, k, v: this rank's rows, those at `partition.indices(rank)`. There may be none.
+        partition: the same on every rank.
+        group: a process group or one-dimensional DeviceMesh; None is the default group.
+        scale, backend: as for `attention`.
+        all_to_all: how many consecutive ranks trade heads for tokens; the ring runs across such teams. 1 is the
+            plain ring and the group's size is plain Ulysses. None picks the size that sends least within a node.
+        check: compare the ranks' arguments in one small collective, so that a mistake raises on every rank. It
+            makes the host wait for the GPU; turn it off for the later layers of a model.
+
+    Returns:
+        This rank's rows of the output.
+    """
+    if group is None and not dist.is_initialized() and getattr(partition, "world_size", None) == 1:
+        return attention(q, k, v, partition.mask, scale, backend)
+    peers = Peers(group)
+    try:
+        q, k, v, scale = checked_inputs(q, k, v, scale, backend)
+        _check_shard(len(q), partition, peers)
+        if all_to_all is not None:
+            check_team_size(all_to_all, peers.size, q.shape[1], k.shape[1])
+    except (TypeError, ValueError) as error:
+        if check:
+            agree(peers, error)
+        raise
+    if check:
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        facts = {
+            "masks": spans_of(partition.mask),
+            "heads, head sizes or dtypes": (q.shape[1:], k.shape[1:], q.dtype),
+            "scale or all_to_all arguments": (scale, all_to_all),
+            "needs for gradients": needs_gradient,
+        }
+        agree(peers, Report(facts))
+
+    nodes = nodes_of(peers)
+    team_size = all_to_all or best_team_size(nodes, q.shape[1], k.shape[1])
+    known, key = _schedules.setdefault(partition, {}), (peers.group, team_size, q.device, type(q))
+    if key not in known:
+        known[key] = ShardedAttention(partition, peers, team_size, q.device)
+    return known[key](q, k, v, scale, backend)
+
+
+def _check_shard(tokens: int, partition: Partition, peers: Peers) -> None:
+    if not isinstance(partition, Partition):
+        raise TypeError(f"expected the result of vlkernels.partition(mask, world_size), got {type(partition).__name__}")
+    if partition.world_size != peers.size:
+        raise ValueError(
+            f"the partition is over {partition.world_size} ranks, but the group has {peers.size}; "
+            "build it with the group's size"
+        )
+    expected = np.count_nonzero(owners_of(partition) == peers.rank)
+    if tokens != expected:
+        raise ValueError(
+            f"rank {peers.rank} holds {expected} of the partition's {partition.mask.tokens} tokens, but q, k and v "
+            f"have {tokens}; pass their rows at partition.indices({peers.rank})"
+        )

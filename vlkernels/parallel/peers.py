@@ -1,0 +1,104 @@
+"""A process group, and the one way in which tensors move within it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vlkernels.ops.backend import sum_dtype
+
+
+class Transfer:
+    """Sends and receives in flight. It keeps their tensors alive until `wait`."""
+
+    def __init__(self, operations: list[dist.P2POp]) -> None:
+        self._operations = operations
+        self._requests = dist.batch_isend_irecv(operations) if operations else []
+
+    def wait(self) -> None:
+        for request in self._requests:
+            request.wait()
+        self._operations, self._requests = [], []
+
+
+class Peers:
+    def __init__(self, group: Any) -> None:
+        """`group` is a process group, a one-dimensional DeviceMesh, or None for the default group."""
+        if not dist.is_available() or not dist.is_initialized():
+            raise ValueError(
+                "context parallelism needs torch.distributed; start with torchrun and call init_process_group first"
+            )
+        if isinstance(group, dist.device_mesh.DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(f"the mesh has {group.ndim} dimensions; pass the context one, such as mesh['cp']")
+            group = group.get_group()
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"expected a process group that this rank belongs to, got {group!r}")
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Peers":
+        return self  # a copied model, such as a reference policy, runs on the same ranks
+
+    def post(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
+        """Start at most one message to and from each peer, by NCCL's rules: one batch, no tags, nothing empty."""
+        return Transfer(
+            [
+                dist.P2POp(operation, tensor, dist.get_global_rank(self.group, peer), self.group)
+                for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+                for peer, tensor in messages.items()
+                if tensor.numel()
+            ]
+        )
+
+    def swap(self, parts: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
+        """Send `parts[r]` to rank r, and return the `counts[r]` rows that each rank r sent here, in rank order."""
+        received = parts[0].new_empty((sum(counts), *parts[0].shape[1:]))
+        sends, receives = dict(enumerate(parts)), dict(enumerate(received.split(list(counts))))
+        own, own_place = sends.pop(self.rank), receives.pop(self.rank)
+        transfer = self.post(sends, receives)
+        own_place.copy_(own)
+        transfer.wait()
+        return received
+
+
+def exchange_rows(rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], peers: Peers) -> Tensor:
+    """An uneven, differentiable all-to-all along the first dimension."""
+    return _ExchangeRows.apply(rows, list(send_counts), list(receive_counts), peers)
+
+
+def gather_rows(rows: Tensor, counts: Sequence[int], peers: Peers) -> Tensor:
+    """An uneven, differentiable all-gather.
+
+    A row's gradient is the sum over all ranks' losses. So the mean of the ranks' parameter gradients, which is what
+    DDP and FSDP compute, is the gradient of the mean loss.
+    """
+    return _GatherRows.apply(rows, list(counts), peers)
+
+
+class _ExchangeRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, send_counts: list[int], receive_counts: list[int], peers: Peers) -> Tensor:
+        ctx.reverse = receive_counts, send_counts, peers
+        return peers.swap(rows.contiguous().split(send_counts), receive_counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _ExchangeRows.apply(grad, *ctx.reverse), None, None, None
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int], peers: Peers) -> Tensor:
+        ctx.counts, ctx.peers = counts, peers
+        return peers.swap([rows.contiguous()] * peers.size, counts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        peers, mine = ctx.peers, ctx.counts[ctx.peers.rank]
+        shares = exchange_rows(grad, ctx.counts, [mine] * peers.size, peers).unflatten(0, (peers.size, mine))
+        return shares.sum(0, dtype=sum_dtype(grad.dtype)).to(grad.dtype), None, None

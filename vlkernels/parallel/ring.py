@@ -1,0 +1,84 @@
+"""Ring attention: queries stay where they are while keys and values go round."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from vlkernels.host_data import host_table, usable_beside
+from vlkernels.layout.partition import spans_between, spans_within
+from vlkernels.layout.spans import Ints, visible_pairs
+from vlkernels.ops.attention_ops import attention_backward_into, attention_forward, attention_forward_into
+from vlkernels.ops.backend import empty_softmax, zero_gradient
+from vlkernels.parallel.peers import Peers, Transfer
+
+
+class Ring:
+    """One rank's schedule. At step s it holds the keys and values of the member s places before it."""
+
+    def __init__(self, peers: Peers, members: Sequence[int], shards: Sequence[Ints], spans: Ints) -> None:
+        """Member i is rank `members[i]` of the group, and holds the pack's rows `shards[i]`."""
+        size, place = len(members), members.index(peers.rank)
+        self._peers = peers
+        self._next, self._previous = members[(place + 1) % size], members[place - 1]
+        held = [shards[place - step] for step in range(size)]
+        self._lengths = [len(rows) for rows in held]
+        blocks = [spans_within(spans, held[0]), *(spans_between(spans, held[0], rows) for rows in held[1:])]
+        self._tables = [host_table(block) for block in blocks]
+        self._has_work = [visible_pairs(block) > 0 for block in blocks]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
+        if len(self._lengths) == 1:
+            return attention_forward(q, k, v, usable_beside(self._tables[0], q), scale, backend)[0]
+        return _RingAttention.apply(q, k, v, self, scale, backend)
+
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each step's [2, keys, kv_heads, dim] block, and its span table if any of it is visible.
+
+        The next block is already on its way when a step is handed out.
+        """
+        block = torch.stack([k, v])
+        for step, table in enumerate(self._tables):
+            incoming, transfer = self.pass_on(block, step) if step + 1 < len(self._tables) else (block, Transfer([]))
+            yield block, usable_beside(table, k) if self._has_work[step] else None
+            transfer.wait()
+            block = incoming
+
+    def pass_on(self, block: Tensor, step: int) -> tuple[Tensor, Transfer]:
+        """Start sending this step's block, and receiving the one for the next step. The last step's goes home."""
+        incoming = block.new_empty((2, self._lengths[(step + 1) % len(self._lengths)], *block.shape[2:]))
+        return incoming, self._peers.post({self._next: block}, {self._previous: incoming})
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, backend: str) -> Tensor:
+        out, lse = empty_softmax(q)
+        for block, spans in ring.steps(k, v):
+            if spans is not None:
+                attention_forward_into(q, *block, spans, scale, backend, out, lse)
+        out = out.to(q.dtype)
+        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.ring, ctx.settings = ring, (scale, backend)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        dout, dq = dout.contiguous(), zero_gradient(q)
+        # A block's fp32 gradient follows it round one step behind, so it too travels during the compute.
+        arriving, transfer = None, Transfer([])
+        for step, (block, spans) in enumerate(ctx.ring.steps(k, v)):
+            dblock = zero_gradient(block)
+            if spans is not None:
+                attention_backward_into(q, *block, spans, *ctx.settings, dout, out, lse, dq, dblock[0], dblock[1])
+            transfer.wait()
+            if arriving is not None:
+                dblock += arriving
+            arriving, transfer = ctx.ring.pass_on(dblock, step)
+        transfer.wait()
+        assert arriving is not None
+        return dq.to(q.dtype), *arriving.to(k.dtype), None, None, None
