@@ -1,0 +1,1 @@
+"""Reading videos into evenly sampled uint8 frames."""

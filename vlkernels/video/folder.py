@@ -1,0 +1,52 @@
+"""A folder of images as a video."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+from einops import rearrange
+from PIL import Image, ImageOps
+
+from vlkernels.video.video import Video, describe, even_sample, fitted_size, frame_buffer
+
+_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+
+def read_folder(folder: Path, wanted: int, max_pixels: int | None, fps: float) -> Video:
+    files = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
+    if not files:
+        raise ValueError(f"{folder} holds no images ({', '.join(_SUFFIXES)}); pass a folder of frames or a video file")
+    files.sort(key=_natural_order)
+    numbers = even_sample(len(files), wanted)
+
+    original = _open(files[0]).size
+    height, width = fitted_size(original[1], original[0], max_pixels)
+    frames = frame_buffer(len(numbers), height, width, folder)
+    for frame, number in zip(frames, numbers, strict=True):
+        image = _open(files[number])
+        if image.size != original:
+            raise ValueError(
+                f"{files[number]} is {image.width}x{image.height}, but {files[0].name} is {original[0]}x{original[1]}; "
+                "keep only one clip's frames in the folder"
+            )
+        pixels = np.array(image.resize((width, height), Image.Resampling.BICUBIC))
+        frame.copy_(rearrange(torch.from_numpy(pixels), "h w c -> c h w"))
+    timestamps = [number / fps for number in numbers]
+    return Video(frames, timestamps, describe(frames, numbers, timestamps, len(files), fps), max_pixels)
+
+
+def _natural_order(file: Path) -> tuple[list[int | str], str]:
+    parts = re.split(r"(\d+)", file.stem.lower())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
+
+
+def _open(file: Path) -> Image.Image:
+    try:
+        with Image.open(file) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):  # Pillow would clip these to white, not scale them
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert("RGB")
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{file} cannot be read as an image ({error}); replace or remove it") from error

@@ -1,0 +1,47 @@
+"""`load_video`: a file or a folder of frames."""
+
+import math
+import os
+from numbers import Real
+from pathlib import Path
+
+from vlkernels.limits import MAX_FRAMES, whole_number
+from vlkernels.video.video import TOKEN_SIDE, Video
+
+
+def load_video(
+    path: str | os.PathLike[str], frames: int = 180, max_pixels: int | None = None, *, fps: float = 2.0
+) -> Video:
+    """Sample frames evenly from the first to the last. Only the sampled frames are ever held, at their final size.
+
+    Args:
+        path: a video file, or a folder of images, which are taken in natural order (frame2 before frame10).
+        frames: how many to take. A shorter clip gives all its frames, once each.
+        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32; None keeps the size.
+        fps: the rate of a folder's images. A file has its own timestamps.
+
+    Returns:
+        `.frames`, uint8 [frames, 3, height, width]; `.timestamps` in seconds; `.metadata` for the processor; and
+        `.processor_inputs()`, which holds all the keywords that the processor needs.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must name a video file or a folder of frames, got {type(path).__name__}")
+    frames = whole_number(frames, "frames", least=1, most=MAX_FRAMES)
+    if max_pixels is not None:
+        max_pixels = whole_number(max_pixels, "max_pixels", least=TOKEN_SIDE**2)
+    if not isinstance(fps, Real) or not 0 < fps < math.inf:
+        raise ValueError(f"fps must be a positive number, got {fps!r}")
+    source = Path(path).expanduser()
+    if source.is_dir():
+        from vlkernels.video.folder import read_folder
+
+        return read_folder(source, frames, max_pixels, float(fps))
+    if not source.is_file():
+        raise MissingVideoError(f"there is no video file or folder of frames at {path}; check the path")
+    from vlkernels.video.container import read_container
+
+    return read_container(source, frames, max_pixels)
+
+
+class MissingVideoError(FileNotFoundError, ValueError):
+    """Caught as either, since it is both a missing file and bad input."""
