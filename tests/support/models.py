@@ -1,0 +1,113 @@
+"""Small real models, processor outputs, and comparisons with the stock model."""
+
+from functools import cache
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+
+from tests.support.attention import DEVICE
+from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+processor = cache(small_processor)
+MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+
+
+def new_model(moe=False, device=DEVICE, **options):
+    """Equal weights on every call."""
+    return small_model(processor(), width=64, experts=4 * moe, **options).to(device)
+
+
+def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", **options):
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options))
+
+
+def noise(*shape, seed=0):
+    return torch.randint(0, 256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+
+
+def video(frames=6, height=64, width=96, seed=0):
+    return noise(frames, 3, height, width, seed=seed)
+
+
+def image(height=96, width=64, seed=0):
+    return noise(3, height, width, seed=seed)
+
+
+def prompt(*media, text="What happens?"):
+    """The processor's output for these videos and images, in this order, and then the text."""
+    videos, images = [m for m in media if m.ndim == 4], [m for m in media if m.ndim == 3]
+    content = [{"type": "video" if m.ndim == 4 else "image"} for m in media] + [{"type": "text", "text": text}]
+    chat = processor().apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = {"images": images} if images else {}
+    if videos:
+        metadata = [{"total_num_frames": len(v), "fps": 2.0, "frames_indices": list(range(len(v)))} for v in videos]
+        inputs |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
+    output = processor()(text=[chat], return_tensors="pt", **inputs)
+    return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
+
+
+def completions(*lengths, seed=0):
+    return [noise(length, seed=1000 * seed + index).long() for index, length in enumerate(lengths)]
+
+
+@cache
+def mixed_groups():
+    """Videos of different lengths, two of one size, one video under two questions, an image, and text alone."""
+    prompts = [
+        prompt(video()),
+        prompt(video(seed=1)),
+        prompt(image(), video(), text="And with the picture?"),
+        prompt(text="No pixels here."),
+        prompt(video(3, 96, 64)),
+    ]
+    return prompts, [completions(*lengths, seed=i) for i, lengths in enumerate([(5, 9, 1), (4,), (3, 6), (7, 2), (2,)])]
+
+
+def padded_batch(prompts, groups, side="right", device=DEVICE):
+    rows = [sample_inputs(p, completion) for p, group in zip(prompts, groups, strict=True) for completion in group]
+    batch = {
+        key: pad_sequence([row[key][0] for row in rows], batch_first=True, padding_side=side)
+        for key in ("input_ids", "attention_mask", "mm_token_type_ids")
+    }
+    batch |= {key: torch.cat(parts) for key in MEDIA_KEYS if (parts := [row[key] for row in rows if key in row])}
+    return {key: value.to(device) for key, value in batch.items()}
+
+
+def stock_group_logprobs(model, prompts, groups, temperature=1.0):
+    rows = [stock_logprobs(model, p, c, temperature) for p, group in zip(prompts, groups, strict=True) for c in group]
+    return pad_sequence(rows, batch_first=True)
+
+
+def weighted_sum(values):
+    """A loss that weighs every element differently, the same way each time."""
+    weights = torch.randn(values.shape, generator=torch.Generator().manual_seed(7))
+    return (values * weights.to(values.device)).sum()
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def values_and_gradients(model, values):
+    model.zero_grad()
+    weighted_sum(values).backward()
+    return {"values": values.detach(), **gradients(model)}
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """Every tensor, relative to its own largest value."""
+    assert actual.keys() == expected.keys()
+    for name, want in expected.items():
+        assert actual[name].shape == want.shape, name
+        error = (actual[name].to(want.device) - want).abs().max()
+        assert error <= tolerance * want.abs().max(), f"{name}: {error} against {want.abs().max()}"
+
+
+def record_rows(module):
+    """A list that gets the number of rows of each call of the module."""
+    seen = []
+    module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+    return seen

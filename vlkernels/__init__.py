@@ -1,0 +1,20 @@
+"""Kernels and drop-in modules for long-video reinforcement learning with Qwen3-VL."""
+
+from vlkernels.layout.mask import Mask
+from vlkernels.layout.partition import partition
+from vlkernels.models import completion_logprobs, patch, unpatch
+from vlkernels.ops.attention import attention
+from vlkernels.parallel.attention import ring_attention
+from vlkernels.video.loading import load_video
+
+__all__ = [
+    "Mask",
+    "attention",
+    "completion_logprobs",
+    "load_video",
+    "partition",
+    "patch",
+    "ring_attention",
+    "unpatch",
+]
+__version__ = "0.1.0"

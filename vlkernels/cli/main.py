@@ -1,0 +1,86 @@
+"""Arguments, and turning any failure into one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import vlkernels
+from vlkernels.cli.ranks import joined, launched_world_size, start_ranks
+from vlkernels.limits import MAX_FRAMES
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    return _reporting_errors(partial(options.command, options))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vlkernels", description=vlkernels.__doc__)
+    parser.add_argument("--version", action="version", version=vlkernels.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "run one GRPO update on a video, patched and stock"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.set_defaults(command=_demo)
+    demo.add_argument("--model", help="a hub name or a folder (default: a small model with random weights)")
+    demo.add_argument("--video", help="a video file or a folder of frames (default: a generated MP4)")
+    demo.add_argument("--frames", type=_count(1, MAX_FRAMES), default=180, help="frames to sample (default: 180)")
+    demo.add_argument(
+        "--max-pixels", type=_count(1024, 2**24), help="per frame (default: 46080, or 501760 with --model)"
+    )
+    demo.add_argument("--group", type=_count(1, 4096), default=16, help="completions of the prompt (default: 16)")
+    demo.add_argument("--cp", type=_count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
+    demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
+    demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
+    return parser
+
+
+def _count(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.replace(",", "").replace("_", "")
+        if not digits.isdecimal() or not least <= int(digits) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {least:,} to the limit of {most:,}, got {text}"
+            )
+        return int(digits)
+
+    return parse
+
+
+def _demo(options: argparse.Namespace) -> int:
+    if options.video and not os.path.exists(os.path.expanduser(options.video)):
+        vlkernels.load_video(options.video)  # raises, before any rank or host has started
+    launched = launched_world_size()
+    if launched and options.cp not in (None, launched):
+        raise ValueError(f"--cp {options.cp} does not match torchrun's {launched} ranks; leave it out")
+    if launched or options.cp in (None, 1):
+        return _demo_rank(options)
+    return start_ranks(options.cp, partial(_demo_rank, options))
+
+
+def _demo_rank(options: argparse.Namespace, init_method: str | None = None) -> int:
+    def run() -> int:
+        from vlkernels.cli.demo import run_demo
+
+        with joined(init_method) as device:
+            run_demo(options, device)
+        return 0
+
+    return _reporting_errors(run)
+
+
+def _reporting_errors(run: Callable[[], int]) -> int:
+    try:
+        return run()
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get("VLKERNELS_TRACEBACK") == "1":
+            raise
+        message = str(error).strip().partition("\n")[0]
+        if not isinstance(error, ValueError | TypeError | OSError):
+            message = f"{type(error).__name__}: {message} (VLKERNELS_TRACEBACK=1 shows where)"
+        print(f"vlkernels: error: {message}", file=sys.stderr)
+        return 1

@@ -1,0 +1,75 @@
+"""The GRPO update that the demo and the benchmarks run, stock and patched."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from torch import Tensor
+
+import vlkernels as vlk
+from vlkernels.integrations.hf.reference import stock_logprobs
+
+QUESTION = "Which way does the square move?"
+SAMPLE_SIZE = (160, 288)  # 45 tokens a frame pair
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Any
+    completions: list[Tensor]
+    advantages: Tensor
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.prompt["input_ids"].numel()
+
+
+def write_sample_video(path: Path, frames: int) -> Path:
+    """A square that crosses a gradient, at 2 frames a second."""
+    height, width = SAMPLE_SIZE
+    background = np.stack(np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height), [90]), -1)[:, :, 0]
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream("mpeg4", rate=2, width=width, height=height)
+        for number in range(frames):
+            picture, left = background.astype(np.uint8), (width - 40) * number // frames
+            picture[60:100, left : left + 40] = 255
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+        file.mux(stream.encode())
+    return path
+
+
+def random_group(prompt: Any, size: int, tokens: int) -> Group:
+    """Seeded stand-ins for a rollout and its rewards."""
+    generator = torch.Generator().manual_seed(0)
+    completions = list(torch.randint(0, 256, (size, tokens), generator=generator))
+    rewards = torch.rand(size, generator=generator)
+    return Group(prompt, completions, (rewards - rewards.mean()) / rewards.std() if size > 1 else rewards)
+
+
+def grpo_loss(logprobs: Tensor, advantages: Tensor) -> Tensor:
+    """Summed over completions. On policy the ratio is 1, so clipping does nothing."""
+    ratio = (logprobs - logprobs.detach()).exp()
+    return -(ratio.mean(1) * advantages.to(logprobs.device)).sum()
+
+
+def stock_update(model: Any, group: Group, after_sample: Callable[[], None] = lambda: None) -> Tensor:
+    """Leaves the group's gradient on the model, and returns its log-probs."""
+    model.zero_grad()
+    rows = []
+    for completion, advantage in zip(group.completions, group.advantages, strict=True):
+        logprobs = stock_logprobs(model, group.prompt, completion)[None]
+        (grpo_loss(logprobs, advantage) / len(group.completions)).backward()
+        rows.append(logprobs.detach())
+        after_sample()
+    return torch.cat(rows)
+
+
+def patched_update(model: Any, group: Group) -> Tensor:
+    model.zero_grad()
+    logprobs = vlk.completion_logprobs(model, [group.prompt], [group.completions])
+    (grpo_loss(logprobs, group.advantages) / len(group.completions)).backward()
+    return logprobs.detach()

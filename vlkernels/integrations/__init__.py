@@ -1,0 +1,1 @@
+"""One adapter per host. No other package imports a host."""

@@ -1,0 +1,53 @@
+"""Which calls the packed path serves. Any argument that it does not know goes to the stock path."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from vlkernels.integrations.hf.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
+from vlkernels.integrations.hf.wrappers import adapter_obstacle
+
+_SERVED = {
+    *("input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw"),
+    *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
+    *("use_cache", "return_dict", "output_router_logits", "output_hidden_states", "output_attentions"),
+}
+# Processors, collators and trainers pass these, and they change nothing in the stock model's result.
+_INERT = {
+    *("max_length_q", "max_length_k", "seq_idx", "cache_position", "token_type_ids", "video_metadata"),
+    *("second_per_grid_ts", "assistant_masks", "skip_logits"),
+}
+
+
+def is_decoding(inputs: Mapping[str, Any]) -> bool:
+    """Whether this is a step of `generate` or the like. Those are the stock decoder's job, and need no warning."""
+    cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
+    if isinstance(cache, UnbuiltCache):
+        raise ValueError(NO_CACHE_MESSAGE)
+    return cache is not None and not torch.is_grad_enabled()
+
+
+def call_obstacle(inputs: Mapping[str, Any], base: Any) -> str | None:
+    if unknown := [name for name, value in inputs.items() if value is not None and name not in _SERVED | _INERT]:
+        return f"the argument {unknown[0]}"
+    if inputs.get("input_ids") is None:
+        return "a call without input_ids"
+    if inputs.get("use_cache"):
+        return "use_cache=True"
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if mask is not None and getattr(mask, "ndim", None) != 2:
+        return "an attention_mask that is not [batch, length]"
+    if positions is not None and positions.is_floating_point():
+        return "fractional position_ids"
+    return wants_recordings(inputs, base.config.text_config)
+
+
+def model_obstacle(model: Any, base: Any) -> str | None:
+    attention = base.language_model.layers[0].self_attn
+    if attention.training and attention.attention_dropout:
+        return "attention dropout"
+    if getattr(base.config.text_config, "is_causal", True) is False:
+        return "is_causal=False"
+    return adapter_obstacle(model)

@@ -1,0 +1,182 @@
+"""Reading Transformers' batches and processor outputs into packs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.layout.spans import Ints
+from vlkernels.qwen3_vl.clips import ClipSet, Geometry, read_clips, read_integers
+from vlkernels.qwen3_vl.pack import NO_ROW, Pack, pack_groups, pack_sequences
+from vlkernels.qwen3_vl.tokens import POSITION, Sequences, Vocabulary, describe_tokens
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    pack: Pack
+    rows: Ints  # [batch, length] the pack row of each token, or NO_ROW at padding
+
+
+def geometry_of(vision: Any) -> Geometry:
+    return Geometry(vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
+
+
+def vocabulary_of(config: Any) -> Vocabulary:
+    return Vocabulary(
+        config.text_config.vocab_size, config.image_token_id, config.video_token_id, config.vision_start_token_id
+    )
+
+
+def pack_batch(batch: Mapping[str, Any], config: Any, settings: Settings) -> PackedBatch:
+    """A padded or flattened batch, as the stock forward takes it."""
+    clips = ClipSet(geometry_of(config.vision_config))
+    sequences, real = _read_sequences(batch, "the batch", config, clips, settings)
+    pack, token_rows = pack_sequences(sequences, clips, _ranks(settings))
+    rows = np.full(real.shape, NO_ROW)
+    rows[real] = token_rows
+    return PackedBatch(pack, rows)
+
+
+def pack_completions(prompts: Any, completions: Any, config: Any, settings: Settings) -> tuple[Pack, Ints, Ints]:
+    """As `pack_groups`, from the arguments of `completion_logprobs`."""
+    if not isinstance(prompts, Sequence) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
+        raise TypeError(
+            "prompts must be a list with one processor output per prompt, each with input_ids; "
+            "put a single prompt in brackets"
+        )
+    groups = _read_completions(completions, vocabulary_of(config))
+    if len(groups) != len(prompts):
+        raise ValueError(
+            f"got {len(prompts)} prompts but {len(groups)} lists of completions; pass one list for each prompt"
+        )
+    clips = ClipSet(geometry_of(config.vision_config))
+    tokens = []
+    for index, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
+        # A prompt without completions is checked, but its frames are not encoded.
+        sequences, _ = _read_sequences(
+            prompt, f"prompt {index}", config, clips if group else ClipSet(clips.geometry), settings
+        )
+        if len(sequences) != 1:
+            raise ValueError(
+                f"prompt {index} holds {len(sequences)} sequences with tokens; call the processor once for each prompt"
+            )
+        tokens += sequences if group else []
+    return pack_groups(tokens, [group for group in groups if group], clips, _ranks(settings))
+
+
+def _ranks(settings: Settings) -> int:
+    return settings.peers.size if settings.peers else 1
+
+
+def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Ints]]:
+    shape = "completions[i] must be a list of 1-D token tensors for prompt i"
+    if not isinstance(completions, Sequence | Tensor) or not all(isinstance(g, Sequence | Tensor) for g in completions):
+        raise TypeError(f"{shape}, got {type(completions).__name__} of something else")
+    groups = []
+    for index, group in enumerate(completions):
+        parts = [
+            ids if isinstance(ids, Tensor) else torch.as_tensor(ids, dtype=None if np.size(ids) else torch.long)
+            for ids in group
+        ]
+        for number, ids in enumerate(parts):
+            if ids.ndim != 1 or (ids.is_floating_point() and len(ids)):
+                raise TypeError(
+                    f"{shape}, but completions[{index}][{number}] is {ids.dtype} of shape {tuple(ids.shape)}"
+                )
+        groups.append([read_integers(ids, f"completions[{index}]") for ids in parts])
+        for number, tokens in enumerate(groups[-1]):
+            vocabulary.check(tokens, f"completion {number} of prompt {index}")
+    return groups
+
+
+def _read_sequences(
+    batch: Mapping[str, Any], name: str, config: Any, clips: ClipSet, settings: Settings
+) -> tuple[list[Ints], NDArray[np.bool_]]:
+    """Each sequence's tokens, and which places of the [batch, length] grid hold them."""
+    ids = read_integers(batch["input_ids"], "input_ids")
+    if ids.ndim not in (1, 2):
+        raise ValueError(f"input_ids of {name} must be [batch, length], got shape {ids.shape}")
+    ids = np.atleast_2d(ids)
+    mask, types = (_read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
+    real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
+    positions, text_positions = _read_positions(batch, ids.shape)
+    starts = _sequence_starts(batch, real, positions, text_positions, settings)[real]
+
+    images = read_clips(
+        batch.get("pixel_values"), batch.get("image_grid_thw"), clips.geometry, "pixel_values", "image_grid_thw"
+    )
+    videos = read_clips(
+        batch.get("pixel_values_videos"),
+        batch.get("video_grid_thw"),
+        clips.geometry,
+        "pixel_values_videos",
+        "video_grid_thw",
+    )
+    sequences = Sequences(name, ids[real], starts, None if types is None else types[real], images, videos)
+    tokens = describe_tokens(sequences, vocabulary_of(config), clips)
+    if positions is not None:
+        tokens[:, POSITION] = positions[:, real].T
+    elif not images and not videos:  # without pixels the stock model counts columns, gaps in the mask included
+        columns = np.nonzero(real)[1]
+        tokens[:, POSITION] = (columns - columns[starts][np.cumsum(starts) - 1])[:, None]
+    return np.split(tokens, np.flatnonzero(starts))[1:], real
+
+
+def _read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
+    if batch.get(key) is None:
+        return None
+    values = np.atleast_2d(read_integers(batch[key], key))
+    if values.shape != ids.shape:
+        raise ValueError(f"{key} has shape {values.shape}, but input_ids has {ids.shape}; extend and pad them together")
+    return values
+
+
+def _read_positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> tuple[Ints | None, Ints | None]:
+    """The [3, batch, length] M-RoPE positions and the [batch, length] text positions, where given."""
+    if batch.get("position_ids") is None:
+        return None, None
+    given = read_integers(batch["position_ids"], "position_ids")
+    axes = 4 if given.ndim == 2 else len(given)
+    if given.ndim not in (2, 3) or axes not in (1, 3, 4) or given.shape[-2:] not in (shape, (1, shape[1])):
+        raise ValueError(
+            f"position_ids has shape {given.shape}; for input_ids of {shape} it must be that, or have 3 or 4 rows of it"
+        )
+    positions = np.broadcast_to(given, (max(axes, 3), *shape))
+    return positions[-3:], positions[0] if axes == 4 else None
+
+
+def _sequence_starts(
+    batch: Mapping[str, Any],
+    real: NDArray[np.bool_],
+    positions: Ints | None,
+    text_positions: Ints | None,
+    settings: Settings,
+) -> NDArray[np.bool_]:
+    """Each row starts a sequence. A flattened row starts more, by the same signs that Transformers goes by."""
+    starts = real & (np.cumsum(real, axis=1) == 1)
+    if batch.get("cu_seq_lens_q") is not None:
+        bounds = read_integers(batch["cu_seq_lens_q"], "cu_seq_lens_q").ravel()
+        keys = bounds if batch.get("cu_seq_lens_k") is None else read_integers(batch["cu_seq_lens_k"], "cu_seq_lens_k")
+        rising = len(bounds) > 1 and bounds[0] == 0 and bounds[-1] == real.size and (np.diff(bounds) >= 0).all()
+        if not (rising and real.all() and np.array_equal(bounds, keys.ravel())):
+            raise ValueError(
+                f"cu_seq_lens_q and cu_seq_lens_k must be equal and rise from 0 to the batch's {real.size} tokens, "
+                f"none of them padding; got {bounds.tolist()}"
+            )
+        starts.flat[bounds[bounds < real.size]] = True
+    elif text_positions is not None and batch.get("attention_mask") is None:
+        starts[:, 1:] |= np.diff(text_positions, axis=1) != 1
+    elif (
+        positions is not None
+        and ((positions[..., 1:] == 0).all(0) & (positions[0, :, :-1] > 1) & real[:, 1:] & real[:, :-1]).any()
+    ):
+        settings.warn_once(
+            "position_ids restart within a row, yet its sequences see each other, as they do in the stock model. To "
+            "keep them apart pass cu_seq_lens_q, or 4 rows of position_ids and no attention_mask."
+        )
+    return starts

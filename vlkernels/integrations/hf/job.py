@@ -1,0 +1,137 @@
+"""Planning one packed forward on the host, with every rank's consent, before any kernel starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, is_grad_enabled, nn
+
+from vlkernels.host_data import usable_beside
+from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf.tower import TowerWork, is_trained
+from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
+from vlkernels.layout.mask import spans_of
+from vlkernels.layout.spans import Ints
+from vlkernels.ops.attention import checked_inputs
+from vlkernels.ops.attention_ops import attention_forward
+from vlkernels.parallel.agreement import Report, agree, nodes_of
+from vlkernels.parallel.all_to_all import best_team_size
+from vlkernels.parallel.attention import ShardedAttention
+from vlkernels.parallel.peers import Peers
+from vlkernels.qwen3_vl.chunks import plan_chunks
+from vlkernels.qwen3_vl.head import head_calls
+from vlkernels.qwen3_vl.pack import Pack
+from vlkernels.qwen3_vl.shard import Selection, Shard
+
+
+class NeedsStockPath(ValueError):
+    """A valid call that the packed path cannot serve. Where ranks must move in step it is a refusal."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a call wants from a pack."""
+
+    pack: Pack
+    rows: Ints  # the pack rows whose hidden states are wanted, in the shape of the answer
+    targets: Ints | None = None  # the token to score at each; None where logits or hidden states are wanted
+    temperature: float = 1.0
+    entropy: bool = False
+    router_logits: bool = False
+
+
+class Job:
+    """One rank's work for a request. It is no dataclass, so that DDP and FSDP pass it on untouched."""
+
+    def __init__(self, request: Request, base: Any, settings: Settings) -> None:
+        self.request, self.config, self.settings = request, base.config, settings
+        device = compute_device(base.language_model)
+        self.shard = Shard(
+            request.pack, settings.peers, self.config.vision_config.hidden_size, device, settings.backend
+        )
+        self.selection = Selection(self.shard, request.rows, request.targets)
+        chunks = plan_chunks(self.shard.pairs, settings.vision_chunk)
+        # DDP waits for a gradient from every trained parameter, so there the tower runs even without frames.
+        must_run = bool(request.pack.clips.clips) or (_is_distributed() and is_trained(base.visual))
+        self.tower = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
+        self.head_calls = head_calls(self.selection.count, self.config.text_config.vocab_size)
+        self._sharded: ShardedAttention | None = None
+
+    def connect(self) -> None:
+        if (peers := self.shard.peers) is not None:
+            text = self.config.text_config
+            picked = best_team_size(nodes_of(peers), text.num_attention_heads, text.num_key_value_heads)
+            team_size = self.settings.all_to_all or picked
+            self._sharded = ShardedAttention(self.shard.partition, peers, team_size, self.shard.device)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        backend = self.shard.backend
+        q, k, v, scale = checked_inputs(q, k, v, scale, backend)
+        if self._sharded is not None:
+            return self._sharded(q, k, v, scale, backend)
+        return attention_forward(q, k, v, usable_beside(self.request.pack.mask._table, q), scale, backend)[0]
+
+    def facts(self) -> dict[str, Any]:
+        request, pack = self.request, self.request.pack
+        return {
+            "grids": [clip.grid for clip in pack.clips.clips],
+            "pixels": [clip.fingerprint for clip in pack.clips.clips],
+            "token ids or positions": pack.tokens,
+            "sequence lengths": spans_of(pack.mask),
+            "padding or logits_to_keep": request.rows,
+            "labels": request.targets,
+            "options": (request.temperature, request.entropy, request.router_logits, self.settings.all_to_all),
+            "gradient modes": is_grad_enabled(),
+        }
+
+
+def plan_job(
+    read: Callable[[], Request], model: nn.Module, base: Any, head: nn.Module | None, settings: Settings
+) -> Job:
+    """Plan what `read` asks for. If it raises on one rank, this raises on every rank that would have waited."""
+    groups = _groups_in_step(model, settings.peers)
+    job, outcome = None, None
+    try:
+        job = Job(read(), base, settings)
+    except Exception as error:
+        if not groups:
+            raise
+        outcome = ValueError(f"{error}") if isinstance(error, NeedsStockPath) else error
+
+    counts = [job.tower.calls, job.head_calls] if job else []
+    for index, group in enumerate(groups):
+        try:
+            report = Report({}, counts)
+            if job and index == 0 and settings.peers:
+                leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.peers.group, 0))
+                report = Report(job.facts(), counts, leader)
+            counts = agree(group, outcome or report)
+        except Exception as error:
+            outcome = error
+    if outcome is not None:
+        raise outcome
+
+    assert job is not None
+    if gathers_per_call(base.visual):
+        job.tower.calls = counts[0]
+    if head is not None and gathers_per_call(head):
+        job.head_calls = counts[1]
+    job.connect()
+    return job
+
+
+def _groups_in_step(model: nn.Module, peers: Peers | None) -> list[Peers]:
+    """The groups to agree in. The first holds the context-parallel group, and is usually the only one."""
+    groups = fsdp_groups(model) if _is_distributed() else []
+    if peers is None or (groups and _ranks_of(peers) <= _ranks_of(groups[0])):
+        return groups
+    return [peers, *groups]
+
+
+def _ranks_of(peers: Peers) -> set[int]:
+    return set(dist.get_process_group_ranks(peers.group))
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

@@ -1,0 +1,126 @@
+"""`patch` and `unpatch`: finding the model, checking that it can be served, and replacing its forwards."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import transformers
+from packaging.version import Version
+from torch import nn
+
+from vlkernels.integrations.hf.replacement import Replacement, Settings, settings_of
+from vlkernels.integrations.hf.wrappers import check_wrappers
+from vlkernels.limits import whole_number
+from vlkernels.ops.backend import check_backend_name
+from vlkernels.parallel.all_to_all import check_team_size
+from vlkernels.parallel.peers import Peers
+
+OLDEST_TRANSFORMERS, NEWEST_TESTED_TRANSFORMERS = (5, 17), (5, 27)
+_HOSTS = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
+
+
+def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
+    release = Version(transformers.__version__).release[:2]
+    if release < OLDEST_TRANSFORMERS:
+        raise ValueError(
+            f"vlkernels.patch needs transformers 5.17 or later, but {transformers.__version__} is installed; "
+            "run pip install -U transformers"
+        )
+    host = find_host(model)
+    settings = settings_of(host) or Settings()
+    changes = _checked_options(host, settings, cp_group, options)
+    replacements = []
+    if settings_of(host) is None:
+        _check_model(host)
+        replacements = [Replacement(module, function, settings) for module, function in _seams(host)]
+        if release > NEWEST_TESTED_TRANSFORMERS:
+            settings.warn_once(
+                f"transformers {transformers.__version__} is newer than 5.27, the newest that was tested; "
+                "run `vlkernels demo` to compare it with the stock model"
+            )
+
+    # Nothing below can fail, so a refused patch has changed nothing.
+    vars(settings).update(changes)
+    for replacement in replacements:
+        replacement.install()
+    host._vlkernels = settings
+
+
+def unpatch(model: nn.Module) -> None:
+    host = find_host(model)
+    if (settings := settings_of(host)) is None:
+        return
+    settings.active = False  # a forward that was wrapped since cannot be taken out, but now passes calls through
+    for module in host.modules():
+        if isinstance(forward := vars(module).get("forward"), Replacement):
+            forward.remove()
+    del host._vlkernels
+
+
+def find_host(model: Any) -> Any:
+    """The Qwen3-VL inside whatever wraps it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    hosts = [module for module in modules if any(base.__name__ in _HOSTS for base in type(module).__mro__)]
+    if len(hosts) != 1:
+        found = f", which holds {len(hosts)}" if hosts else ""
+        raise TypeError(
+            f"expected one Transformers {' or '.join(_HOSTS)}, bare or wrapped by PEFT, DDP or FSDP2; "
+            f"got {type(model).__name__}{found}"
+        )
+    return hosts[0]
+
+
+def _checked_options(host: Any, settings: Settings, cp_group: Any, options: dict[str, Any]) -> dict[str, Any]:
+    changes = {name: value for name, value in options.items() if value is not None}
+    if "vision_chunk" in changes:
+        changes["vision_chunk"] = whole_number(changes["vision_chunk"], "vision_chunk", least=1)
+    check_backend_name(changes.get("backend", "auto"))
+    if cp_group is not None:
+        peers = Peers(cp_group)
+        changes["peers"] = peers if peers.size > 1 else None
+    merged = vars(settings) | changes
+    if merged["all_to_all"] is not None:
+        text = host.config.text_config
+        ranks = merged["peers"].size if merged["peers"] else 1
+        check_team_size(merged["all_to_all"], ranks, text.num_attention_heads, text.num_key_value_heads)
+    return changes
+
+
+def _check_model(host: Any) -> None:
+    check_wrappers(host)
+    rope = host.config.text_config.rope_parameters["rope_type"]
+    if "dynamic" in rope or rope == "longrope":
+        raise ValueError(
+            f"rope_type {rope!r} changes with the length of the padded batch, so a pack cannot match it; "
+            "use 'default' or 'yarn'"
+        )
+
+
+def _seams(host: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    from vlkernels.integrations.hf import decoder, forward, tower  # these need a supported transformers
+
+    visual, text = host.model.visual, host.model.language_model
+    for module, function in [
+        (host, forward.causal_lm_forward),
+        (host.model, forward.base_model_forward),
+        (text, decoder.decoder_forward),
+        *((layer.self_attn, decoder.attention_forward) for layer in text.layers),
+        (visual, tower.tower_forward),
+        (visual.patch_embed, tower.patch_embed_forward),
+        *((block.attn, tower.attention_forward) for block in visual.blocks),
+    ]:
+        _check_forward_is_stock(module)
+        yield module, function
+
+
+def _check_forward_is_stock(module: nn.Module) -> None:
+    """The packed path does not call the forward that it replaces, so anything added to that one would be lost."""
+    own = vars(module).get("forward")
+    if isinstance(own, Replacement) or hasattr(module, "_hf_hook"):  # the hook only moves inputs to the one device
+        own = None
+    origin = getattr(own or type(module).forward, "__module__", None) or ""
+    known = ("transformers.", "liger_kernel.") if own is None else ("liger_kernel.",)
+    if not origin.startswith(known):
+        raise TypeError(
+            f"{type(module).__name__}.forward has been overridden or wrapped, and vlkernels would bypass that; "
+            "call vlkernels.patch first and wrap afterwards (before accelerator.prepare, for example)"
+        )

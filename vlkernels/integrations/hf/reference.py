@@ -1,0 +1,29 @@
+"""The stock way to score completions, at its best: one sample at a time, with logits for the completion only."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sample_inputs(prompt: Mapping[str, Any], completion: Tensor) -> dict[str, Tensor]:
+    """A prompt followed by one completion, as a batch of one."""
+    inputs = {name: value for name, value in prompt.items() if isinstance(value, Tensor)}
+    tail = completion[None].to(inputs["input_ids"].device)
+    for name, values in (
+        ("input_ids", tail),
+        ("attention_mask", torch.ones_like(tail)),
+        ("mm_token_type_ids", 0 * tail),
+    ):
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], values], dim=1)
+    return inputs
+
+
+def stock_logprobs(model: Any, prompt: Mapping[str, Any], completion: Tensor, temperature: float = 1.0) -> Tensor:
+    device = next(model.parameters()).device
+    inputs = {name: value.to(device) for name, value in sample_inputs(prompt, completion).items()}
+    logits = model(**inputs, logits_to_keep=len(completion) + 1, use_cache=False).logits[0, :-1]
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+    return logits.log_softmax(-1).gather(1, completion[:, None].to(device))[:, 0]

@@ -1,0 +1,173 @@
+"""The vision tower in chunks, on the host's own blocks and mergers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn.functional import linear
+from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
+
+from vlkernels.host_data import to_device
+from vlkernels.integrations.hf.inputs import geometry_of
+from vlkernels.integrations.hf.outputs import build_output, wants_recordings
+from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
+from vlkernels.layout.mask import Mask
+from vlkernels.ops.attention import attention
+from vlkernels.ops.rotary import rotate
+from vlkernels.parallel.agreement import Report, agree
+from vlkernels.qwen3_vl.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
+from vlkernels.qwen3_vl.clips import Clip, read_clips
+from vlkernels.qwen3_vl.memory import recomputed
+
+# Above this many activation values in a chunk (0.5 GiB in bf16), its blocks are also recomputed one by one.
+_CHUNK_ACTIVATIONS = 2**28
+_PRECOMPUTED = ("interp_indices", "interp_weights", "position_ids", "cu_seqlens")
+
+
+class TowerWork:
+    """No dataclass: FSDP would copy one, and cast the pixels in it."""
+
+    def __init__(self, chunks: list[Chunk], calls: int) -> None:
+        self.chunks, self.calls = chunks, calls
+
+
+@dataclass(frozen=True)
+class _GridTables:
+    """What every frame pair of one size has in common, per patch."""
+
+    embedding: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+def is_trained(visual: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in visual.parameters())
+
+
+@torch.compiler.disable
+def tower_forward(call: Replacement, *args: Any, vlk_work: TowerWork | None = None, **kwargs: Any) -> Any:
+    """For a pack, the features and then each DeepStack level. The stock call, as in `generate`, is chunked too."""
+    visual = call.module
+    if vlk_work is not None:
+        return tuple(_encode(visual, vlk_work, with_last_hidden=False))
+
+    inputs = call.by_name(args, kwargs)
+    if wants_recordings(inputs, visual.config) or any(inputs.get(name) is not None for name in _PRECOMPUTED):
+        return call.stock(*args, **kwargs)
+    clips = read_clips(inputs["hidden_states"], inputs["grid_thw"], geometry_of(visual.config), "pixels", "grid_thw")
+    chunks = plan_chunks(pairs_of(clips), call.settings.vision_chunk)
+    work = TowerWork(chunks, max(len(chunks), 1))
+    for group in fsdp_groups(visual) if gathers_per_call(visual) else ():
+        (work.calls,) = agree(group, Report({}, [work.calls]))
+    features, *deepstack, hidden = _encode(visual, work, with_last_hidden=True)
+    return build_output(visual, inputs, last_hidden_state=hidden, pooler_output=features, deepstack_features=deepstack)
+
+
+def _encode(visual: Any, work: TowerWork, with_last_hidden: bool) -> list[Tensor]:
+    device = compute_device(visual)
+    pixels_trained = any(piece.clip.pixels.requires_grad for chunk in work.chunks for piece in chunk)
+    with torch.set_grad_enabled(is_trained(visual) or (torch.is_grad_enabled() and pixels_trained)):
+        learned = visual.pos_embed(torch.arange(visual.config.num_position_embeddings, device=device))
+        tables_for = cache(partial(_grid_tables, visual, learned))
+
+        def encode(chunk: Chunk) -> list[Tensor]:
+            tables = [tables_for(*piece.clip.grid[1:]) for piece in chunk]
+            run = partial(_encode_chunk, visual, chunk, tables, with_last_hidden)
+            return run(learned) if work.calls == 1 else recomputed(run, learned)
+
+        return encode_chunks(work.chunks, encode, _spare_chunk(visual, device), work.calls)
+
+
+def _encode_chunk(
+    visual: Any, chunk: Chunk, tables: list[_GridTables], with_last_hidden: bool, on_device: Tensor
+) -> list[Tensor]:
+    def per_patch(pick: Callable[[_GridTables], Tensor]) -> Tensor:
+        return _joined([pick(table).repeat(piece.pairs, 1) for table, piece in zip(tables, chunk, strict=True)])
+
+    hidden = visual.patch_embed(_joined([p.clip.rows(p.first_pair, p.pairs, on_device.device) for p in chunk]))
+    hidden = hidden + per_patch(lambda table: table.embedding).to(hidden.dtype)
+    rotation = per_patch(lambda table: table.cos), per_patch(lambda table: table.sin)
+    mask = Mask.bidirectional([piece.clip.pair_patches for piece in chunk for _ in range(piece.pairs)])
+
+    config = visual.config
+    activations = patches_in(chunk) * config.depth * (10 * config.hidden_size + 2 * config.intermediate_size)
+    deepstack = []
+    for index, block in enumerate(visual.blocks):
+        run = partial(_run_block, block, mask, rotation)
+        hidden = recomputed(run, hidden) if activations > _CHUNK_ACTIVATIONS or _checkpoints(block) else run(hidden)
+        if index in visual.deepstack_visual_indexes:
+            deepstack.append(visual.deepstack_merger_list[visual.deepstack_visual_indexes.index(index)](hidden))
+    return [visual.merger(hidden), *deepstack, *([hidden] if with_last_hidden else [])]
+
+
+def _run_block(block: Any, mask: Mask, rotation: tuple[Tensor, Tensor], hidden: Tensor) -> Tensor:
+    with _own_checkpointing_off(block) if block.gradient_checkpointing else nullcontext():
+        return block(hidden, cu_seqlens=mask, position_embeddings=rotation)
+
+
+def _checkpoints(block: Any) -> bool:
+    return block.training and block.gradient_checkpointing
+
+
+@contextmanager
+def _own_checkpointing_off(block: Any) -> Iterator[None]:
+    """The host's may be reentrant, which would hand DDP each parameter's gradient once per chunk."""
+    block.gradient_checkpointing = False
+    try:
+        yield
+    finally:
+        block.gradient_checkpointing = True
+
+
+def _grid_tables(visual: Any, learned: Tensor, rows: int, columns: int) -> _GridTables:
+    with unset_fake_temporarily(), torch.device("cpu"):
+        grid = torch.tensor([[1, rows, columns]])
+        corners, weights = get_vision_interpolation_indices_and_weights(
+            grid,
+            num_grid_per_side=visual.num_grid_per_side,
+            mode=visual.interpolation_mode,
+            align_corners=visual.interpolation_align_corners,
+            spatial_merge_size=visual.spatial_merge_size,
+        )
+        arrays = [
+            table.numpy() for table in (corners, weights, get_vision_position_ids(grid, visual.spatial_merge_size))
+        ]
+    corners, weights, positions = (to_device(array, learned.device) for array in arrays)
+    rotary = visual.rotary_emb if hasattr(visual, "rotary_emb") else visual.rotary_pos_emb
+    return _GridTables((learned[corners] * weights[..., None]).sum(1), *rotary(learned, positions))
+
+
+def _spare_chunk(visual: Any, device: torch.device) -> Chunk:
+    geometry = geometry_of(visual.config)
+    pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
+    return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def patch_embed_forward(call: Replacement, hidden_states: Tensor) -> Tensor:
+    """A convolution whose stride is its kernel is a matrix product on the same weight."""
+    conv = call.module.proj
+    if type(conv) is not nn.Conv3d or conv._forward_hooks or conv._forward_pre_hooks:  # LoRA, FSDP and the like
+        return call.stock(hidden_states)
+    weight = conv.weight.flatten(1)
+    return linear(hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype), weight, conv.bias)
+
+
+def attention_forward(call: Replacement, hidden_states: Tensor, cu_seqlens: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(cu_seqlens, Mask):
+        return call.stock(hidden_states, cu_seqlens, *args, **kwargs)
+    module = call.module
+    q, k, v = rearrange(module.qkv(hidden_states), "t (three h d) -> three t h d", three=3, d=module.head_dim).unbind()
+    cos, sin = (table.float() for table in kwargs["position_embeddings"])
+    q, k = (rotate(x, cos, sin).to(v.dtype) for x in (q, k))
+    return module.proj(attention(q, k, v, cu_seqlens, module.scaling, call.settings.backend).flatten(1))

@@ -1,0 +1,70 @@
+"""What the libraries around the model mean for the packed path: FSDP, PEFT, Accelerate, DeepSpeed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from vlkernels.parallel.peers import Peers
+
+
+def check_wrappers(host: Any) -> None:
+    placements = set(map(str, (getattr(host, "hf_device_map", None) or {}).values()))
+    if len(placements) > 1 or "disk" in placements:
+        raise ValueError(
+            f"the model's device_map spreads it over {sorted(placements)}; load it on one device per process, "
+            "and use FSDP2 if its weights do not fit"
+        )
+    chunked = [*host.model.visual.modules(), host.lm_head]
+    if any(isinstance(module, FullyShardedDataParallel) for module in chunked) or hasattr(
+        next(host.parameters()), "ds_id"
+    ):
+        raise TypeError(
+            "FSDP1 and DeepSpeed ZeRO-3 would hang when ranks run the tower or the head in different numbers of "
+            "chunks; use FSDP2 (fully_shard) or DDP"
+        )
+
+
+def adapter_obstacle(model: nn.Module) -> str | None:
+    """The PEFT method in use that works on whole rows of a batch, and so not on a pack."""
+    for module in model.modules():
+        for config in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
+            if config.is_prompt_learning:
+                return "PEFT prompt learning"
+            if getattr(config, "alora_invocation_tokens", None):
+                return "activated LoRA"
+    return None
+
+
+def compute_device(module: nn.Module) -> torch.device:
+    parameter = next(module.parameters())
+    if isinstance(parameter, DTensor) and parameter.device_mesh.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())  # the shard itself may be offloaded
+    return parameter.device
+
+
+def gathers_per_call(module: nn.Module) -> bool:
+    """Whether calling it communicates, so that all ranks must call it equally often."""
+    return any(isinstance(inner, FSDPModule) for inner in module.modules())
+
+
+def fsdp_groups(model: nn.Module) -> list[Peers]:
+    """Groups through which, asked in turn, news reaches every rank that shares the model's parameters."""
+    mesh = next(_fsdp_meshes(model), None)
+    if mesh is None or mesh.size() == 1:
+        return []
+    if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
+        return [Peers(None)]
+    return [Peers(group) for group in mesh.get_all_groups()]
+
+
+def _fsdp_meshes(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state: Any = module._get_fsdp_state()  # parameters tell their mesh only while they are sharded
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            yield from (group.mesh_info.mesh for group in groups if group is not None)

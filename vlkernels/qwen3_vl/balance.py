@@ -1,0 +1,22 @@
+"""The MoE load-balancing loss of a pack, equal to that of the batch it stands for."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vlkernels.host_data import to_device
+from vlkernels.qwen3_vl.shard import Shard
+
+
+def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> Tensor:
+    """`router_logits` is [the rank's tokens, experts] per layer. A prompt shared by G completions counts G times."""
+    uses = to_device(shard.pack.uses[shard.rows], shard.device).float()[:, None]
+    per_layer = []
+    for logits in router_logits:
+        probabilities = logits.softmax(-1)
+        chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1.0)
+        per_layer.append(torch.stack([(chosen * uses).sum(0), (probabilities * uses).sum(0)]))
+    totals = shard.sum_over_ranks(torch.stack(per_layer).sum(0))
+    load, preference = totals / max(int(shard.pack.uses.sum()) * len(router_logits), 1)
+    return (load * preference).sum() * len(load)
