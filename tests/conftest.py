@@ -1,6 +1,10 @@
 import os
+import tempfile
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
+
+_cache = tempfile.TemporaryDirectory()  # the findings of a developer's own `doctor` run must not steer the tests
+os.environ["VLKERNELS_CACHE_DIR"] = _cache.name
 
 import pytest
 import torch

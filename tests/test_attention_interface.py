@@ -11,8 +11,9 @@ import vlkernels as vlk
 from tests.support.attention import Case, assert_all_close, dense_results, our_results, random_inputs, with_gradients
 from tests.support.processes import run_python
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import backend_torch
+from vlkernels.ops import library_cudnn, library_torch
 from vlkernels.ops.attention_ops import attention_forward
+from vlkernels.ops.sliced import SlicedBackend
 
 GROUP = Case("shared_prefix", [(20, [3, 6])])
 
@@ -51,15 +52,18 @@ def test_fake_tensors_with_a_mask_from_either_side(backend):
             assert [x.shape for x in results] == [q.shape, q.shape, k.shape, k.shape]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("library", "dtype"),
+    [(library_torch, torch.bfloat16), (library_torch, torch.float32), (library_cudnn, torch.float16)],
+)
 @pytest.mark.parametrize("dim", [20, 128])
-def test_pytorchs_cuda_kernels_accept_our_calls(dtype, dim, monkeypatch):
+def test_pytorchs_cuda_kernels_accept_our_calls(library, dtype, dim, monkeypatch):
     """Signatures and shapes only: the CUDA branch runs on PyTorch's meta kernels."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     q, k, v, dout = random_inputs(29, dim=dim, dtype=dtype, device="meta")
-    spans = spans_of(GROUP.mask).tobytes()
-    out, lse = backend_torch.forward(q, k, v, spans, 0.1)
-    grads = backend_torch.backward(dout, q, k, v, out, lse, spans, 0.1)
+    spans, backend = spans_of(GROUP.mask).tobytes(), SlicedBackend(library, merge_on="torch")
+    out, lse = backend.forward(q, k, v, spans, 0.1)
+    grads = backend.backward(dout, q, k, v, out, lse, spans, 0.1)
     assert [(x.shape, x.dtype) for x in (out, *grads)] == [(x.shape, dtype) for x in (q, q, k, v)]
 
 

@@ -2,8 +2,9 @@
 
 from vlkernels.layout.mask import Mask
 from vlkernels.layout.partition import partition
-from vlkernels.models import completion_logprobs, patch, unpatch
+from vlkernels.models import completion_logprobs, patch, unpatch, video_prompt
 from vlkernels.ops.attention import attention
+from vlkernels.ops.pack_frames import pack_frames
 from vlkernels.parallel.attention import ring_attention
 from vlkernels.video.loading import load_video
 
@@ -12,9 +13,11 @@ __all__ = [
     "attention",
     "completion_logprobs",
     "load_video",
+    "pack_frames",
     "partition",
     "patch",
     "ring_attention",
     "unpatch",
+    "video_prompt",
 ]
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
-"""Moving small tables between tensors and numpy. Plans are made in numpy, so they also work while tracing."""
+"""Moving data between numpy, the host and the device. Plans are made in numpy, so they also work while tracing."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,23 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def to_device(array: NDArray[Any], device: torch.device | str) -> Tensor:
     return torch.from_numpy(np.array(array, order="C")).to(device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. A copy to a GPU goes on a stream of its own, so it overlaps the work queued before it."""
+    if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad or not has_values(tensor):
+        return tensor.to(device)
+    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copies):
+        moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    compute.wait_stream(copies)
+    moved.record_stream(compute)
+    return moved
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def host_table(array: NDArray[Any]) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from vlkernels.video.video import Video
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -17,6 +19,7 @@ def patch(
     all_to_all: int | None = None,
     offload: bool | None = None,
     keep_logits: bool | None = None,
+    tile_mlp: bool | None = None,
 ) -> Model:
     """Make this Transformers Qwen3-VL run batches as packs, in place, and return it.
 
@@ -27,10 +30,11 @@ def patch(
         cp_group: a process group or one-dimensional DeviceMesh to spread each batch over. Its ranks all pass the
             same batch and all get the whole result.
         vision_chunk: patches per tower call, 8,192 by default. A call always takes at least one frame pair.
-        backend: as for `attention`; "auto" by default.
+        backend: as for `attention`; "auto" by default. "torch" also turns the other fused kernels off.
         all_to_all: as for `ring_attention`.
         offload: keep the inputs of checkpointed decoder layers in host memory until backward.
         keep_logits: return logits even from a call with `labels`, which otherwise gives only the loss.
+        tile_mlp: run the decoder's MLPs a tile of tokens at a time on long packs; on by default.
     """
     from vlkernels.integrations.hf import patching
 
@@ -42,6 +46,7 @@ def patch(
         all_to_all=all_to_all,
         offload=offload,
         keep_logits=keep_logits,
+        tile_mlp=tile_mlp,
     )
     return model
 
@@ -52,6 +57,22 @@ def unpatch(model: Model) -> Model:
 
     patching.unpatch(model)
     return model
+
+
+def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = False) -> Any:
+    """What the processor gives for one text and one video, with the pixels left as uint8 frames.
+
+    They take a quarter of the memory, and a patched model expands them on its device, a chunk at a time.
+
+    Args:
+        processor: a Qwen3VLProcessor.
+        text: a chat that has been through the template and holds one video placeholder, or a bare question.
+        video: from `load_video`.
+        keep_size: only round the frames to multiples of 32, and ignore the processor's pixel budget for the clip.
+    """
+    from vlkernels.integrations.hf import prompts
+
+    return prompts.video_prompt(processor, text, video, keep_size)
 
 
 def completion_logprobs(
@@ -67,7 +88,7 @@ def completion_logprobs(
 
     Args:
         model: a patched model, as the trainer holds it.
-        prompts: one processor output per prompt. Its tensors may stay on the host.
+        prompts: one processor output or `video_prompt` per prompt. Its tensors may stay on the host.
         completions: `completions[i]` is a list of 1-D token tensors for prompt i, without padding.
         temperature: divides the logits.
         return_entropy: also return each position's entropy, in the same shape.

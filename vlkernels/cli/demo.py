@@ -17,10 +17,10 @@ from rich.table import Table
 from torch import Tensor
 
 import vlkernels as vlk
-from vlkernels.cli.measure import peak_bytes, timed
 from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
 from vlkernels.integrations.hf.loading import load_pretrained, stock_prompt, with_lora
 from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.measure import peak_bytes, timed
 
 # Frame size, completion length and LoRA rank. The small model keeps the real workload's ratio of prompt to completion.
 _SMALL = (46_080, 14, 8)

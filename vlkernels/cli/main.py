@@ -34,6 +34,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--cp", type=_count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
     demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
     demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
+
+    summary = 'check and time every kernel on this device, and save the winners for backend="auto"'
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    doctor.set_defaults(command=_doctor)
+    doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
     return parser
 
 
@@ -47,6 +52,12 @@ def _count(least: int, most: int) -> Callable[[str], int]:
         return int(digits)
 
     return parse
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from vlkernels.cli.doctor import run_doctor
+
+    return run_doctor(options)
 
 
 def _demo(options: argparse.Namespace) -> int:

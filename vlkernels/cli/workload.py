@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,6 +29,8 @@ class Group:
 
 def write_sample_video(path: Path, frames: int) -> Path:
     """A square that crosses a gradient, at 2 frames a second."""
+    import av  # the benchmarks use this file on machines without PyAV
+
     height, width = SAMPLE_SIZE
     background = np.stack(np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height), [90]), -1)[:, :, 0]
     with av.open(str(path), "w") as file:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlkernels.kernels.runtime import device_function, on_device_of, runtime_range
+from vlkernels.kernels.runtime import device_function, launch, runtime_range
 
 _ROWS, _COLUMNS = 16, 256
 
@@ -85,12 +85,6 @@ def place_rows_backward(dout: Tensor, user_offsets: Tensor, users: Tensor) -> Te
 
 def _launch(kernel: triton.JITFunction, out: Tensor, *inputs: Tensor | None) -> None:
     count, width = out.shape
-    with on_device_of(out):
-        kernel[triton.cdiv(count, _ROWS), triton.cdiv(width, _COLUMNS)](
-            out,
-            *(None if tensor is None else tensor.contiguous() for tensor in inputs),
-            count=count,
-            WIDTH=width,
-            ROWS=_ROWS,
-            COLUMNS=_COLUMNS,
-        )
+    grid = triton.cdiv(count, _ROWS), triton.cdiv(width, _COLUMNS)
+    dense = (None if tensor is None else tensor.contiguous() for tensor in inputs)
+    launch(kernel, grid, out, *dense, count, WIDTH=width, ROWS=_ROWS, COLUMNS=_COLUMNS)

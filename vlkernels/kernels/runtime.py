@@ -47,6 +47,11 @@ def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
+    with on_device_of(first):
+        kernel[grid](first, *arguments, **constants)
+
+
 def _has_custom_driver() -> bool:
     """Compiling ahead of time puts in a driver that launches nothing, and so takes tensors of any device."""
     try:

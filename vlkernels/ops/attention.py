@@ -8,7 +8,7 @@ from torch import Tensor
 from vlkernels.host_data import usable_beside
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.attention_ops import attention_forward
-from vlkernels.ops.backend import TRITON_HEAD_SIZES, check_backend_name
+from vlkernels.ops.choice import TRITON_HEAD_SIZES, check_backend_name
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -22,7 +22,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
         v: like k.
         mask: which keys each query sees.
         scale: multiplies the scores; 1 / sqrt(dim) if None.
-        backend: "triton", "torch", or "auto", which is Triton on a GPU and PyTorch elsewhere.
+        backend: "triton", "torch", "cudnn", "flash", or "auto": the fastest that `vlkernels doctor` found to be
+            right, or before that has run, Triton on a GPU and PyTorch elsewhere.
 
     Returns:
         [tokens, heads, dim], in q's dtype. Under autocast the inputs are first cast, as they are for PyTorch's SDPA.

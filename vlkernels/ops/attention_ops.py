@@ -9,21 +9,24 @@ from torch.utils.flop_counter import register_flop_formula
 
 from vlkernels.host_data import to_numpy
 from vlkernels.layout.spans import visible_pairs
-from vlkernels.ops.backend import attention_backend, sum_dtype
+from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.choice import attention_backend
 
 
 @torch.library.custom_op("vlkernels::attention_forward", mutates_args=())
 def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    return attention_backend(backend, q).forward(q, k, v, spans.numpy().tobytes(), scale)
+    table = spans.numpy().tobytes()
+    return attention_backend(backend, "forward", q, table).forward(q, k, v, table, scale)
 
 
 @torch.library.custom_op("vlkernels::attention_backward", mutates_args=())
 def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str, dout: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return attention_backend(backend, q).backward(dout, q, k, v, out, lse, spans.numpy().tobytes(), scale)
+    table = spans.numpy().tobytes()
+    return attention_backend(backend, "backward", q, table).backward(dout, q, k, v, out, lse, table, scale)
 
 
 @torch.library.custom_op("vlkernels::attention_forward_into", mutates_args=("out", "lse"))
@@ -31,7 +34,8 @@ def attention_forward_into(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str, out: Tensor, lse: Tensor
 ) -> None:
     """Extend the fp32 softmax in `out` and `lse` by these keys."""
-    attention_backend(backend, q).forward(q, k, v, spans.numpy().tobytes(), scale, (out, lse))
+    table = spans.numpy().tobytes()
+    attention_backend(backend, "forward", q, table).forward(q, k, v, table, scale, (out, lse))
 
 
 @torch.library.custom_op("vlkernels::attention_backward_into", mutates_args=("dq", "dk", "dv"))
@@ -50,7 +54,8 @@ def attention_backward_into(
     dv: Tensor,
 ) -> None:
     """Add these keys' share to the fp32 gradients. `out` and `lse` are those of the finished softmax."""
-    attention_backend(backend, q).backward(dout, q, k, v, out, lse, spans.numpy().tobytes(), scale, (dq, dk, dv))
+    table = spans.numpy().tobytes()
+    attention_backend(backend, "backward", q, table).backward(dout, q, k, v, out, lse, table, scale, (dq, dk, dv))
 
 
 @attention_forward.register_fake

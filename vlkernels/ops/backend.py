@@ -1,15 +1,9 @@
-"""What an attention back end does, and which one serves a call."""
+"""What an attention back end does."""
 
-import importlib
-import importlib.util
-from functools import cache
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
-
-BACKENDS = ("auto", "triton", "torch")
-TRITON_HEAD_SIZES = range(16, 257)
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -39,22 +33,6 @@ class Backend(Protocol):
     ) -> Triple: ...
 
 
-def check_backend_name(name: str) -> None:
-    if name not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-
-
-def uses_triton(name: str, tensor: Tensor) -> bool:
-    if name == "triton" and not _has_triton():
-        raise ValueError("the 'triton' back end needs Triton, which is not installed; install it or use backend='auto'")
-    return name == "triton" or (name == "auto" and tensor.is_cuda and tensor.dtype != torch.float64 and _has_triton())
-
-
-def attention_backend(name: str, q: Tensor) -> Backend:
-    triton = uses_triton(name, q) and q.shape[-1] in TRITON_HEAD_SIZES
-    return cast(Backend, importlib.import_module(f"vlkernels.ops.backend_{'triton' if triton else 'torch'}"))
-
-
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and of the log-sum-exp."""
     return torch.float64 if dtype == torch.float64 else torch.float32
@@ -68,8 +46,3 @@ def empty_softmax(q: Tensor) -> tuple[Tensor, Tensor]:
 
 def zero_gradient(tensor: Tensor) -> Tensor:
     return tensor.new_zeros(tensor.shape, dtype=sum_dtype(tensor.dtype))
-
-
-@cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vlkernels.host_data import to_device
 from vlkernels.layout.spans import Ints, offsets_of
-from vlkernels.ops.backend import sum_dtype, uses_triton
+from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.choice import uses_kernel
 
 
 class RowMap:
@@ -56,7 +57,7 @@ class _PlaceRows(torch.autograd.Function):
 
 @torch.library.custom_op("vlkernels::place_rows", mutates_args=())
 def _place(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None, backend: str) -> Tensor:
-    if uses_triton(backend, source):
+    if uses_kernel("place_rows", backend, source):
         from vlkernels.kernels.rows import place_rows_forward
 
         return place_rows_forward(source, index, base, base_index)
@@ -68,7 +69,7 @@ def _place(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tenso
 
 @torch.library.custom_op("vlkernels::place_rows_backward", mutates_args=())
 def _sum_back(dout: Tensor, user_offsets: Tensor, users: Tensor, backend: str) -> Tensor:
-    if uses_triton(backend, dout):
+    if uses_kernel("place_rows", backend, dout):
         from vlkernels.kernels.rows import place_rows_backward
 
         return place_rows_backward(dout, user_offsets, users)

@@ -34,7 +34,7 @@ class Report:
 def agree(peers: Peers, report: Report | Exception) -> list[int]:
     """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
     words = _encode(report)
-    if dist.get_backend(peers.group) == "fake":  # a trace: there is no one to ask
+    if "fake" in dist.get_backend(peers.group):  # a trace: there is no one to ask
         everyone = np.tile(words, (peers.size, 1))
         everyone[:, _NODE] = np.arange(peers.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
     else:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from vlkernels.host_data import has_values, to_device, to_numpy
+from vlkernels.host_data import has_values, to_device, to_numpy, upload
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.limits import MAX_FRAMES
+from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
+from vlkernels.qwen3_vl.frames import Frames, expand
 
 _SAMPLES = 256  # pixels in a clip's fingerprint
 
@@ -35,14 +37,16 @@ class Clip:
     def pair_patches(self) -> int:
         return self.grid[1] * self.grid[2]
 
-    def rows(self, first_pair: int, pairs: int, device: torch.device) -> Tensor:
+    def rows(self, first_pair: int, pairs: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         """[patches, row width] of some frame pairs, moved to the device."""
         if _version_of(self.pixels) != self._version:
             raise RuntimeError(
                 "the pixels were changed in place between forward and backward, which reads them again; "
                 "leave them as they are until backward ends, or pass a copy"
             )
-        return self.pixels[first_pair * self.pair_patches : (first_pair + pairs) * self.pair_patches].to(device)
+        per_pair = PAIR if isinstance(self.pixels, Frames) else self.pair_patches
+        part = upload(self.pixels[first_pair * per_pair : (first_pair + pairs) * per_pair], device)
+        return expand(part, dtype, self.pixels.normalisation) if isinstance(self.pixels, Frames) else part.to(dtype)
 
     def same_as(self, other: "Clip") -> bool:
         mine, theirs = self.pixels, other.pixels
@@ -86,6 +90,8 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
         raise ValueError(f"{given} was passed without {missing}; pass both, as the processor returns them")
     grids = _checked_grids(read_integers(grids, grids_name), geometry, grids_name)
     pixels = pixels if isinstance(pixels, Tensor) else torch.as_tensor(np.asarray(pixels))
+    if isinstance(pixels, Frames):
+        return [_frames_clip(pixels, grids, geometry, grids_name)]
     patches = grids.prod(axis=1)
     if pixels.shape != (patches.sum(), geometry.row_width):
         raise ValueError(
@@ -96,6 +102,18 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
         parts = pixels.split(patches.tolist()) if len(grids) else ()
         samples = _sample_pixels(pixels, patches)
     return [Clip(tuple(grid), *rest) for grid, *rest in zip(grids.tolist(), parts, samples, strict=True)]
+
+
+def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:
+    if grids.tolist() != [list(grid_of(frames))] or geometry.row_width != ROW_WIDTH:
+        raise ValueError(
+            f"frames of shape {tuple(frames.shape)} give the grid {grid_of(frames)} in rows of {ROW_WIDTH}, but "
+            f"{grids_name} is {grids.tolist()} and the tower takes rows of {geometry.row_width}; "
+            "pass video_prompt's result as it is"
+        )
+    with unset_fake_temporarily():
+        (sample,) = _sample_pixels(frames, np.array([len(frames)]))
+    return Clip(grid_of(frames), frames, sample + repr(frames.normalisation).encode())
 
 
 def read_integers(values: Any, name: str) -> Ints:
@@ -115,20 +133,20 @@ def _checked_grids(grids: Ints, geometry: Geometry, name: str) -> Ints:
     for grid in grids.tolist():
         if min(grid) < 1 or grid[1] % geometry.merge or grid[2] % geometry.merge:
             raise ValueError(
-                f"{name} holds {tuple(grid)}; sizes must be positive, and rows and columns multiples of {geometry.merge}"
+                f"{name} holds {tuple(grid)}; sizes must be positive, rows and columns multiples of {geometry.merge}"
             )
         if 2 * grid[0] > MAX_FRAMES:
             raise ValueError(f"{name} holds {2 * grid[0]:,} frames, over the limit of {MAX_FRAMES:,}; sample fewer")
     return grids
 
 
-def _sample_pixels(pixels: Tensor, patches: Ints) -> list[bytes]:
+def _sample_pixels(pixels: Tensor, lengths: Ints) -> list[bytes]:
     """A few pixels from across each clip: equal clips give equal bytes, and different ones seldom do."""
     if not has_values(pixels):
-        return [b""] * len(patches)
-    rows = offsets_of(patches)[:-1, None] + np.linspace(0, patches - 1, _SAMPLES, axis=1).astype(np.int64)
-    columns = np.arange(_SAMPLES) * 997 % pixels.shape[1]
-    picked = pixels.detach()[to_device(rows, pixels.device), to_device(columns, pixels.device)]
+        return [b""] * len(lengths)
+    rows = offsets_of(lengths)[:-1, None] + np.arange(_SAMPLES) * lengths[:, None] // _SAMPLES
+    within = np.unravel_index(np.arange(_SAMPLES) * 104_729 % pixels.shape[1:].numel(), pixels.shape[1:])
+    picked = pixels.detach()[tuple(to_device(index, pixels.device) for index in (rows, *within))]
     return [sample.tobytes() for sample in to_numpy(picked.float())]
 
 

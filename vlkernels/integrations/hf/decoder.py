@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from math import ceil
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlkernels.integrations.hf.job import Job
-from vlkernels.integrations.hf.replacement import Replacement
-from vlkernels.ops.rotary import rotate
+from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.integrations.hf.wrappers import gathers_per_call
+from vlkernels.ops.rotary import norm_rotate, rotate
+from vlkernels.ops.tiled import tiled
 from vlkernels.qwen3_vl.memory import offloading
+
+_MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B
+# Earlier releases checkpoint around a layer's forward. Later ones do it in the forward that is replaced here.
+_CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def decoder_forward(
@@ -36,20 +45,54 @@ def decoder_forward(
     return text.norm(vlk_job.selection.take(hidden.squeeze(0))), *router_logits
 
 
+def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Tensor:
+    job = kwargs.get("attention_mask")
+    if not isinstance(job, Job):
+        return call.stock(*args, **kwargs)
+    layer = call.module
+
+    def run(hidden: Tensor) -> Tensor:
+        hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
+        return _feed_forward(layer, hidden, may_tile=job.settings.tile_mlp and not job.request.router_logits)
+
+    if _CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        return layer._gradient_checkpointing_func(run, *args)
+    return run(*args)
+
+
+def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
+    def run(rows: Tensor) -> Tensor:
+        return rows + layer.mlp(layer.post_attention_layernorm(rows))
+
+    config, parts = layer.self_attn.config, (layer.post_attention_layernorm, layer.mlp)
+    sparse = hasattr(layer.mlp, "gate")  # then each token is also copied once for each of its experts
+    width = config.num_experts_per_tok * config.hidden_size if sparse else config.intermediate_size
+    tiles = min(ceil(hidden.shape[1] * width / _MLP_TILE_VALUES), hidden.shape[1])
+    if tiles == 1 or not may_tile or any(map(gathers_per_call, parts)):
+        return run(hidden)
+    trained = list({p: None for part in parts for p in part.parameters() if p.requires_grad})
+    if any(parameter._backward_hooks for parameter in trained):  # they would be run on every tile's gradient too
+        return run(hidden)
+    return tiled(run, hidden, trained, tiles)
+
+
 def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     job = kwargs.get("attention_mask")
     if not isinstance(job, Job):
         return call.stock(*args, **kwargs)
-    module, hidden = call.module, call.by_name(args, kwargs)["hidden_states"]
+    module, hidden = call.module, kwargs["hidden_states"]
     cos, sin = (table.squeeze(0) for table in kwargs["position_embeddings"])
 
-    def heads(projected: Tensor) -> Tensor:
-        return projected.squeeze(0).unflatten(1, (-1, module.head_dim))
+    def heads(projection: nn.Module) -> Tensor:
+        return projection(hidden).squeeze(0).unflatten(1, (-1, module.head_dim))
 
-    q = rotate(module.q_norm(heads(module.q_proj(hidden))), cos, sin)
-    k = rotate(module.k_norm(heads(module.k_proj(hidden))), cos, sin)
-    out = job.attend(q, k, heads(module.v_proj(hidden)), module.scaling)
-    return module.o_proj(out.flatten(1)[None]), None
+    def rotated(x: Tensor, norm: Any) -> Tensor:
+        if is_plain(norm, "TextRMSNorm"):
+            return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, job.settings.backend)
+        return rotate(norm(x), cos, sin)
+
+    q, k = rotated(heads(module.q_proj), module.q_norm), rotated(heads(module.k_proj), module.k_norm)
+    return module.o_proj(job.attend(q, k, heads(module.v_proj), module.scaling).flatten(1)[None]), None
 
 
 @contextmanager

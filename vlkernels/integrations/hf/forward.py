@@ -94,7 +94,13 @@ def _run(host: Any, job: Job) -> dict[str, Any]:
         result["logits"] = selection.spread(host.lm_head(hidden))
     else:
         scores = score_tokens(
-            host.lm_head, hidden, selection.targets, request.temperature, request.entropy, job.head_calls
+            host.lm_head,
+            hidden,
+            selection.targets,
+            request.temperature,
+            request.entropy,
+            job.head_calls,
+            job.shard.backend,
         )
         result["scores"] = selection.spread(scores)
     if router_logits:

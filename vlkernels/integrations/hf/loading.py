@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from vlkernels.integrations.hf.prompts import chat_text
 from vlkernels.video.video import Video
 
 
@@ -38,11 +39,6 @@ def with_lora(model: Any, rank: int) -> Any:
             if "lora_B" in name and not parameter.is_meta:
                 parameter.data.copy_(torch.randn(parameter.shape) * 1e-3)
     return model
-
-
-def chat_text(processor: Any, question: str) -> str:
-    content = [{"type": "video"}, {"type": "text", "text": question}]
-    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 
 def stock_prompt(processor: Any, video: Video, question: str) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vlkernels.integrations.hf.fallback import model_obstacle
 from vlkernels.integrations.hf.inputs import pack_completions
 from vlkernels.integrations.hf.job import Request, plan_job
-from vlkernels.integrations.hf.patching import find_host
+from vlkernels.integrations.hf.patching import find_host, reclaim_forward
 from vlkernels.integrations.hf.replacement import settings_of
 from vlkernels.integrations.hf.wrappers import check_wrappers
 
@@ -20,6 +20,7 @@ def completion_logprobs(
     host = find_host(model)
     if (settings := settings_of(host)) is None:
         raise ValueError("completion_logprobs needs a patched model; call vlkernels.patch(model) first")
+    reclaim_forward(host, settings)
 
     def read() -> Request:
         if not isinstance(temperature, Real) or not 0 < temperature < math.inf:

@@ -10,7 +10,7 @@ from torch import nn
 from vlkernels.integrations.hf.replacement import Replacement, Settings, settings_of
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.limits import whole_number
-from vlkernels.ops.backend import check_backend_name
+from vlkernels.ops.choice import check_backend_name
 from vlkernels.parallel.all_to_all import check_team_size
 from vlkernels.parallel.peers import Peers
 
@@ -42,6 +42,7 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
+    reclaim_forward(host, settings)
     host._vlkernels = settings
 
 
@@ -96,20 +97,35 @@ def _check_model(host: Any) -> None:
 
 
 def _seams(host: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    from vlkernels.integrations.hf import decoder, forward, tower  # these need a supported transformers
+    from vlkernels.integrations.hf import decoder, forward, tower, vision_block  # these need a supported transformers
 
     visual, text = host.model.visual, host.model.language_model
     for module, function in [
         (host, forward.causal_lm_forward),
         (host.model, forward.base_model_forward),
         (text, decoder.decoder_forward),
+        *((_unwrapped(layer, "self_attn"), decoder.layer_forward) for layer in text.layers),
         *((layer.self_attn, decoder.attention_forward) for layer in text.layers),
         (visual, tower.tower_forward),
-        (visual.patch_embed, tower.patch_embed_forward),
-        *((block.attn, tower.attention_forward) for block in visual.blocks),
+        (visual.patch_embed, vision_block.patch_embed_forward),
+        *((_unwrapped(block, "attn"), vision_block.block_forward) for block in visual.blocks),
+        *((block.attn, vision_block.attention_forward) for block in visual.blocks),
     ]:
         _check_forward_is_stock(module)
         yield module, function
+
+
+def _unwrapped(layer: nn.Module, child: str) -> nn.Module:
+    """The layer itself, inside any wrapper for checkpointing or compilation."""
+    return next(module for module in layer.modules() if child in module._modules)
+
+
+def reclaim_forward(host: Any, settings: Settings) -> None:
+    """Liger-Kernel, if applied after the patch, replaces the model's forward without calling the earlier one."""
+    from vlkernels.integrations.hf.forward import causal_lm_forward
+
+    if str(getattr(vars(host).get("forward"), "__module__", "")).startswith("liger_kernel."):
+        Replacement(host, causal_lm_forward, settings).install()
 
 
 def _check_forward_is_stock(module: nn.Module) -> None:

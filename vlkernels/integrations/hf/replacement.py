@@ -22,6 +22,7 @@ class Settings:
     all_to_all: int | None = None
     offload: bool = False
     keep_logits: bool = False
+    tile_mlp: bool = True
     active: bool = True
     warned: set[str] = field(default_factory=set)
 
@@ -64,6 +65,14 @@ class Replacement:
             del self.module.forward
         else:
             self.module.forward = self._previous
+
+
+def is_plain(module: nn.Module, class_suffix: str) -> bool:
+    """Whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
+    kind = type(module)
+    stock = kind.__module__.startswith(("torch.nn.modules", "transformers.")) and kind.__name__.endswith(class_suffix)
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return stock and not hooked and "forward" not in vars(module)
 
 
 def settings_of(host: nn.Module) -> Settings | None:

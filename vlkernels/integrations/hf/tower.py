@@ -7,10 +7,8 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.nn.functional import linear
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from vlkernels.host_data import to_device
@@ -19,8 +17,6 @@ from vlkernels.integrations.hf.outputs import build_output, wants_recordings
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import Mask
-from vlkernels.ops.attention import attention
-from vlkernels.ops.rotary import rotate
 from vlkernels.parallel.agreement import Report, agree
 from vlkernels.qwen3_vl.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
 from vlkernels.qwen3_vl.clips import Clip, read_clips
@@ -86,12 +82,16 @@ def _encode(visual: Any, work: TowerWork, with_last_hidden: bool) -> list[Tensor
 
 
 def _encode_chunk(
-    visual: Any, chunk: Chunk, tables: list[_GridTables], with_last_hidden: bool, on_device: Tensor
+    visual: Any, chunk: Chunk, tables: list[_GridTables], with_last_hidden: bool, learned: Tensor
 ) -> list[Tensor]:
+    """`learned` gives the tower's device and dtype."""
+
     def per_patch(pick: Callable[[_GridTables], Tensor]) -> Tensor:
         return _joined([pick(table).repeat(piece.pairs, 1) for table, piece in zip(tables, chunk, strict=True)])
 
-    hidden = visual.patch_embed(_joined([p.clip.rows(p.first_pair, p.pairs, on_device.device) for p in chunk]))
+    hidden = visual.patch_embed(
+        _joined([p.clip.rows(p.first_pair, p.pairs, learned.device, learned.dtype) for p in chunk])
+    )
     hidden = hidden + per_patch(lambda table: table.embedding).to(hidden.dtype)
     rotation = per_patch(lambda table: table.cos), per_patch(lambda table: table.sin)
     mask = Mask.bidirectional([piece.clip.pair_patches for piece in chunk for _ in range(piece.pairs)])
@@ -152,22 +152,3 @@ def _spare_chunk(visual: Any, device: torch.device) -> Chunk:
 
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def patch_embed_forward(call: Replacement, hidden_states: Tensor) -> Tensor:
-    """A convolution whose stride is its kernel is a matrix product on the same weight."""
-    conv = call.module.proj
-    if type(conv) is not nn.Conv3d or conv._forward_hooks or conv._forward_pre_hooks:  # LoRA, FSDP and the like
-        return call.stock(hidden_states)
-    weight = conv.weight.flatten(1)
-    return linear(hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype), weight, conv.bias)
-
-
-def attention_forward(call: Replacement, hidden_states: Tensor, cu_seqlens: Any, *args: Any, **kwargs: Any) -> Tensor:
-    if not isinstance(cu_seqlens, Mask):
-        return call.stock(hidden_states, cu_seqlens, *args, **kwargs)
-    module = call.module
-    q, k, v = rearrange(module.qkv(hidden_states), "t (three h d) -> three t h d", three=3, d=module.head_dim).unbind()
-    cos, sin = (table.float() for table in kwargs["position_embeddings"])
-    q, k = (rotate(x, cos, sin).to(v.dtype) for x in (q, k))
-    return module.proj(attention(q, k, v, cu_seqlens, module.scaling, call.settings.backend).flatten(1))

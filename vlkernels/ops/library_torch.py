@@ -1,7 +1,4 @@
-"""PyTorch's own fused attention kernels behind one signature, with their log-sum-exp.
-
-Tensors are [batch, heads, length, dim] with a last stride of 1, and the log-sum-exp is [batch, heads, length].
-"""
+"""The "torch" back end's library: PyTorch's own fused attention kernels, on the CPU and on CUDA."""
 
 import torch
 from einops import reduce, repeat
@@ -9,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlkernels.ops.backend import Triple
+from vlkernels.ops.sliced import aligned
 
 aten = torch.ops.aten
 
@@ -17,7 +15,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     if not q.is_cuda:
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
     dim = q.shape[-1]
-    q, k, v = map(_aligned, (q, k, v))
+    q, k, v = map(aligned, (q, k, v))
     if q.dtype == torch.float32:
         k, v = _per_query_head(k, q), _per_query_head(v, q)
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, is_causal=causal, scale=scale)
@@ -29,13 +27,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
 def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
 ) -> Triple:
-    """`out` and `lse` may be those of a softmax over more keys than these. The result may be wider than the inputs."""
     if not q.is_cuda:
         # This kernel sums its blocks in the inputs' dtype, so in 16 bits its error would grow with the length.
         wide = (tensor.to(lse.dtype) for tensor in (dout, q, k, v, out))
         return aten._scaled_dot_product_flash_attention_for_cpu_backward(*wide, lse, 0.0, causal, scale=scale)
     dim, kv_heads = q.shape[-1], k.shape[1]
-    dout, q, k, v, out = map(_aligned, (dout, q, k, v, out))
+    dout, q, k, v, out = map(aligned, (dout, q, k, v, out))
     if q.dtype == torch.float32:
         unused = torch.zeros((), dtype=torch.int64, device="cpu")  # the dropout seed and offset
         lse = pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()  # this kernel reads 32 rows at a time
@@ -51,14 +48,6 @@ def backward(
             scale=scale,
         )  # fmt: skip
     return dq[..., :dim], dk[..., :dim], dv[..., :dim]
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """The CUDA kernels need every row to start at a multiple of 8 elements."""
-    if any(size % 8 for size in (tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1])):
-        padded = pad(tensor.transpose(1, 2), (0, -tensor.shape[-1] % 8))
-        return padded.contiguous().transpose(1, 2)
-    return tensor
 
 
 def _per_query_head(tensor: Tensor, q: Tensor) -> Tensor:

@@ -1,0 +1,68 @@
+"""Attention FLOPs issued, and bytes moved by a tower block. Run: python -m benchmarks.counts"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import vlkernels as vlk
+from benchmarks.meter import StockOnMeta
+from benchmarks.reference_workload import COMPLETION_TOKENS, GRID, GROUP, config_8b, random_model
+from vlkernels.kernels.attention_tiles import tiles_for
+from vlkernels.kernels.split_tile import split_head
+from vlkernels.layout.mask import spans_of
+from vlkernels.layout.schedule import query_schedule
+from vlkernels.layout.spans import visible_pairs
+
+
+def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:
+    """By the H100's forward kernel in 16 bits, for one head. A test holds this to what the interpreter counts."""
+    tile = tiles_for(90, dim, 2).forward
+    schedule = query_schedule(spans_of(mask), len(mask), tile.queries)
+    steps = 0
+    for _, q_stop, first, last in schedule.tiles:
+        k_start, k_stop, lead = schedule.ranges[first:last].T
+        steps += int(np.ceil((np.minimum(k_stop, q_stop + lead) - k_start) / tile.keys).sum())
+    return 4 * steps * tile.queries * tile.keys * sum(split_head(dim))
+
+
+class _Traffic(TorchDispatchMode):
+    """Each op reads its inputs and writes its outputs once. Views, matrix products and attention are left out."""
+
+    moved = 0
+    counting = False
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        free = function.is_view or any(word in function._opname for word in ("_unsafe_view", "mm", "attention"))
+        if self.counting and not free:
+            self.moved += sum(x.nbytes for x in tree_leaves((args, result)) if isinstance(x, Tensor))
+        return result
+
+
+def block_bytes(patched: bool) -> int:
+    """One block's forward over four frame pairs, at the 8B's widths, in bf16."""
+    model, traffic = random_model(config_8b(layers=1, tower_depth=1), "meta"), _Traffic()
+    visual = (vlk.patch(model) if patched else model).model.visual
+    visual.blocks[0].register_forward_pre_hook(lambda *_: setattr(traffic, "counting", True))
+    visual.blocks[0].register_forward_hook(lambda *_: setattr(traffic, "counting", False))
+    with torch.no_grad(), traffic, nullcontext() if patched else StockOnMeta():
+        visual(torch.empty(4 * GRID[0] * GRID[1], 1536, device="meta"), torch.tensor([[4, *GRID]]))
+    return traffic.moved
+
+
+def main() -> None:
+    decoder = vlk.Mask.shared_prefix([(42_610, [COMPLETION_TOKENS] * GROUP)])
+    for name, mask, dim in (("decoder", decoder, 128), ("tower", vlk.Mask.bidirectional([GRID[0] * GRID[1]] * 90), 72)):
+        ratio = attention_flops_issued(mask, dim) / (4 * dim * visible_pairs(spans_of(mask)))
+        print(f"Attention FLOPs issued over needed, {name} forward: {ratio:.3f}")
+    stock, patched = block_bytes(patched=False), block_bytes(patched=True)
+    print(f"Bytes moved by a tower block: {patched >> 20} MiB, stock {stock >> 20} MiB ({patched / stock:.3f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""`vlkernels doctor`: examine the kernels, show the table, and save the findings for "auto"."""
+
+import json
+import platform
+from argparse import Namespace
+from dataclasses import asdict
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from vlkernels.doctor.examine import ALLOWED_ERROR_RATIO, Result, conclude, examine
+from vlkernels.ops import findings
+from vlkernels.ops.choice import examining
+
+
+def run_doctor(options: Namespace) -> int:
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    progress, results = Console(stderr=True), []
+    torch.manual_seed(0)
+    with examining(), progress.status("Starting") as status:
+        for result in examine(device):
+            status.update(f"Checked {result.kernel}, {result.case}")
+            results.append(result)
+    found = conclude(results)
+    report = {
+        "device": findings.device_name(device),
+        "versions": findings.versions(device) | {"python": platform.python_version()},
+    }
+    if options.json:
+        report |= {"results": list(map(asdict, results)), **asdict(found), "path": str(findings.path_for(device))}
+        print(json.dumps(report, indent=2))
+    else:
+        _show(findings.device_name(device), findings.versions(device), results, found)
+    try:
+        progress.print(f"Saved in {findings.save(found, device)}", markup=False, highlight=False, soft_wrap=True)
+    except OSError as error:
+        raise OSError(f"cannot save the findings ({error}); set VLKERNELS_CACHE_DIR to a writable folder") from error
+    return 1 if found.failed else 0
+
+
+def _show(device: str, versions: dict[str, str], results: list[Result], found: findings.Findings) -> None:
+    console = Console(markup=False, highlight=False)
+    console.print(f"{device}: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
+    table = Table("Kernel", "Case", "Check", "Error", "ms", "PyTorch ms", box=None, pad_edge=False)
+    for result in results:
+        if result.status != "unavailable":
+            figures = (result.error_ratio, result.milliseconds, result.reference_milliseconds)
+            table.add_row(
+                result.kernel, result.case, result.status, *("" if x is None else f"{x:.2f}" for x in figures)
+            )
+    console.print(table)
+    console.print(f"Error is a multiple of plain PyTorch's, against float64; up to {ALLOWED_ERROR_RATIO:g} passes.\n")
+    kernels_by_note: dict[str, dict[str, None]] = {}
+    for result in results:
+        if result.note:
+            kernels_by_note.setdefault(result.note, {})[result.kernel] = None
+    for note, kernels in kernels_by_note.items():
+        console.print(f"{', '.join(kernels)}: {note}")
+    for case, names in sorted(found.fastest.items()):
+        console.print(f'"auto" uses {names[0]} for {case}')
+    if found.failed:
+        console.print(f"FAILED, and will not be used: {', '.join(found.failed)}", style="bold red")

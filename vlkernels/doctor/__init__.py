@@ -1,0 +1,1 @@
+"""Checking and timing every kernel on the user's device."""

@@ -1,0 +1,95 @@
+"""Each fused kernel as a function of a back end's name, with inputs at the 8B's widths. "torch" is the reference."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlkernels.ops.add_layer_norm import add_layer_norm
+from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.gelu import gelu
+from vlkernels.ops.logprob import token_logprobs
+from vlkernels.ops.rotary import norm_rotate, rotate_qkv
+from vlkernels.ops.rows import RowMap, place_rows
+from vlkernels.ops.sliced import merge
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Tensor | Sequence[Tensor]]  # of a back end's name and the inputs
+    inputs: Sequence[Tensor]
+
+    def run(self, backend: str, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """The outputs, and the inputs' gradients for fixed random gradients of those."""
+        inputs = [x.detach().to(dtype or x.dtype).requires_grad_() for x in self.inputs]
+        result = self.function(backend, *inputs)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        if not outputs[0].requires_grad:
+            return outputs
+        douts = [_pattern(out, place) for place, out in enumerate(outputs)]
+        return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, inputs, douts)]
+
+
+def error_ratio(case: Case, backend: str, plain: str = "torch") -> float:
+    """The worst error against float64, over the error that the `plain` form makes in the same precision."""
+    ratios = []
+    for ours, theirs, exact in zip(case.run(backend), case.run(plain), case.run(plain, torch.float64), strict=True):
+        # Where plain PyTorch is nearly exact, the yardstick is a few roundings in fp32.
+        yardstick = torch.maximum((theirs - exact).abs().max(), 2e-6 * exact.abs().max())
+        ratios.append(((ours - exact).abs().max() / yardstick).nan_to_num(nan=torch.inf).item())
+    return max(ratios)
+
+
+def random_tensor(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabulary: int = 151_936) -> dict[str, Case]:
+    def random(*shape: int) -> Tensor:
+        return random_tensor(*shape, dtype=dtype, device=device)
+
+    def tables(dim: int) -> tuple[Tensor, Tensor]:
+        angles = (6 * torch.rand(tokens, dim // 2, device=device)).repeat(1, 2)
+        return angles.cos(), angles.sin()
+
+    def merged(backend: str, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> Tensor:
+        out, lse, part_lse = (x.detach().to(sum_dtype(x.dtype), copy=True) for x in (out, lse, part_lse))
+        lse[0] = -torch.inf  # a head that has seen nothing yet
+        merge(out, lse, part.detach(), part_lse, backend)
+        return out
+
+    tower, decoder = tables(72), [table.to(dtype) for table in tables(128)]
+    rows = RowMap(np.random.default_rng(0).integers(-1, tokens, tokens), tokens, device)
+    targets = torch.randint(vocabulary, (tokens // 16 + 2,), device=device)
+    return {
+        "add_layer_norm": Case(
+            lambda backend, *x: add_layer_norm(*x, eps=1e-6, backend=backend),  # type: ignore[misc]
+            [random(tokens, 1152), random(tokens, 1152), random(1152), random(1152)],
+        ),
+        "rotary": Case(lambda backend, qkv: rotate_qkv(qkv, *tower, backend), [random(tokens, 3, 16, 72)]),
+        "gelu": Case(lambda backend, x: gelu(x, backend), [3 * random(tokens, 4304)]),
+        "norm_rotary": Case(
+            lambda backend, x, weight: norm_rotate(x, weight, 1e-6, decoder[0], decoder[1], backend),
+            [random(tokens, 32, 128), random(128)],
+        ),
+        "logprob": Case(
+            lambda backend, logits: token_logprobs(logits, targets, 0.8, True, backend),
+            [3 * random(len(targets), vocabulary)],
+        ),
+        "place_rows": Case(
+            lambda backend, source, base: place_rows(source, rows, backend, base),
+            [random(tokens, 4096), random(tokens, 4096)],
+        ),
+        "merge": Case(
+            merged, [random(tokens, 32, 128), random(32, tokens), random(tokens, 32, 128), random(32, tokens)]
+        ),
+    }
+
+
+def _pattern(like: Tensor, phase: int) -> Tensor:
+    """Exact in every dtype, so all precisions get the same gradient, and cheap beside the kernel being timed."""
+    columns = torch.arange(like.shape[-1], device=like.device) * 7 % 13
+    rows = torch.arange(like.shape[:-1].numel(), device=like.device).reshape(*like.shape[:-1], 1) * 5 % 11
+    return ((columns - 6) / 8).to(like.dtype) + ((rows - 5 + phase) / 8).to(like.dtype)

@@ -1,0 +1,1 @@
+"""The C libraries built from `csrc/`, where the install could build them."""

@@ -1,0 +1,63 @@
+"""Loading and calling the C libraries."""
+
+import ctypes
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class PackJob(ctypes.Structure):
+    """Mirrors csrc/pack_frames.h."""
+
+    _fields_ = (
+        ("frames", ctypes.c_void_p),
+        ("rows", ctypes.c_void_p),
+        ("sizes", ctypes.c_int64 * 3),
+        ("strides", ctypes.c_int64 * 3),
+        ("mean", ctypes.c_float * 3),
+        ("deviation", ctypes.c_float * 3),
+        ("dtype", ctypes.c_int32),
+    )
+
+
+@cache
+def library_for(device_type: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(str(Path(__file__).with_name(f"libpack_{device_type}.so")))
+    except OSError:
+        return None
+
+
+def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> bool:
+    """False if there is no library that runs on this device."""
+    if (library := library_for(frames.device.type)) is None:
+        return False
+    frames = frames if frames.stride(3) == 1 else frames.contiguous()
+    sizes = (frames.shape[0], *frames.shape[2:])
+    job = PackJob(
+        frames.data_ptr(),
+        rows.data_ptr(),
+        sizes,
+        frames.stride()[:3],
+        (*mean,),
+        (*deviation,),
+        DTYPES.index(rows.dtype),
+    )
+    if not frames.is_cuda:
+        library.vlk_pack_frames_cpu(ctypes.byref(job), torch.get_num_threads())
+        return True
+    launch = library.vlk_pack_frames_cuda
+    launch.restype = ctypes.c_char_p
+    with torch.cuda.device(frames.device):
+        error = launch(ctypes.byref(job), frames.device.index, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+    if error:  # most often a build by a newer nvcc than the driver knows
+        warnings.warn(
+            f"vlkernels: pack_frames runs on PyTorch, as its CUDA kernel failed: {error.decode()}", stacklevel=2
+        )
+    return not error

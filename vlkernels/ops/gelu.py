@@ -1,0 +1,33 @@
+"""GELU in its tanh form."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlkernels.ops.choice import uses_kernel
+
+
+def gelu(x: Tensor, backend: str) -> Tensor:
+    """`x` is [tokens, width]."""
+    return _gelu(x, None) if uses_kernel("gelu", backend, x) else torch.nn.functional.gelu(x, approximate="tanh")
+
+
+@torch.library.custom_op("vlkernels::gelu", mutates_args=())
+def _gelu(x: Tensor, dout: Tensor | None) -> Tensor:
+    from vlkernels.kernels import gelu as kernel
+
+    return kernel.gelu(x, dout)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+
+
+@torch.autograd.function.once_differentiable
+def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+    return _gelu(*ctx.saved_tensors, dout), None
+
+
+_gelu.register_fake(lambda x, dout: x.new_empty(x.shape))
+_gelu.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,107 @@
+"""From uint8 frames to the processor's patch rows, in one pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from vlkernels.limits import MAX_FRAMES
+from vlkernels.native.libraries import DTYPES, pack_frames_into
+from vlkernels.ops.choice import is_trusted
+
+PATCH, MERGE, PAIR = 16, 2, 2
+ROW_WIDTH = 3 * PAIR * PATCH**2
+
+
+def pack_frames(
+    frames: Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    mean: float | Sequence[float] = 0.5,
+    std: float | Sequence[float] = 0.5,
+) -> Tensor:
+    """Rescale, normalise and cut into patches, with the same values as Qwen3-VL's video processor.
+
+    Args:
+        frames: uint8 [frames, 3, height, width], on any device. Both sides are multiples of 32. An odd last frame
+            is repeated.
+        dtype: bfloat16, float16 or float32.
+        mean, std: the processor's `image_mean` and `image_std`, for all channels or for each.
+
+    Returns:
+        [frame pairs * height / 16 * width / 16, 1536], on the frames' device.
+    """
+    check_frames(frames)
+    if dtype not in DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+    means, stds = ([float(v)] * 3 if isinstance(v, int | float) else [float(c) for c in v] for v in (mean, std))
+    if (
+        len(means) != 3
+        or len(stds) != 3
+        or not all(abs(m) < 1e6 and 1e-6 < s < 1e6 for m, s in zip(means, stds, strict=True))
+    ):
+        raise ValueError(
+            f"mean and std must each be one or three finite numbers, and std positive; got {mean} and {std}"
+        )
+    return _pack(frames, dtype, means, stds)
+
+
+def check_frames(frames: Any) -> None:
+    if not isinstance(frames, Tensor) or frames.dtype != torch.uint8:
+        raise TypeError(
+            f"frames must be a uint8 tensor such as load_video gives, got {getattr(frames, 'dtype', type(frames))}"
+        )
+    if frames.ndim != 4 or frames.shape[1] != 3:
+        raise ValueError(
+            f"frames must be [frames, 3, height, width], got {tuple(frames.shape)}; put the channels second"
+        )
+    if frames.shape[2] % (PATCH * MERGE) or frames.shape[3] % (PATCH * MERGE):
+        raise ValueError(
+            f"frames are {frames.shape[3]}x{frames.shape[2]}, but both sides must be multiples of {PATCH * MERGE}; "
+            "resize them, as vlkernels.video_prompt does"
+        )
+    if frames.shape[0] > MAX_FRAMES:
+        raise ValueError(f"{frames.shape[0]:,} frames are over the limit of {MAX_FRAMES:,}; sample fewer")
+
+
+def grid_of(frames: Tensor) -> tuple[int, int, int]:
+    return (frames.shape[0] + PAIR - 1) // PAIR, frames.shape[2] // PATCH, frames.shape[3] // PATCH
+
+
+def reference(frames: Tensor, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Plain PyTorch, a frame pair at a time, so that the whole clip is never in fp32."""
+    rows = _empty_rows(frames, dtype)
+    shift, scale = (_on_pixel_scale(values).to(frames.device)[:, None, None] for values in (mean, std))
+    for pair, place in zip(frames.split(PAIR), rows.tensor_split(max(1, grid_of(frames)[0])), strict=True):
+        if len(pair):
+            values = ((pair - shift) / scale).to(dtype).expand(PAIR, -1, -1, -1)
+            place.copy_(
+                rearrange(values, "t c (h i y) (w j x) -> (h w i j) (c t y x)", i=MERGE, j=MERGE, y=PATCH, x=PATCH)
+            )
+    return rows
+
+
+@torch.library.custom_op("vlkernels::pack_frames", mutates_args=())
+def _pack(frames: Tensor, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    rows = _empty_rows(frames, dtype)
+    shift, scale = (_on_pixel_scale(values).tolist() for values in (mean, std))
+    if not len(rows) or (is_trusted("pack_frames", frames.device) and pack_frames_into(rows, frames, shift, scale)):
+        return rows
+    del rows
+    return reference(frames, dtype, mean, std)
+
+
+def _on_pixel_scale(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu") * 255  # rounded twice, as in the processor
+
+
+@_pack.register_fake
+def _rows_shape(frames: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return _empty_rows(frames, dtype)
+
+
+def _empty_rows(frames: Tensor, dtype: torch.dtype) -> Tensor:
+    pairs, rows, columns = grid_of(frames)
+    return frames.new_empty((pairs * rows * columns, ROW_WIDTH), dtype=dtype)

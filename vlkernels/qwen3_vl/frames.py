@@ -1,0 +1,63 @@
+"""A video's pixels while they are still uint8."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlkernels.ops.pack_frames import pack_frames
+
+
+class Frames(Tensor):
+    """uint8 [frames, 3, height, width] that stands in for `pixel_values_videos`, and knows its normalisation.
+
+    The packed path expands it a chunk at a time. Casting it to a float dtype, which is the first thing that the
+    stock model does, expands all of it, so a prompt that holds one is right for an unpatched model too. Moving or
+    copying it keeps it what it is; any other operation gives a plain tensor.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    normalisation: dict[str, tuple[float, ...]]
+
+    @classmethod
+    def of(cls, pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> "Frames":
+        frames = pixels.as_subclass(cls)
+        frames.normalisation = {"mean": tuple(mean), "std": tuple(std)}
+        return frames
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        wanted = Tensor.to(self[:0], *args, **kwargs)
+        moved = Tensor.to(self, wanted.device)
+        if wanted.is_floating_point():
+            return expand(moved, wanted.dtype, self.normalisation)
+        return self._like(moved) if wanted.dtype == torch.uint8 else moved.to(wanted.dtype)
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self.to(dtype) if isinstance(dtype, torch.dtype) else Tensor.type(self, dtype, *args, **kwargs)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.to("cpu")
+
+    def cuda(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._like(Tensor.cuda(self, *args, **kwargs))
+
+    def pin_memory(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._like(Tensor.pin_memory(self, *args, **kwargs))
+
+    def clone(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._like(Tensor.clone(self, *args, **kwargs))
+
+    def detach(self) -> Tensor:
+        return self._like(Tensor.detach(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def _like(self, pixels: Tensor) -> Tensor:
+        return self if pixels is self else Frames.of(pixels, **self.normalisation)
+
+
+def expand(pixels: Tensor, dtype: torch.dtype, normalisation: dict[str, Any]) -> Tensor:
+    """Patch rows in any float dtype. The processor's are fp32, so wider ones are those, cast."""
+    return pack_frames(pixels, torch.float32 if dtype == torch.float64 else dtype, **normalisation).to(dtype)
