@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import vlkernels as vlk
 from benchmarks.meter import StockOnMeta
 from benchmarks.reference_workload import COMPLETION_TOKENS, GRID, GROUP, config_8b, random_model
+from vlkernels.kernels.attention_forward import MASKED_KEYS
 from vlkernels.kernels.attention_tiles import tiles_for
 from vlkernels.kernels.split_tile import split_head
 from vlkernels.layout.mask import spans_of
@@ -23,11 +24,13 @@ def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:
     """By the H100's forward kernel in 16 bits, for one head. A test holds this to what the interpreter counts."""
     tile = tiles_for(90, dim, 2).forward
     schedule = query_schedule(spans_of(mask), len(mask), tile.queries)
-    steps = 0
-    for _, q_stop, first, last in schedule.tiles:
+    masked_keys, keys = min(tile.keys, MASKED_KEYS.value), 0
+    for q_start, q_stop, first, last in schedule.tiles:
         k_start, k_stop, lead = schedule.ranges[first:last].T
-        steps += int(np.ceil((np.minimum(k_stop, q_stop + lead) - k_start) / tile.keys).sum())
-    return 4 * steps * tile.queries * tile.keys * sum(split_head(dim))
+        whole = (np.minimum(k_stop, q_start + lead + 1) - k_start) // tile.keys * tile.keys
+        rest = np.minimum(k_stop, q_stop + lead) - k_start - whole
+        keys += int((whole + np.ceil(rest / masked_keys) * masked_keys).sum())
+    return 4 * tile.queries * keys * sum(split_head(dim))
 
 
 class _Traffic(TorchDispatchMode):

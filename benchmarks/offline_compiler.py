@@ -67,7 +67,7 @@ def compiling_for(architecture: int) -> Iterator[CompileOnlyDriver]:
 
 
 def describe(cubin: bytes) -> dict[str, Any]:
-    """Registers, spills, the kind of matrix instruction, and the length of the shortest loop that has one."""
+    """Registers, spills, the kind of matrix instruction, and the length of the inner loop."""
     usage = re.search(r"REG:(\d+) STACK:(\d+)", _cuobjdump(cubin, "-res-usage"))
     assert usage is not None
     code = machine_code(cubin)
@@ -77,7 +77,7 @@ def describe(cubin: bytes) -> dict[str, Any]:
         "registers": int(usage[1]),
         "spill_bytes": int(usage[2]),
         "matmul": kinds[-1] if kinds else "none",  # the slowest kind present
-        "loop_instructions": min(map(len, matrix_loops(code)), default=0),
+        "loop_instructions": len(inner_loop(code)),
     }
 
 
@@ -90,7 +90,8 @@ def count_opcodes(code: list[tuple[int, str]]) -> Counter[str]:
     return Counter(re.split(r"[. ]", instruction)[0] for _, instruction in code)
 
 
-def matrix_loops(code: list[tuple[int, str]]) -> list[list[tuple[int, str]]]:
+def inner_loop(code: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Of the innermost loops, the one with the most matrix instructions; of several, the shortest: it has no mask."""
     loops = []
     for address, instruction in code:
         jump = re.fullmatch(r"BRA.*0x([0-9a-f]+)", instruction)
@@ -99,7 +100,10 @@ def matrix_loops(code: list[tuple[int, str]]) -> list[list[tuple[int, str]]]:
             opcodes = count_opcodes(body)
             if any(opcodes[opcode] for opcode in _MATRIX_OPCODES) and not opcodes["EXIT"]:
                 loops.append(body)
-    return loops
+    innermost = [loop for loop in loops if not any(set(other) < set(loop) for other in loops)]
+    return min(
+        innermost, key=lambda loop: (-sum(map(count_opcodes(loop).__getitem__, _MATRIX_OPCODES)), len(loop)), default=[]
+    )
 
 
 def _cuobjdump(cubin: bytes, flag: str) -> str:

@@ -17,17 +17,14 @@ import vlkernels as vlk
 from benchmarks.meter import Meter, StockOnMeta
 from benchmarks.reference_workload import LORA_RANK, config_8b, random_model, reference_group
 from vlkernels.cli.workload import patched_update
-from vlkernels.integrations.hf.loading import with_lora
+from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
 from vlkernels.integrations.hf.reference import sample_inputs
 
 GIB = 2**30
 
 
 def lora_model(adapter_dtype: torch.dtype) -> Any:
-    model = random_model(config_8b(), "meta")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()
-    model = with_lora(model, LORA_RANK).train()
+    model = with_lora(with_checkpointing(random_model(config_8b(), "meta")), LORA_RANK).train()
     for parameter in model.parameters():
         parameter.data = parameter.data.to(adapter_dtype if parameter.requires_grad else parameter.dtype)
     return model

@@ -96,17 +96,19 @@ def test_offsets_past_int32(stride, backend):
     assert_all_close(our_results(case, [*views, dout], backend=backend), dense_results(case, [*qkv, dout]), 1e-2)
 
 
-def test_nan_in_a_completion_stays_there(backend):
-    clean = random_inputs(len(GROUP.mask), heads=2, dim=16)
+@pytest.mark.parametrize(("dim", "dtype"), [(16, torch.float32), (128, torch.float16)])  # by pointers, and by TMA
+def test_nan_in_a_completion_stays_there(dim, dtype, backend):
+    case = Case("shared_prefix", [(170, [9, 40, 5]), (11, [3])])
+    clean = random_inputs(len(case.mask), heads=2, dim=dim, dtype=dtype)
     poisoned = [x.clone() for x in clean]
     for x in poisoned:
-        x[79:119] = torch.nan
-    expected, actual = (our_results(GROUP, inputs, backend=backend) for inputs in (clean, poisoned))
-    siblings = [*range(70, 79), *range(119, len(GROUP.mask))]
-    assert actual[0][79:119].isnan().all()
-    assert torch.equal(actual[0][:70], expected[0][:70])
+        x[179:219] = torch.nan
+    expected, actual = (our_results(case, inputs, backend=backend) for inputs in (clean, poisoned))
+    siblings = [*range(170, 179), *range(219, len(case.mask))]
+    assert actual[0][179:219].isnan().all()
+    assert torch.equal(actual[0][:170], expected[0][:170])
     for got, want in zip(actual, expected, strict=True):
-        torch.testing.assert_close(got[siblings], want[siblings], atol=0 if DEVICE == "cpu" else 1e-6, rtol=0)
+        torch.testing.assert_close(got[siblings], want[siblings], atol=0 if DEVICE == "cpu" else 1e-3, rtol=0)
 
 
 def test_large_scores_stay_finite(backend):

@@ -66,6 +66,7 @@ def _dot(original, builder, left, right, *rest):
 def _note_tensors(original, executor, args, kwargs):
     _allowed.clear()
     for tensor in (*args, *kwargs.values()):
+        tensor = getattr(tensor, "base", tensor)  # of a TMA descriptor
         if isinstance(tensor, torch.Tensor) and tensor.numel():
             last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             _allowed.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()))

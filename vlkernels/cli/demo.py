@@ -18,7 +18,7 @@ from torch import Tensor
 
 import vlkernels as vlk
 from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
-from vlkernels.integrations.hf.loading import load_pretrained, stock_prompt, with_lora
+from vlkernels.integrations.hf.loading import load_pretrained, stock_prompt, with_checkpointing, with_lora
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.measure import peak_bytes, timed
 
@@ -79,8 +79,7 @@ def _prepare(
     progress(f"Loading {options.model}" if options.model else "Building a small Qwen3-VL with random weights")
     if options.model:
         model, processor = load_pretrained(options.model, device)
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # or the stock model would run backward through its frozen tower
+        with_checkpointing(model)
     else:
         processor = small_processor()
         model = small_model(processor).to(device)

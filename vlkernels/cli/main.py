@@ -7,13 +7,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import vlkernels
+from vlkernels.cli.errors import one_line
 from vlkernels.cli.ranks import joined, launched_world_size, start_ranks
 from vlkernels.limits import MAX_FRAMES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    return _reporting_errors(partial(options.command, options))
+    try:
+        return options.command(options)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(f"vlkernels: error: {one_line(error)}", file=sys.stderr)
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,31 +74,14 @@ def _demo(options: argparse.Namespace) -> int:
     if launched and options.cp not in (None, launched):
         raise ValueError(f"--cp {options.cp} does not match torchrun's {launched} ranks; leave it out")
     if launched or options.cp in (None, 1):
-        return _demo_rank(options)
-    return start_ranks(options.cp, partial(_demo_rank, options))
+        _demo_rank(options)
+    else:
+        start_ranks(options.cp, partial(_demo_rank, options))
+    return 0
 
 
-def _demo_rank(options: argparse.Namespace, init_method: str | None = None) -> int:
-    def run() -> int:
-        from vlkernels.cli.demo import run_demo
+def _demo_rank(options: argparse.Namespace, init_method: str | None = None) -> None:
+    from vlkernels.cli.demo import run_demo
 
-        with joined(init_method) as device:
-            run_demo(options, device)
-        return 0
-
-    return _reporting_errors(run)
-
-
-def _reporting_errors(run: Callable[[], int]) -> int:
-    try:
-        return run()
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        if os.environ.get("VLKERNELS_TRACEBACK") == "1":
-            raise
-        message = str(error).strip().partition("\n")[0]
-        if not isinstance(error, ValueError | TypeError | OSError):
-            message = f"{type(error).__name__}: {message} (VLKERNELS_TRACEBACK=1 shows where)"
-        print(f"vlkernels: error: {message}", file=sys.stderr)
-        return 1
+    with joined(init_method) as device:
+        run_demo(options, device)

@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from vlkernels.cli.errors import one_line
+
 _TIMEOUT = timedelta(minutes=30)  # the other ranks wait this long at most while rank 0 loads or compares
 
 
@@ -39,7 +41,7 @@ def joined(init_method: str | None = None) -> Iterator[torch.device]:
     dist.destroy_process_group()  # not after an error: it could wait for ranks that are waiting for this one
 
 
-def start_ranks(count: int, run: Callable[[str], int]) -> int:
+def start_ranks(count: int, run: Callable[[str], None]) -> None:
     """Run `run(init_method)` in `count` processes. When one fails, or this process ends, so do the others."""
     if 0 < torch.cuda.device_count() < count:
         raise ValueError(
@@ -48,10 +50,9 @@ def start_ranks(count: int, run: Callable[[str], int]) -> int:
         )
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vlkernels.cli.demo"])  # imported once, not once per rank
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    with tempfile.TemporaryDirectory() as folder:
-        store = (Path(folder) / "store").as_uri()
-        ranks = [context.Process(target=_rank_main, args=(run, rank, count, store)) for rank in range(count)]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [context.Process(target=_rank_main, args=(run, rank, count, folder)) for rank in range(count)]
         try:
             for process in ranks:
                 process.start()
@@ -63,19 +64,28 @@ def start_ranks(count: int, run: Callable[[str], int]) -> int:
                 if process.is_alive():
                     process.kill()
                     process.join()
-    if min(codes) < 0:
-        raise RuntimeError(f"rank {codes.index(min(codes))} was ended by signal {-min(codes)}; it may be out of memory")
-    return max(codes)
+        if min(codes) < 0:
+            raise OSError(f"rank {codes.index(min(codes))} was ended by signal {-min(codes)}; it may be out of memory")
+        if max(codes) > 0:  # the first error is the cause, and the later ones follow from it
+            raise OSError(
+                (folder / "errors").read_text().splitlines()[0] if (folder / "errors").exists() else "a rank failed"
+            )
 
 
-def _rank_main(run: Callable[[str], int], rank: int, count: int, store: str) -> None:
+def _rank_main(run: Callable[[str], None], rank: int, count: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
-    sys.exit(run(store))
+    try:
+        run((folder / "store").as_uri())
+    except Exception as error:
+        message = one_line(error)
+        with open(folder / "errors", "a") as errors:
+            print(message, file=errors)
+        os._exit(1)  # at once: an orderly exit could wait for the other ranks
 
 
 def _exit_with_parent() -> None:

@@ -19,6 +19,9 @@ def _sum_dq(
     dout: tl.tuple,
     lse_log2: tl.tensor,
     delta: tl.tensor,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
+    kv_head: tl.tensor,
     k_head: tl.tensor,
     v_head: tl.tensor,
     k_start: tl.tensor,
@@ -34,8 +37,8 @@ def _sum_dq(
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     for start in runtime_range(k_start, k_stop, KEYS, num_stages=1 if MASKED else None):
-        k = split_tile.load(k_head, start, k_stop, K_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
-        v = split_tile.load(v_head, start, k_stop, V_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        k = split_tile.fetch(k_tma, kv_head, k_head, start, k_stop, K_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        v = split_tile.fetch(v_tma, kv_head, v_head, start, k_stop, V_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
         scores = split_tile.row_products(q, k, TAIL)  # [QUERIES, KEYS]
         if MASKED:
             scores = tl.where(visible_keys(last_key, start, KEYS), scores, float("-inf"))
@@ -55,6 +58,8 @@ def attention_dq_kernel(
     dout_ptr: tl.tensor,
     delta_ptr: tl.tensor,
     dq_ptr: tl.tensor,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
     tiles: tl.tensor,
     ranges: tl.tensor,
     scale: tl.float32,
@@ -95,7 +100,7 @@ def attention_dq_kernel(
         last_key = tl.minimum(rows + lead, k_stop - 1)
         for masked in tl.static_range(2):
             dq = _sum_dq(
-                dq, q, dout, lse_log2, delta, k_head, v_head,
+                dq, q, dout, lse_log2, delta, k_tma, v_tma, (head // GROUP).to(tl.int32), k_head, v_head,
                 full_stop if masked else k_start, k_stop if masked else full_stop, last_key, scale * LOG2_E,
                 K_STRIDE, V_STRIDE, KEYS, DIM, MAIN, TAIL, masked,
             )  # fmt: skip
@@ -110,6 +115,9 @@ def _sum_dkv(
     dv: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
+    q_tma: tl.tensor,
+    dout_tma: tl.tensor,
+    first_head: tl.tensor,
     q_ptr: tl.tensor,
     dout_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -135,8 +143,32 @@ def _sum_dkv(
         member, start = step % GROUP, q_start + step // GROUP * QUERIES
         rows = start + tl.arange(0, QUERIES)
         lse_head, delta_head = lse_ptr + member * queries, delta_ptr + member * queries
-        q = split_tile.load(q_ptr + member * q_head_stride, start, q_stop, Q_STRIDE, QUERIES, DIM, MAIN, TAIL, MASKED)
-        dout = split_tile.load(dout_ptr + member * DIM, start, q_stop, DOUT_STRIDE, QUERIES, DIM, MAIN, TAIL, MASKED)
+        q = split_tile.fetch(
+            q_tma,
+            first_head + member,
+            q_ptr + member * q_head_stride,
+            start,
+            q_stop,
+            Q_STRIDE,
+            QUERIES,
+            DIM,
+            MAIN,
+            TAIL,
+            MASKED,
+        )
+        dout = split_tile.fetch(
+            dout_tma,
+            first_head + member,
+            dout_ptr + member * DIM,
+            start,
+            q_stop,
+            DOUT_STRIDE,
+            QUERIES,
+            DIM,
+            MAIN,
+            TAIL,
+            MASKED,
+        )
         scores = split_tile.row_products(k, q, TAIL)  # [KEYS, QUERIES]
         if MASKED:
             # An infinite log-sum-exp gives the rows past the end a weight of 0.
@@ -162,6 +194,8 @@ def attention_dkv_kernel(
     delta_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
+    q_tma: tl.tensor,
+    dout_tma: tl.tensor,
     tiles: tl.tensor,
     scale: tl.float32,
     queries: tl.int64,
@@ -196,7 +230,7 @@ def attention_dkv_kernel(
     head = kv_head * GROUP
     for masked in tl.static_range(2):
         dk, dv = _sum_dkv(
-            dk, dv, k, v, q_ptr + head * q_head_step * STEP, dout_ptr + head * DIM,
+            dk, dv, k, v, q_tma, dout_tma, head.to(tl.int32), q_ptr + head * q_head_step * STEP, dout_ptr + head * DIM,
             lse_ptr + head * queries, delta_ptr + head * queries, queries, q_head_step * STEP,
             q_start if masked else full_start, full_start if masked else q_stop, first_query, scale * LOG2_E,
             Q_STRIDE, HEADS * DIM, GROUP, QUERIES, DIM, MAIN, TAIL, masked,

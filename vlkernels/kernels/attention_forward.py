@@ -8,6 +8,7 @@ from vlkernels.kernels.runtime import device_function, runtime_range
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+MASKED_KEYS = tl.constexpr(64)  # wider masked tiles would spill, and waste more at ragged ends
 
 
 @device_function
@@ -43,6 +44,9 @@ def _attend(
     peak: tl.tensor,
     total: tl.tensor,
     q: tl.tuple,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
+    kv_head: tl.tensor,
     k_head: tl.tensor,
     v_head: tl.tensor,
     k_start: tl.tensor,
@@ -59,7 +63,7 @@ def _attend(
 ) -> tl.tuple:
     # A masked loop runs once or twice; pipelining it would only cost registers.
     for start in runtime_range(k_start, k_stop, KEYS, num_stages=1 if MASKED else None):
-        k = split_tile.load(k_head, start, k_stop, K_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        k = split_tile.fetch(k_tma, kv_head, k_head, start, k_stop, K_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
         scores = split_tile.row_products(q, k, TAIL)  # [QUERIES, KEYS]
         if MASKED:
             scores = tl.where(visible_keys(last_key, start, KEYS), scores, float("-inf"))
@@ -68,7 +72,7 @@ def _attend(
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
-        v = split_tile.load(v_head, start, k_stop, V_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
+        v = split_tile.fetch(v_tma, kv_head, v_head, start, k_stop, V_STRIDE, KEYS, DIM, MAIN, TAIL, MASKED)
         out = split_tile.add_weighted(split_tile.scaled(out, decay[:, None], TAIL), weights, v, TAIL)
     return out, peak, total
 
@@ -80,6 +84,8 @@ def attention_fwd_kernel(
     v_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    k_tma: tl.tensor,
+    v_tma: tl.tensor,
     tiles: tl.tensor,
     ranges: tl.tensor,
     scale: tl.float32,
@@ -121,9 +127,9 @@ def attention_fwd_kernel(
         last_key = tl.minimum(rows + lead, k_stop - 1)
         for masked in tl.static_range(2):
             out, peak, total = _attend(
-                out, peak, total, q, k_head, v_head,
+                out, peak, total, q, k_tma, v_tma, (head // GROUP).to(tl.int32), k_head, v_head,
                 full_stop if masked else k_start, k_stop if masked else full_stop, last_key, scale * LOG2_E,
-                K_STRIDE, V_STRIDE, KEYS, DIM, MAIN, TAIL, masked,
+                K_STRIDE, V_STRIDE, MASKED_KEYS if masked and KEYS > MASKED_KEYS else KEYS, DIM, MAIN, TAIL, masked,
             )  # fmt: skip
 
     out = split_tile.scaled(out, (1.0 / total)[:, None], TAIL)

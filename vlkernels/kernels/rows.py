@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vlkernels.kernels.runtime import device_function, launch, runtime_range
 
-_ROWS, _COLUMNS = 16, 256
+_ROWS, _COLUMNS = 8, 256
 
 
 @device_function

@@ -47,9 +47,10 @@ def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *arguments: Any, **constants: Any) -> None:
-    with on_device_of(first):
-        kernel[grid](first, *arguments, **constants)
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """On the device of the first argument."""
+    with on_device_of(arguments[0]):
+        kernel[grid](*arguments, **constants)
 
 
 def _has_custom_driver() -> bool:

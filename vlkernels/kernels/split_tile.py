@@ -18,10 +18,9 @@ def split_head(dim: int) -> tuple[int, int]:
 def _pointers(
     head: tl.tensor, start: tl.tensor, STRIDE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    rows = tl.arange(0, ROWS)
-    if ROWS * STRIDE >= 2**30:
-        rows = rows.to(tl.int64)
-    return head + tl.cast(start, tl.int64) * STRIDE + (rows[:, None] * STRIDE + tl.arange(0, WIDTH)[None, :])
+    # In this order each address is one wide multiply-add. Other orders cost the inner loop 2 to 5% more instructions.
+    rows = tl.cast(start + tl.arange(0, ROWS), tl.int64)
+    return (head + tl.arange(0, WIDTH)[None, :]) + rows[:, None] * STRIDE
 
 
 @device_function
@@ -49,6 +48,28 @@ def load(
             wanted = wanted & inside
         tail = tl.load(_pointers(head + MAIN, start, STRIDE, ROWS, TAIL), mask=wanted, other=0.0)
     return main, tail
+
+
+@device_function
+def fetch(
+    descriptor: tl.tensor,
+    head_index: tl.tensor,
+    head: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tuple:
+    """`load`, by TMA if there is a descriptor. A ragged tile never is: TMA would bring in the next sequence's rows."""
+    if descriptor is None or RAGGED:
+        tile = load(head, start, stop, STRIDE, ROWS, DIM, MAIN, TAIL, RAGGED)
+    else:
+        tile = descriptor.load([start, head_index, 0]).reshape(ROWS, MAIN), 0.0
+    return tile
 
 
 @device_function

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vlkernels.kernels.attention_backward import attention_dkv_kernel, attention_dq_kernel
 from vlkernels.kernels.attention_forward import attention_fwd_kernel
@@ -50,7 +51,12 @@ def backward(
         _launch_over_queries(attention_dq_kernel, tiles.dq, spans, out_ptr=out.contiguous(), dq_ptr=dq, **shared)
         key_tiles = _key_tiles(spans, tiles.dkv.keys, q.device)
         attention_dkv_kernel[len(key_tiles), k.shape[1]](
-            dk_ptr=dk, dv_ptr=dv, tiles=key_tiles, **shared, **_tile_arguments(tiles.dkv)
+            dk_ptr=dk,
+            dv_ptr=dv,
+            tiles=key_tiles,
+            **shared,
+            **_descriptors(shared, ("q", "dout"), tiles.dkv.queries, tiles.dkv.tma),
+            **_tile_arguments(tiles.dkv),
         )
     return dq, dk, dv
 
@@ -62,7 +68,23 @@ def _tiles(q: Tensor) -> Tiles:
 def _launch_over_queries(kernel: Any, tile: Tile, spans: bytes, **arguments: Any) -> None:
     tiles, ranges = _query_tiles(spans, arguments["queries"], tile.queries, arguments["q_ptr"].device)
     grid = (len(tiles) * arguments["GROUP"], arguments["HEADS"] // arguments["GROUP"])
-    kernel[grid](tiles=tiles, ranges=ranges, **arguments, **_tile_arguments(tile))
+    kernel[grid](
+        tiles=tiles,
+        ranges=ranges,
+        **arguments,
+        **_descriptors(arguments, ("k", "v"), tile.keys, tile.tma),
+        **_tile_arguments(tile),
+    )
+
+
+def _descriptors(arguments: dict[str, Any], names: tuple[str, str], rows: int, wanted: bool) -> dict[str, Any]:
+    def describe(tensor: Tensor) -> TensorDescriptor | None:
+        strides = [stride * tensor.element_size() for stride in tensor.stride()[:2]]
+        if not wanted or not tensor.numel() or 0 in strides or any(x % 16 for x in (tensor.data_ptr(), *strides)):
+            return None
+        return TensorDescriptor.from_tensor(tensor, [rows, 1, tensor.shape[2]])
+
+    return {f"{name}_tma": describe(arguments[f"{name}_ptr"]) for name in names}
 
 
 def _tile_arguments(tile: Tile) -> dict[str, int]:
@@ -87,7 +109,7 @@ def _shared_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float) -> dict[str
         "TAIL": tail,
     }
     for name, tensor in {"q": q, "k": k, "v": v}.items():
-        if tensor.stride(2) != 1 or tensor.stride(1) % step or len(tensor) == 1:  # one row has no telling stride
+        if tensor.stride(2) != 1 or tensor.stride(1) % step:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
         arguments[f"{name}_ptr"] = tensor
         arguments[f"{name}_head_step"] = tensor.stride(1) // step

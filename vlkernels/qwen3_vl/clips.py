@@ -101,7 +101,7 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
     with unset_fake_temporarily():
         parts = pixels.split(patches.tolist()) if len(grids) else ()
         samples = _sample_pixels(pixels, patches)
-    return [Clip(tuple(grid), *rest) for grid, *rest in zip(grids.tolist(), parts, samples, strict=True)]
+    return [Clip(tuple(grid), part, sample) for grid, part, sample in zip(grids.tolist(), parts, samples, strict=True)]
 
 
 def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:

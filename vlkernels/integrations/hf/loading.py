@@ -29,6 +29,13 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
         ) from error
 
 
+def with_checkpointing(model: Any) -> Any:
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # its newer name
+    enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # or the stock model would run backward through its frozen tower
+    return model
+
+
 def with_lora(model: Any, rank: int) -> Any:
     """Adapters on the decoder's linear layers. They start small but not zero, so that each has a gradient."""
     with torch.random.fork_rng(devices=[]):

@@ -30,7 +30,8 @@ def video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> An
         )
 
     # On meta tensors the processor works out the size, the grid and the timestamps, and touches no pixel.
-    inputs = video.processor_inputs() | {"do_rescale": False, "do_normalize": False}
+    inputs = video.processor_inputs()
+    inputs.update(do_rescale=False, do_normalize=False)
     inputs["videos"] = [inputs["videos"][0].to("meta")]
     inputs.pop("size", None)
     if keep_size:

@@ -1,0 +1,105 @@
+"""Compile every shipped Triton kernel for a GPU architecture and report on its machine code. No GPU is needed.
+
+Run: python -m benchmarks.compile_report --arch sm_90 [--json] [--tuned]
+It fails if a tuned configuration spills, or if tuned attention has lost wgmma.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+os.environ.pop("TRITON_INTERPRET", None)  # one process cannot both interpret and compile
+
+import torch
+
+import vlkernels as vlk
+from benchmarks.offline_compiler import SHARED_MEMORY, compiling_for, describe
+from vlkernels.doctor.cases import fused_cases
+from vlkernels.kernels.attention_tiles import TUNED
+from vlkernels.layout.mask import spans_of
+from vlkernels.ops import backend_triton
+from vlkernels.ops.backend import empty_softmax, zero_gradient
+from vlkernels.ops.rows import RowMap, place_rows
+
+
+@dataclass(frozen=True)
+class Launch:
+    op: str
+    configuration: str
+    tuned: bool
+    run: Callable[[], Any]
+
+
+def run_attention(dim: int, dtype: torch.dtype, ring: bool = False, tokens: int = 300) -> None:
+    """Both directions, with the heads and strides of the 8B's tower at head size 72, and of its decoder otherwise."""
+    if dim == 72:
+        q, k = torch.zeros(tokens, 32, dim, dtype=dtype).chunk(2, dim=1)
+        v = torch.zeros(tokens, 3, 16, dim, dtype=dtype)[:, 2]
+    else:
+        q, k, v = (torch.zeros(tokens, heads, dim, dtype=dtype) for heads in (32, 8, 8))
+    spans = spans_of(vlk.Mask.causal([tokens])).tobytes()
+    _, lse = backend_triton.forward(q, k, v, spans, 1.0, empty_softmax(q) if ring else None)
+    into = (zero_gradient(q), zero_gradient(k), zero_gradient(v)) if ring else None
+    backend_triton.backward(q, q, k, v, q, lse, spans, 1.0, into)
+
+
+def launches(architecture: int) -> Iterator[Launch]:
+    """One for each entry of the tile tables, and each fused kernel at the 8B's widths."""
+    for dim, dtype, ring in [
+        *((dim, torch.bfloat16, False) for dim in (128, 72, 64, 96, 256)),
+        (128, torch.bfloat16, True),
+        (128, torch.float16, False),
+        *((dim, torch.float32, False) for dim in (16, 128, 256)),
+    ]:
+        name = f"{str(dtype).removeprefix('torch.')}, head size {dim}" + ", ring step" * ring
+        tuned = (architecture, dim) in TUNED and dtype != torch.float32
+        yield Launch("attention", name, tuned, partial(run_attention, dim, dtype, ring))
+
+    cpu, tuned = torch.device("cpu"), architecture == 90
+    for name, case in fused_cases(32, torch.bfloat16, cpu).items():
+        yield Launch(name, "bfloat16", tuned, partial(case.run, "triton"))
+    source, rows = torch.zeros(2, 4096, dtype=torch.bfloat16), RowMap(torch.arange(2).numpy(), 2, cpu)
+    yield Launch("place_rows", "bfloat16, one source", tuned, partial(place_rows, source, rows, "triton"))
+    yield Launch("place_rows", "bfloat16, two maps", tuned, partial(place_rows, source, rows, "triton", source, rows))
+
+
+def report(architecture: int, tuned_only: bool = False) -> list[dict[str, Any]]:
+    rows = []
+    for launch in launches(architecture):
+        if launch.tuned or not tuned_only:
+            with compiling_for(architecture) as driver:
+                launch.run()
+            about = {"op": launch.op, "configuration": launch.configuration, "tuned": launch.tuned}
+            rows += [
+                {"kernel": b.name, **about, "shared_bytes": b.shared_bytes, **describe(b.cubin)} for b in driver.loaded
+            ]
+    return rows
+
+
+def faults(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [r for r in rows if r["tuned"] and (r["spill_bytes"] or (r["op"] == "attention" and r["matmul"] != "wgmma"))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", choices=[f"sm_{arch}" for arch in SHARED_MEMORY], default="sm_90")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--tuned", action="store_true", help="only the tuned configurations")
+    options = parser.parse_args()
+    rows = report(int(options.arch.removeprefix("sm_")), options.tuned)
+    if options.json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+            print("| " + " | ".join(map(str, cells)) + " |")
+    if bad := faults(rows):
+        sys.exit(f"tuned kernels spill or lack wgmma: {[(row['kernel'], row['configuration']) for row in bad]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The results file: the device, the versions and the quantiles of each measurement. It is rewritten after each one."""
+
+import json
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlkernels.ops.findings import device_name, versions
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return device_name(DEVICE)
+    description = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    names = [line.partition(":")[2].strip() for line in description.splitlines() if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
+
+
+def quantiles(seconds: list[float]) -> dict[str, float]:
+    values = np.quantile(seconds, [0, 0.2, 0.5, 0.8, 1]).tolist()
+    return {
+        name: float(f"{value:.4g}") for name, value in zip(("min", "q20", "median", "q80", "max"), values, strict=True)
+    }
+
+
+class Results:
+    def __init__(self, path: Path | None, smoke: bool) -> None:
+        self._path = path
+        self.rows: list[dict[str, Any]] = []
+        self._header = {
+            "device": hardware(),
+            "smoke": smoke,
+            "versions": versions(DEVICE)
+            | {"transformers": metadata.version("transformers"), "python": platform.python_version()},
+        }
+
+    def add(self, **row: Any) -> None:
+        self.rows.append(row)
+        if self._path is not None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._path.with_suffix(".draft")
+            rows = ",\n".join(f"  {json.dumps(row)}" for row in self.rows)
+            draft.write_text(f'{json.dumps(self._header)[:-1]}, "rows": [\n{rows}\n]}}\n')
+            draft.replace(self._path)
