@@ -52,7 +52,7 @@ class _RotateQKV(torch.autograd.Function):
 def _rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from vlkernels.kernels import rotary as kernel
 
-    return kernel.forward(qkv[:, :2].flatten(1, 2), cos, sin)
+    return kernel.forward(qkv.flatten(1, 2)[:, : 2 * qkv.shape[2]], cos, sin)
 
 
 @torch.library.custom_op("vlkernels::rotate_qkv_backward", mutates_args=())
