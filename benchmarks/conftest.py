@@ -1,13 +1,19 @@
 import os
+import traceback
+from functools import partial
 from pathlib import Path
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1")
 
+import numpy as np
 import pytest
-import torch
 
 from benchmarks.peers import Unavailable
+from benchmarks.report import table
 from benchmarks.results import DEVICE, Results, quantiles
+from vlkernels.measure import timed
+
+_RESULTS = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -17,7 +23,8 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session")
 def results(pytestconfig):
-    return Results(pytestconfig.getoption("results"), pytestconfig.getoption("smoke"))
+    pytestconfig.stash[_RESULTS] = Results(pytestconfig.getoption("results"), pytestconfig.getoption("smoke"))
+    return pytestconfig.stash[_RESULTS]
 
 
 @pytest.fixture(scope="session")
@@ -28,24 +35,56 @@ def sized(pytestconfig):
 
 
 @pytest.fixture
-def measure(benchmark, results, sized):
-    """Times what `prepare()` returns. Rows of one `case` are peers. `times` scales a sample up to the whole case."""
+def compare(benchmark, results, sized):
+    """Times several implementations of one case in turn, round after round, so that drift hits them all alike.
 
-    def run(case, name, prepare, rounds=7, times=1, **notes):
-        try:
-            work = prepare()
-        except Unavailable as reason:
-            results.add(case=case, name=name, skipped=str(reason))
-            pytest.skip(f"{name}: {reason}")
+    `entries` maps each name to a function that returns the work to time. pytest-benchmark times the first, and the
+    others run between its rounds. `scales` maps a name to how many times its work makes up the whole case.
+    """
 
-        def finished_work():
-            work()
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
+    def run(case, entries, baseline=None, rounds=9, scales=None, **notes):
+        works, errors = _prepared(case, entries, results)
+        if not works:
+            assert not errors, errors
+            pytest.skip("no implementation runs here")
+        ours, *peers = works
+        seconds = {name: [] for name in peers}
 
-        benchmark.group, benchmark.name = case, name
-        benchmark.pedantic(finished_work, rounds=sized(smoke=1, cpu=rounds, gpu=rounds), warmup_rounds=1)
-        seconds = [times * value for value in benchmark.stats.stats.data]
-        results.add(case=case, name=name, seconds=quantiles(seconds), rounds=len(seconds), **notes)
+        def time_peers():
+            for name in peers:
+                seconds[name].append(timed(works[name], DEVICE)[1])
+
+        benchmark.group, benchmark.name = case, ours
+        rounds = sized(smoke=1, cpu=rounds, gpu=rounds)
+        benchmark.pedantic(partial(timed, works[ours], DEVICE), setup=time_peers, rounds=rounds)
+        seconds[ours], scales = benchmark.stats.stats.data, scales or {}
+        seconds = {name: np.array(seconds[name]) * scales.get(name, 1) for name in works}
+        for name, values in seconds.items():
+            row = {"case": case, "name": name, "seconds": quantiles(values), "rounds": rounds, **notes}
+            if baseline in seconds and name != baseline:
+                row |= {"baseline": baseline, "speedup": quantiles(seconds[baseline] / values)}
+            results.add(**row, **({"note": f"one part timed, times {scales[name]}"} if name in scales else {}))
+        assert not errors, errors
 
     return run
+
+
+def _prepared(case, entries, results):
+    """The work of each entry that runs, warmed up. One that breaks does not cost the others their figures."""
+    works, errors = {}, {}
+    for name, prepare in entries.items():
+        try:
+            work = prepare()
+            work()
+            works[name] = work
+        except Unavailable as reason:
+            results.add(case=case, name=name, skipped=str(reason))
+        except Exception:
+            errors[name] = traceback.format_exc()
+            results.add(case=case, name=name, failed=errors[name].splitlines()[-1])
+    return works, errors
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if _RESULTS in config.stash:
+        terminalreporter.write_line(table(config.stash[_RESULTS].rows))

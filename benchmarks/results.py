@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from vlkernels.ops.findings import device_name, versions
 
@@ -22,8 +23,8 @@ def hardware() -> str:
     return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
-def quantiles(seconds: list[float]) -> dict[str, float]:
-    values = np.quantile(seconds, [0, 0.2, 0.5, 0.8, 1]).tolist()
+def quantiles(samples: ArrayLike) -> dict[str, float]:
+    values = np.quantile(samples, [0, 0.2, 0.5, 0.8, 1]).tolist()
     return {
         name: float(f"{value:.4g}") for name, value in zip(("min", "q20", "median", "q80", "max"), values, strict=True)
     }

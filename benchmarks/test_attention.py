@@ -1,5 +1,7 @@
 """Attention by mask, length and implementation."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -26,10 +28,9 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize("direction", ["forward", "both directions"])
 @pytest.mark.parametrize("shapes", SHAPES)
-def test_attention(shapes, direction, name, measure, sized):
+def test_attention(shapes, direction, compare, sized):
     if (shape := sized(**SHAPES[shapes])) is None:
         pytest.skip("a size for GPUs")
     tower, backward, mask = shape.kind == "bidirectional", direction != "forward", shape.mask
@@ -40,10 +41,13 @@ def test_attention(shapes, direction, name, measure, sized):
         for count in (heads, *[heads if tower else heads // 4] * 2)
     ]
 
-    def prepare():
-        attend, dout = IMPLEMENTATIONS[name](shape, q, k), torch.randn_like(q)
+    def prepare(implementation):
+        attend, dout = implementation(shape, q, k), torch.randn_like(q)
         torch.testing.assert_close(attend(q, k, v), vlk.attention(q, k, v, mask, backend="torch"), atol=0.02, rtol=0.02)
         return lambda: torch.autograd.grad(attend(q, k, v), inputs, dout) if backward else attend(q, k, v)
 
     flops = (14 if backward else 4) * visible_pairs(spans_of(mask)) * heads * dim
-    measure(f"attention, {shape.kind}, {len(mask):,} tokens, {direction}", name, prepare, rounds=9, flops=flops)
+    entries = {name: partial(prepare, implementation) for name, implementation in IMPLEMENTATIONS.items()}
+    baseline = "PrefixGrouper" if shape.kind == "shared_prefix" else "SDPA flash"
+    case = f"attention, {shape.kind}, {len(mask):,} tokens, {direction}"
+    compare(case, entries, baseline, rounds=sized(smoke=1, cpu=11, gpu=7), flops=flops)

@@ -1,42 +1,44 @@
 """Frames to patch rows, and masks to tile schedules."""
 
 import tracemalloc
+from functools import partial
 
 import pytest
 import torch
 
 import vlkernels as vlk
-from benchmarks.peers import require
-from benchmarks.results import DEVICE
+from benchmarks.peers import Unavailable
 from vlkernels.integrations.hf.small_models import small_processor
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.schedule import key_schedule, query_schedule
 from vlkernels.layout.slices import slices_of
 
 
-@pytest.mark.parametrize("name", ["stock processor", "vlkernels", "vlkernels on the GPU"])
-def test_pack_frames(name, measure, sized):
+def test_pack_frames(compare, sized):
     frames = torch.randint(256, (sized(smoke=2, cpu=180, gpu=180), 3, 512, 928), dtype=torch.uint8)
     videos = small_processor().video_processor
 
     def stock():
         return videos(videos=[frames], do_sample_frames=False, do_resize=False)["pixel_values_videos"]
 
-    def prepare():
-        if name == "stock processor":
-            return stock
-        source = frames
-        if name.endswith("GPU"):
-            require("torch", source := frames.to(DEVICE))
+    def ours(device):
+        if device == "cuda" and not torch.cuda.is_available():
+            raise Unavailable("needs a GPU")
+        source = frames.to(device)
         assert torch.equal(vlk.pack_frames(source).cpu(), stock().bfloat16())
         return lambda: vlk.pack_frames(source)
 
-    measure(f"pack_frames, {len(frames)} frames of 928x512", name, prepare, rounds=5)
+    entries = {
+        "vlkernels": partial(ours, "cpu"),
+        "vlkernels on the GPU": partial(ours, "cuda"),
+        "stock processor": lambda: stock,
+    }
+    compare(f"pack_frames, {len(frames)} frames of 928x512", entries, "stock processor", rounds=7)
 
 
 @pytest.mark.parametrize("tokens", [50_000, 500_000])
 @pytest.mark.parametrize("kind", ["one group", "sequences of 100"])
-def test_mask_and_schedules(kind, tokens, measure):
+def test_mask_and_schedules(kind, tokens, compare):
     def build():
         if kind == "one group":
             mask = vlk.Mask.shared_prefix([(tokens - 16 * 124, [124] * 16)])
@@ -49,4 +51,4 @@ def test_mask_and_schedules(kind, tokens, measure):
     build()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    measure(f"mask and schedules, {kind}, {tokens:,} tokens", "vlkernels", lambda: build, peak_bytes=peak)
+    compare(f"mask and schedules, {kind}, {tokens:,} tokens", {"vlkernels": lambda: build}, peak_bytes=peak)

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -29,18 +28,19 @@ def attention_work(name, lengths, heads, kv_heads, device):
     return lambda: torch.autograd.grad(attend(*qkv), qkv, qkv[0].detach())
 
 
-@pytest.mark.parametrize("name", ["one rank", "vlkernels ring", "vlkernels all-to-all", "ring-flash-attention"])
-def test_ring(name, measure, sized):
+def test_ring(compare, sized):
     lengths = sized(smoke=[301, 7], cpu=[9001, 4503, 2002, 701, 31], gpu=[42_610, 21_305, 7608, 124])
     heads = sized(smoke=(4, 2), cpu=(4, 2), gpu=(32, 8))
     ranks = 2 ** (min(torch.cuda.device_count(), 8).bit_length() - 1) if torch.cuda.is_available() else 2
 
     with ExitStack() as stack:
 
-        def prepare():
+        def prepare(name):
             if ranks == 1:
                 raise Unavailable("needs several GPUs")
             pool = rank_pool(1 if name == "one rank" else ranks, partial(attention_work, name, lengths, *heads))
             return stack.enter_context(pool)
 
-        measure(f"ring, {sum(lengths):,} tokens, {ranks} ranks", name, prepare, rounds=7)
+        names = ["vlkernels ring", "vlkernels all-to-all", "ring-flash-attention", "one rank"]
+        entries = {name: partial(prepare, name) for name in names}
+        compare(f"ring, {sum(lengths):,} tokens, {ranks} ranks", entries, "one rank", rounds=15)

@@ -1,6 +1,7 @@
-"""The vision tower at the 8B's widths. A CPU runs three of its 27 blocks, on fewer frames."""
+"""The vision tower at the 8B's widths. A CPU runs two of its 27 blocks, on fewer frames."""
 
-import pytest
+from copy import deepcopy
+
 import torch
 
 import vlkernels as vlk
@@ -8,18 +9,16 @@ from benchmarks.reference_workload import GRID, config_8b, random_model, referen
 from benchmarks.results import DEVICE
 
 
-@pytest.fixture(scope="module")
-def model(sized):
-    config = config_8b(layers=0, tower_depth=sized(smoke=1, cpu=3, gpu=27))
+def test_frozen_tower(compare, sized):
+    blocks, frames = sized(smoke=(1, 4), cpu=(2, 10), gpu=(27, 180))
+    config = config_8b(layers=0, tower_depth=blocks)
     config.text_config.vocab_size = 8  # the decoder is not used
-    return random_model(config, DEVICE.type, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
-
-
-@pytest.mark.parametrize("name", ["stock", "vlkernels"])
-def test_frozen_tower(name, model, measure, sized):
-    frames = sized(smoke=4, cpu=12, gpu=180)
+    stock = random_model(config, DEVICE.type, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32)
     prompt = reference_group(frames, DEVICE.type, sized(smoke=(4, 4), cpu=GRID, gpu=GRID)).prompt
-    visual = (vlk.patch if name == "vlkernels" else vlk.unpatch)(model).model.visual
     inputs = prompt["pixel_values_videos"], prompt["video_grid_thw"].to(DEVICE)
-    case = f"tower, {len(visual.blocks)} blocks, {frames} frames, forward"
-    measure(case, name, lambda: torch.no_grad()(lambda: visual(*inputs)), rounds=5)
+
+    def encoding(model):
+        return torch.no_grad()(lambda: model.model.visual(*inputs))
+
+    entries = {"vlkernels": lambda: encoding(vlk.patch(deepcopy(stock))), "stock": lambda: encoding(stock)}
+    compare(f"tower, {blocks} blocks, {frames} frames, forward", entries, "stock", rounds=5)

@@ -3,9 +3,6 @@
 A GPU runs the 8B's sizes on the reference workload. A CPU runs the demo's small model.
 """
 
-from dataclasses import replace
-from functools import partial
-
 import pytest
 
 import vlkernels as vlk
@@ -26,22 +23,16 @@ def workload(sized):
     return with_lora(model, 8).train(), random_group(prompt, 16, 14)
 
 
-def first(group, size):
-    return replace(group, completions=group.completions[:size], advantages=group.advantages[:size])
-
-
-@pytest.mark.parametrize("name", ["vlkernels", "stock"])
 @pytest.mark.parametrize("size", [16, 1])
-def test_update(size, name, workload, measure, sized):
+def test_update(size, workload, compare, sized):
     model, group = workload
     if size == 1 and sized(smoke=False, cpu=False, gpu=True):
         pytest.skip("no time for it at the 8B's sizes")
-    case = f"update, {group.prompt_tokens:,} prompt tokens, G = {size}"
-    rounds = sized(smoke=1, cpu=3 if (size, name) == (16, "stock") else 9, gpu=2)
-    if name == "vlkernels":
-        measure(case, name, lambda: partial(patched_update, vlk.patch(model), first(group, size)), rounds)
-        return
-    timed = sized(smoke=1, cpu=size, gpu=1)  # a whole stock group takes minutes on a GPU
-    notes = {"note": f"scaled from {rounds} single samples"} if timed < size else {}
-    work = partial(stock_update, vlk.unpatch(model), first(group, timed))
-    measure(case, name, lambda: work, rounds, size / timed, **notes)
+    samples = sized(smoke=1, cpu=size, gpu=1)  # a whole stock group takes minutes on a GPU
+    entries = {
+        "vlkernels": lambda: lambda: patched_update(vlk.patch(model), group.first(size)),
+        "stock": lambda: lambda: stock_update(vlk.unpatch(model), group.first(samples)),
+    }
+    rounds = sized(smoke=1, cpu=3 if size > 1 else 11, gpu=2)
+    scales = {"stock": size // samples} if samples < size else {}
+    compare(f"update, {group.prompt_tokens:,} prompt tokens, G = {size}", entries, "stock", rounds, scales)

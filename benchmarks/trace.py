@@ -108,7 +108,7 @@ def update_table() -> None:
     header("Frames", "Adapters", "Stock, one sample (GiB)", "Patched, all 16 (GiB)", "With `offload` (GiB)")
     for dtype in (torch.bfloat16, torch.float32):
         model = lora_model(dtype)
-        for frames in (32, 180, 768):
+        for frames in (32, 180, 768) if dtype == torch.float32 else (180,):
             meters = (
                 trace_stock_sample(model, frames),
                 trace_update(model, frames),
@@ -130,7 +130,7 @@ def ranks_table() -> None:
     header("Frames", "Tokens", "Ranks", "`all_to_all`", "Peak (GiB)", "Sent per layer (MiB)")
     for frames in (180, 768, 1096):
         group = reference_group(frames, "meta")
-        for world_size, team_sizes in ((2, (1, 2)), (4, (1, 4)), (8, (1, 2, 8)), (16, (1, 8))):
+        for world_size, team_sizes in ((2, (1, 2)), (4, (1, 4)), (8, (1, 4, 8)), (16, (1, 8))):
             for size in team_sizes:
                 meter = trace_update(model, frames, 0, world_size, all_to_all=size)
                 tokens = f"{group.prompt_tokens + len(group.completions[0]):,}"

@@ -5,6 +5,10 @@
 
 #include "pack_frames.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 // One build serves every x86-64: the loader picks the AVX2 copy where the CPU has it.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define VLK_VECTORISED __attribute__((target_clones("avx2", "default")))
@@ -30,10 +34,21 @@ VLK_VECTORISED void pack_patches(PackJob job, int64_t first, int64_t last) {
   if (job.dtype == 2) pack_as<vlk::Float16>(job, first, last);
 }
 
+// The rows are fresh memory, and faulting it in 4 KiB at a time takes longer than filling it. This is only a hint.
+void ask_for_huge_pages(void* start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (address + kPage - 1) / kPage * kPage, last = (address + bytes) / kPage * kPage;
+  if (last > first) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 extern "C" void vlk_pack_frames_cpu(const PackJob* job, int threads) {
   const int64_t patches = vlk::patch_count(*job);
+  ask_for_huge_pages(job->rows, patches * vlk::kLines * vlk::kSide * (job->dtype == 0 ? 4 : 2));
   const int64_t parts = std::max<int64_t>(1, std::min<int64_t>(threads, patches / kPatchesWorthAThread));
   std::vector<std::thread> workers;
   for (int64_t part = 1; part < parts; ++part) {

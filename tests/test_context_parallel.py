@@ -178,8 +178,9 @@ def test_gradients_as_the_wrapper_reduces_them(wrapper, lora, moe, context, batc
 
 
 def frozen_tower_in_mixed_precision(rank):
-    model = vlk.patch(with_lora(new_model()), vision_chunk=24)
+    model = with_lora(new_model())
     shard(model, init_device_mesh("cpu", (2,)), fine=False, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    vlk.patch(model, vision_chunk=24)
     batch = padded_batch(*BATCHES[["long video", "text"][rank]]())
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     loss = model(**batch, labels=labels).loss
@@ -189,6 +190,39 @@ def frozen_tower_in_mixed_precision(rank):
 
 def test_fsdp_with_a_frozen_tower_and_a_rank_without_frames():
     run_ranks(2, frozen_tower_in_mixed_precision)
+
+
+def one_rank_needs_the_stock_path(rank):
+    model = shard(vlk.patch(new_model(), vision_chunk=24), init_device_mesh("cpu", (2,)), fine=False)
+    batch = padded_batch([prompt(video(4 + 4 * rank))], [completions(3, 3 + rank)])
+    batch["labels"] = batch["input_ids"]
+    if rank:  # a label that is predicted from padding
+        batch["attention_mask"][0, -2:] = 0
+    with pytest.warns(UserWarning, match="from padding" if rank else "another rank"):
+        loss = model(**batch).loss
+    loss.backward()
+    torch.testing.assert_close(loss, new_model()(**batch).loss)
+
+
+def test_fsdps_ranks_fall_back_together():
+    run_ranks(2, one_rank_needs_the_stock_path)
+
+
+def pixel_gradient(model, score):
+    question = prompt(video(2))
+    pixels = question["pixel_values_videos"].requires_grad_()
+    score(model.requires_grad_(False), [question], [completions(3, 4)]).sum().backward()
+    return {"pixels": torch.zeros_like(pixels) if pixels.grad is None else pixels.grad}
+
+
+def patched_pixel_gradient(rank):
+    return pixel_gradient(vlk.patch(new_model(), dist.group.WORLD), vlk.completion_logprobs)
+
+
+def test_pixel_gradients_with_fewer_pairs_than_ranks():
+    assert_same(
+        mean_over_ranks(run_ranks(3, patched_pixel_gradient)), pixel_gradient(new_model(), stock_group_logprobs)
+    )
 
 
 def given_different_batches(rank):
@@ -205,8 +239,10 @@ def given_different_batches(rank):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             vlk.completion_logprobs(model, **good | (mistake if rank == 1 else {}))
-    with pytest.raises(ValueError, match="does not serve output_attentions"):
+    with pytest.raises(ValueError, match="different .*arguments"):
         model(**question, output_attentions=rank == 2)
+    with pytest.warns(UserWarning, match="output_hidden_states"):
+        assert len(model(**question, output_hidden_states=True).hidden_states) == 5
     return vlk.completion_logprobs(model, **good).detach()
 
 

@@ -264,6 +264,7 @@ def test_bad_prompt_is_refused_before_any_work(change, message):
         ({"completions": [[torch.ones(2)]]}, TypeError, "float32"),
         ({"completions": [[torch.tensor([4, -100])]]}, ValueError, "completion 0 of prompt 0.*-100"),
         ({"prompts": {"input_ids": [[1]]}}, TypeError, "brackets"),
+        ({"completions": [[torch.tensor(1).expand(10**10)]]}, ValueError, "limit of 16,777,216"),
         ({"temperature": 0}, ValueError, "positive"),
         ({"return_aux_loss": True}, ValueError, "dense"),
     ],

@@ -61,10 +61,10 @@ def processed(video):
 )
 @pytest.mark.parametrize("wanted", [[0, 12, 24, 36, 48], [0, 48]])
 def test_even_sampling(name, codec, wanted, tmp_path):
-    video = vlk.load_video(write(tmp_path / name, 49, rate=25, codec=codec), frames=len(wanted))
+    video = vlk.load_video(write(tmp_path / name, 49, rate=30, codec=codec), frames=len(wanted))
     assert (video.frames.shape, video.frames.dtype) == ((len(wanted), 3, 64, 96), torch.uint8)
     assert numbers(video) == video.metadata["frames_indices"] == wanted
-    assert video.timestamps == pytest.approx([number / 25 for number in wanted])
+    assert video.timestamps == pytest.approx([number / 30 for number in wanted], abs=1e-3)
 
 
 def test_variable_frame_rate_reaches_the_prompt(tmp_path):

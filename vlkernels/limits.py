@@ -25,4 +25,6 @@ def whole_number(value: Any, name: str, least: int, most: int | None = None) -> 
 
 def check_token_count(tokens: int) -> None:
     if tokens > MAX_TOKENS:
-        raise ValueError(f"{tokens:,} tokens are over the limit of {MAX_TOKENS:,} in one pack; split the batch")
+        raise ValueError(
+            f"{tokens:,} tokens are over the limit of {MAX_TOKENS:,} in one pack or batch; split the batch"
+        )

@@ -5,7 +5,6 @@ import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,6 @@ def run_demo(options: Namespace, device: torch.device) -> None:
     ranks, is_first = (dist.get_world_size(), dist.get_rank() == 0) if dist.is_initialized() else (1, True)
     progress = Console(stderr=True, quiet=not is_first, markup=False, highlight=False, soft_wrap=True).print
     model, group, report = _prepare(options, device, progress)
-    shortest = replace(group, completions=group.completions[:1], advantages=group.advantages[:1])
     completion_tokens = sum(map(len, group.completions))
 
     progress(f"Patched: all {options.group} completions at once" + (f", on {ranks} ranks" if ranks > 1 else ""))
@@ -52,7 +50,7 @@ def run_demo(options: Namespace, device: torch.device) -> None:
         vlk.unpatch(model)
         if ranks > 1:  # the other ranks are idle now, so stock gets their cores
             torch.set_num_threads(min(ranks * torch.get_num_threads(), os.cpu_count() or 1))
-        memory, done = peak_bytes(lambda: stock_update(model, shortest), device), count(1)
+        memory, done = peak_bytes(lambda: stock_update(model, group.first(1)), device), count(1)
         expected, stock_seconds = timed(
             lambda: stock_update(model, group, lambda: progress(f"  {next(done)} of {options.group}")), device
         )

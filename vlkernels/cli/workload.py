@@ -26,6 +26,9 @@ class Group:
     def prompt_tokens(self) -> int:
         return self.prompt["input_ids"].numel()
 
+    def first(self, size: int) -> "Group":
+        return Group(self.prompt, self.completions[:size], self.advantages[:size])
+
 
 def write_sample_video(path: Path, frames: int) -> Path:
     """A square that crosses a gradient, at 2 frames a second."""

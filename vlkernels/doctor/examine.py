@@ -77,7 +77,7 @@ def _attention(backend: str, dtype: torch.dtype, dim: int, device: torch.device)
     # On a GPU the check is long enough to reach the kernels that long inputs get.
     small = Mask.bidirectional([1100, 1100, 45]) if on_gpu and not decoder else mask_of(1250 if on_gpu else 84)
     case = Case(partial(_attend, small), inputs(small, 8 if on_gpu else 2))
-    if (checked := _checked(kernel, forward, lambda: error_ratio(case, backend, "dense"))).status == "failed":
+    if (checked := _checked(kernel, forward, device, lambda: error_ratio(case, backend, "dense"))).status == "failed":
         yield checked
         return
     if backend == "triton" and not on_gpu:
@@ -91,14 +91,15 @@ def _attention(backend: str, dtype: torch.dtype, dim: int, device: torch.device)
         out, lse = attention_forward(q, k, v, mask._table, dim**-0.5, "torch")
         return lambda: attention_forward(*arguments), lambda: attention_backward(*arguments, q, out, lse)
 
-    length = (16_384 if decoder else 7424) if on_gpu else 1024
-    for name, call, new_shape in zip((forward, backward), calls(length), calls(length + 4), strict=True):
+    def times(name: str, call: Callable[[], Any], new_shape: Callable[[], Any]) -> Result:
         steady = milliseconds(call, device)
         planning = max(0.0, _once(new_shape, device) - steady) if decoder else 0.0  # the tower's shapes repeat
-        note = (
-            f"and {planning:.0f} ms for each new shape, a {_LAYERS}th of which is counted" if planning > steady else ""
-        )
-        yield Result(kernel, name, "ok", note, checked.error_ratio, steady + planning / _LAYERS)
+        note = f"{planning:.0f} ms more for each new shape, of which 1/{_LAYERS} is counted" * (planning > steady)
+        return Result(kernel, name, "ok", note, checked.error_ratio, steady + planning / _LAYERS)
+
+    length = (16_384 if decoder else 7424) if on_gpu else 1024
+    for name, *pair in zip((forward, backward), calls(length), calls(length + 4), strict=True):
+        yield _guarded(kernel, name, device, partial(times, name, *pair))
 
 
 def _attend(mask: Mask, backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -118,7 +119,9 @@ def _fused(dtype: torch.dtype, device: torch.device) -> Iterator[Result]:
     for name, case in (fused_cases(7424, dtype, device) if on_gpu else fused_cases(5, dtype, device, 5000)).items():
         if reason := _triton_obstacle(device):
             yield Result(name, label, "unavailable", reason)
-        elif (checked := _checked(name, label, partial(error_ratio, case, "triton"))).status == "failed" or not on_gpu:
+        elif (
+            checked := _checked(name, label, device, partial(error_ratio, case, "triton"))
+        ).status == "failed" or not on_gpu:
             yield checked
         else:
             ours, plain = (milliseconds(partial(case.run, backend), device) for backend in ("triton", "torch"))
@@ -132,7 +135,7 @@ def _pack_frames(device: torch.device) -> Result:
     frames = torch.randint(256, (7, 3, 512, 928), dtype=torch.uint8, device=device)
     ours = partial(pack_frames.pack_frames, frames)
     plain = partial(pack_frames.reference, frames, torch.bfloat16, [0.5] * 3, [0.5] * 3)
-    checked = _checked("pack_frames", "bfloat16", lambda: 1.0 if torch.equal(ours(), plain()) else torch.inf)
+    checked = _checked("pack_frames", "bfloat16", device, lambda: 1.0 if torch.equal(ours(), plain()) else torch.inf)
     if checked.status == "failed":
         return checked
     note = f"the native {'CUDA' if device.type == 'cuda' else 'CPU'} library is in use"
@@ -145,16 +148,27 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return obstacle("triton", torch.empty(0, 1, 16))
 
 
-def _checked(kernel: str, case: str, measure: Callable[[], float]) -> Result:
+def _checked(kernel: str, case: str, device: torch.device, measure: Callable[[], float]) -> Result:
+    def judge() -> Result:
+        if (ratio := measure()) > ALLOWED_ERROR_RATIO:
+            return Result(kernel, case, "failed", f"its error is {ratio:.3g} times plain PyTorch's")
+        return Result(kernel, case, "ok", error_ratio=ratio)
+
+    return _guarded(kernel, case, device, judge)
+
+
+def _guarded(kernel: str, case: str, device: torch.device, step: Callable[[], Result]) -> Result:
     try:
-        ratio = measure()
+        return step()
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernel, so it must not be held against it
     except Exception as error:
-        return Result(kernel, case, "failed", f"{type(error).__name__}: {str(error).strip()[:200]}")
-    if ratio > ALLOWED_ERROR_RATIO:
-        return Result(kernel, case, "failed", f"its error is {ratio:.3g} times plain PyTorch's")
-    return Result(kernel, case, "ok", error_ratio=ratio)
+        failure = Result(kernel, case, "failed", f"{type(error).__name__}: {str(error).strip()[:200]}")
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError as error:  # every later kernel would be blamed for it
+        raise OSError(f"{kernel} crashed the device, so nothing was saved; do not use it ({failure.note})") from error
+    return failure
 
 
 def milliseconds(call: Callable[[], Any], device: torch.device) -> float:

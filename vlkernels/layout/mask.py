@@ -1,13 +1,16 @@
 """The attention mask of a pack."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from vlkernels.layout.spans import SPAN_COLUMNS, Ints
+from vlkernels.host_data import to_numpy
+from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count, whole_number
 
 
@@ -26,9 +29,10 @@ class Mask:
         columns = [starts, stops, starts, stops if reaches is None else list(reaches), [int(causal)] * len(starts)]
         if 0 in lengths:
             columns = [[value for value, length in zip(column, lengths, strict=True) if length] for column in columns]
-        self._columns = columns
         # A tensor, so that torch.compile takes a new mask as a new input and not as a new constant.
-        self._table = torch.tensor(columns, dtype=torch.int64, device="cpu").T.contiguous()
+        # It keeps its values among fake tensors, so that a trace can count the visible pairs.
+        with nullcontext() if torch.compiler.is_compiling() else unset_fake_temporarily():
+            self._table = torch.tensor(columns, dtype=torch.int64, device="cpu").T.contiguous()
 
     @classmethod
     def causal(cls, lengths: Iterable[int]) -> "Mask":
@@ -64,12 +68,11 @@ class Mask:
         return self.tokens
 
     def __repr__(self) -> str:
-        return f"Mask(tokens={self.tokens}, segments={len(self._columns[0])})"
+        return f"Mask(tokens={self.tokens}, segments={len(self._table)})"
 
 
 def spans_of(mask: Mask) -> Ints:
-    """The mask's span table, readable even if the mask was built among fake tensors."""
-    return np.ascontiguousarray(np.array(mask._columns, dtype=np.int64).reshape(SPAN_COLUMNS, -1).T)
+    return to_numpy(mask._table)
 
 
 def _as_list(values: Any, name: str) -> list[Any]:

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -47,7 +48,7 @@ def agree(peers: Peers, report: Report | Exception) -> list[int]:
         if theirs[_FAILED]:
             message = theirs[_MESSAGE].tobytes().rstrip(b"\0").decode(errors="ignore")
             raise ValueError(f"rank {rank} refused its input: {message}")
-    for name, digests in zip(report.facts, everyone[:, _FACTS].T, strict=False):
+    for name, digests in zip(chain(report.facts, repeat("arguments")), everyone[:, _FACTS].T, strict=False):
         if others := np.flatnonzero(digests != digests[everyone[:, _LEADER]]).tolist():
             raise ValueError(
                 f"ranks {everyone[others[0], _LEADER]} and {others[0]} were given different {name}; "

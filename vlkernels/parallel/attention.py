@@ -28,6 +28,7 @@ class ShardedAttention:
         self._ring = Ring(peers, members, shards, spans_of(partition.mask))
         self._team = Team(peers, team_size, owners, device) if team_size > 1 else None
 
+    @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
         if self._team is None:
             return self._ring.attend(q, k, v, scale, backend)

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from vlkernels.host_data import has_values, to_device, to_numpy, upload
 from vlkernels.layout.spans import Ints, offsets_of
-from vlkernels.limits import MAX_FRAMES
+from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
 from vlkernels.qwen3_vl.frames import Frames, expand
 
@@ -117,11 +117,14 @@ def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: st
 
 
 def read_integers(values: Any, name: str) -> Ints:
-    if isinstance(values, Tensor) and not has_values(values):
-        raise ValueError(f"{name} has no values, but the pack is planned from them; pass a real tensor when tracing")
-    if isinstance(values, Tensor) and values.is_floating_point():
-        values = values.float()  # numpy has no bfloat16
-    array = to_numpy(values) if isinstance(values, Tensor) else np.asarray(values)
+    if isinstance(values, Tensor):
+        if not has_values(values):
+            raise ValueError(
+                f"{name} has no values, but the pack is planned from them; pass a real tensor when tracing"
+            )
+        check_token_count(values.shape[-2:].numel())
+        values = to_numpy(values.float() if values.dtype == torch.bfloat16 else values)  # numpy has no bfloat16
+    array = np.asarray(values)
     if array.dtype.kind not in "iubf" or (array.dtype.kind == "f" and (array != array.round()).any()):
         raise TypeError(f"{name} must hold integers, got {array.dtype} values")
     return array.astype(np.int64)

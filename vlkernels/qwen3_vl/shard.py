@@ -48,6 +48,8 @@ class Shard:
         """From the features that this rank encoded to the features that its tokens use."""
         if self.peers is None:
             return encoded
+        if torch.is_grad_enabled() and any(clip.pixels.requires_grad for clip in self.pack.clips.clips):
+            encoded.requires_grad_()  # a rank that encoded none of those pixels must still send gradients back
         outgoing = place_rows(encoded, self._outgoing_rows, self.backend)
         return exchange_rows(outgoing, self._route.send_counts, self._route.receive_counts, self.peers)
 

@@ -73,7 +73,8 @@ def _index_packets(path: Path) -> _Index:
                 keyframes.append(packet.pts)
             if not packet.is_discard:  # an edit list hides frames that only serve to decode later ones
                 ticks.append(packet.pts)
-        fps = float(stream.average_rate or stream.guessed_rate or 25)
+        # A raw stream has no times, and its average rate is only FFmpeg's default.
+        fps = float((None if None in ticks else stream.average_rate) or stream.guessed_rate or 25)
         _check_whole(path, container, stream, packets, end, fps)
         # AVI stores frames in decoding order and has no presentation times.
         usable = None not in ticks and len(set(ticks)) == len(ticks) and container.format.name != "avi"

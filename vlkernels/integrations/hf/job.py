@@ -26,7 +26,7 @@ from vlkernels.qwen3_vl.shard import Selection, Shard
 
 
 class NeedsStockPath(ValueError):
-    """A valid call that the packed path cannot serve. Where ranks must move in step it is a refusal."""
+    """A valid call that the packed path cannot serve."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Job:
     def facts(self) -> dict[str, Any]:
         request, pack = self.request, self.request.pack
         return {
-            "grids": [clip.grid for clip in pack.clips.clips],
+            "grids or arguments": [clip.grid for clip in pack.clips.clips],
             "pixels": [clip.fingerprint for clip in pack.clips.clips],
             "token ids or positions": pack.tokens,
             "sequence lengths": spans_of(pack.mask),
@@ -89,34 +89,35 @@ class Job:
 def plan_job(
     read: Callable[[], Request], model: nn.Module, base: Any, head: nn.Module | None, settings: Settings
 ) -> Job:
-    """Plan what `read` asks for. If it raises on one rank, this raises on every rank that would have waited."""
+    """Plan what `read` asks for. An error on one rank, or a need for the stock path, reaches all that move in step."""
     groups = _groups_in_step(model, settings.peers)
-    job, outcome = None, None
+    job, failure = None, None
+    fallback = NeedsStockPath("another rank's call cannot be served by the packed path")
     try:
         job = Job(read(), base, settings)
+    except NeedsStockPath as reason:
+        fallback = reason
     except Exception as error:
-        if not groups:
-            raise
-        outcome = ValueError(f"{error}") if isinstance(error, NeedsStockPath) else error
+        failure = error
 
-    counts = [job.tower.calls, job.head_calls] if job else []
+    counts = [job.tower.calls, job.head_calls, 0] if job else [0, 0, 1]
     for index, group in enumerate(groups):
+        report = Report({}, counts)
+        if index == 0 and settings.peers:
+            leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.peers.group, 0))
+            report = Report(job.facts() if job else {"arguments": str(fallback)}, counts, leader)
         try:
-            report = Report({}, counts)
-            if job and index == 0 and settings.peers:
-                leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.peers.group, 0))
-                report = Report(job.facts(), counts, leader)
-            counts = agree(group, outcome or report)
+            counts = agree(group, failure or report)
         except Exception as error:
-            outcome = error
-    if outcome is not None:
-        raise outcome
+            failure = error
+    tower_calls, most_head_calls, any_falls_back = counts
+    if failure or any_falls_back or job is None:
+        raise failure or fallback
 
-    assert job is not None
     if gathers_per_call(base.visual):
-        job.tower.calls = counts[0]
+        job.tower.calls = tower_calls
     if head is not None and gathers_per_call(head):
-        job.head_calls = counts[1]
+        job.head_calls = most_head_calls
     job.connect()
     return job
 
