@@ -239,7 +239,7 @@ def given_different_batches(rank):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             vlk.completion_logprobs(model, **good | (mistake if rank == 1 else {}))
-    with pytest.raises(ValueError, match="different .*arguments"):
+    with pytest.raises(ValueError, match=r"different .*arguments"):
         model(**question, output_attentions=rank == 2)
     with pytest.warns(UserWarning, match="output_hidden_states"):
         assert len(model(**question, output_hidden_states=True).hidden_states) == 5

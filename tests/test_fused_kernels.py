@@ -7,7 +7,7 @@ from torch.nn.functional import rms_norm
 import vlkernels as vlk
 from benchmarks.counts import attention_flops_issued, block_bytes
 from tests.support.attention import DEVICE, Case, assert_all_close, dense_results, random_inputs
-from tests.support.models import completions, new_model, prompt, stock_group_logprobs, values_and_gradients, video
+from tests.support.models import assert_bfloat16_within_twice_stocks_error, completions, new_model, prompt, video
 from vlkernels.doctor.cases import error_ratio, fused_cases
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops import library_torch
@@ -67,20 +67,9 @@ def test_library_slices_merged_by_the_triton_kernel():
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_model_on_all_kernels_in_bfloat16(autocast):
     prompts, groups = [prompt(video(2))], [completions(9, 9)]
-    model = new_model(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1).bfloat16().double()
-    exact = values_and_gradients(model, stock_group_logprobs(model, prompts, groups))
-    model.to(torch.float32 if autocast else torch.bfloat16)
-
-    def errors(score):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            logprobs = score(model, prompts, groups)
-        return {name: (value - exact[name]).norm() for name, value in values_and_gradients(model, logprobs).items()}
-
-    stock = errors(stock_group_logprobs)
-    vlk.patch(model, backend="triton")
+    model = new_model(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)
     with torch.autograd.profiler.profile() as profile:
-        ours = errors(vlk.completion_logprobs)
-    assert [name for name, error in ours.items() if not error <= 2 * stock[name]] == []
+        assert_bfloat16_within_twice_stocks_error(model, prompts, groups, autocast, backend="triton")
     ran = {event.name.removeprefix("vlkernels::") for event in profile.function_events}
     assert {"add_layer_norm", "_RotateQKV", "gelu", "norm_rotate", "logprob", "place_rows"} <= ran
 

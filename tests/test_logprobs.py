@@ -9,6 +9,7 @@ from peft import PromptTuningConfig, get_peft_model
 import vlkernels as vlk
 from tests.support.attention import DEVICE
 from tests.support.models import (
+    assert_bfloat16_within_twice_stocks_error,
     assert_same,
     completions,
     gradients,
@@ -87,18 +88,7 @@ def test_random_batches(specs, vision_chunk):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_is_within_twice_stocks_error(autocast):
     prompts, groups = [prompt(video(12))], [completions(*[12] * 8)]
-    model = new_model().bfloat16().double()
-    exact = values_and_gradients(model, stock_group_logprobs(model, prompts, groups))
-    model.to(torch.float32 if autocast else torch.bfloat16)
-
-    def errors(score):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            logprobs = score(model, prompts, groups)
-        return {name: (value - exact[name]).norm() for name, value in values_and_gradients(model, logprobs).items()}
-
-    stock = errors(stock_group_logprobs)
-    vlk.patch(model, vision_chunk=48)
-    assert [name for name, error in errors(vlk.completion_logprobs).items() if not error <= 2 * stock[name]] == []
+    assert_bfloat16_within_twice_stocks_error(new_model(), prompts, groups, autocast, vision_chunk=48)
 
 
 def test_each_piece_of_work_is_done_once():

@@ -20,7 +20,7 @@ def write(path, count=50, size=(64, 96), rate=10, times=None, codec="libx264", p
     with av.open(str(path), "w", options=container) as file:
         stream = file.add_stream(codec, rate=rate)
         stream.height, stream.width = size
-        stream.options = {"qmin": "1", "qmax": "1"}
+        stream.options = {"qmin": "1", "qmax": "1"} if codec == "mpeg4" else {}
         if codec == "libx264":
             stream.options = {"crf": "8", "g": "12", "bf": "2", "b_strategy": "0", "sc_threshold": "0"}
         if times:

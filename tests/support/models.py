@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
+import vlkernels as vlk
 from tests.support.attention import DEVICE
 from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
 from vlkernels.integrations.hf.small_models import small_model, small_processor
@@ -111,3 +112,18 @@ def record_rows(module):
     seen = []
     module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
     return seen
+
+
+def assert_bfloat16_within_twice_stocks_error(model, prompts, groups, autocast, **options):
+    """Log-probs and every gradient, against the stock model in float64 on the same rounded weights."""
+    exact = values_and_gradients(model, stock_group_logprobs(model.bfloat16().double(), prompts, groups))
+    model.to(torch.float32 if autocast else torch.bfloat16)
+
+    def errors(score):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            logprobs = score(model, prompts, groups)
+        return {name: (value - exact[name]).norm() for name, value in values_and_gradients(model, logprobs).items()}
+
+    stock = errors(stock_group_logprobs)
+    vlk.patch(model, **options)
+    assert [name for name, error in errors(vlk.completion_logprobs).items() if not error <= 2 * stock[name]] == []

@@ -15,7 +15,7 @@ from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
 from vlkernels.qwen3_vl.frames import Frames, expand
 
-_SAMPLES = 256  # pixels in a clip's fingerprint
+_SAMPLES = 1024  # pixels in a clip's fingerprint: several from each frame pair of a long video
 
 
 @dataclass(frozen=True)

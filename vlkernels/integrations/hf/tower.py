@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn.functional import embedding
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from vlkernels.host_data import to_device
@@ -141,7 +142,7 @@ def _grid_tables(visual: Any, learned: Tensor, rows: int, columns: int) -> _Grid
         ]
     corners, weights, positions = (to_device(array, learned.device) for array in arrays)
     rotary = visual.rotary_emb if hasattr(visual, "rotary_emb") else visual.rotary_pos_emb
-    return _GridTables((learned[corners] * weights[..., None]).sum(1), *rotary(learned, positions))
+    return _GridTables((embedding(corners, learned) * weights[..., None]).sum(1), *rotary(learned, positions))
 
 
 def _spare_chunk(visual: Any, device: torch.device) -> Chunk:
