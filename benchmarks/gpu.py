@@ -46,7 +46,7 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
         return [*PYTEST, *(f"benchmarks/test_{file}.py" for file in files), f"--results={out / name}.json", *flags]
 
     return [
-        Stage("build", [sys.executable, "setup.py", "-q", "build_ext", "--inplace"], 30),
+        Stage("build", [sys.executable, "csrc/build.py"], 30),
         Stage("tests", kernel_tests if smoke else [*tests, *workers], 150),
         Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 200, interpreted=True),
         Stage("model", suite("model", "tower", "update"), 340),

@@ -127,7 +127,7 @@ def tower_table() -> None:
 
 def ranks_table() -> None:
     model = lora_model(torch.float32)
-    header("Frames", "Tokens", "Ranks", "`all_to_all`", "Peak (GiB)", "Sent per layer (MiB)")
+    header("Frames", "Tokens a sample", "Ranks", "`all_to_all`", "Peak (GiB)", "Sent per layer (MiB)")
     for frames in (180, 768, 1096):
         group = reference_group(frames, "meta")
         for world_size, team_sizes in ((2, (1, 2)), (4, (1, 4)), (8, (1, 4, 8)), (16, (1, 8))):

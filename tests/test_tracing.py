@@ -32,4 +32,4 @@ def test_offload_takes_the_checkpoints_off_the_device():
 
 
 def test_a_trained_towers_memory_does_not_grow_with_the_frames():
-    assert abs(trace_tower(24, trained=True, patched=True) - trace_tower(40, trained=True, patched=True)) < 0.01
+    assert abs(trace_tower(24, trained=True, patched=True) - trace_tower(40, trained=True, patched=True)) < 0.001

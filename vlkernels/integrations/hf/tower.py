@@ -101,14 +101,15 @@ def _encode_chunk(
     activations = patches_in(chunk) * config.depth * (10 * config.hidden_size + 2 * config.intermediate_size)
     deepstack = []
     for index, block in enumerate(visual.blocks):
-        run = partial(_run_block, block, mask, rotation)
-        hidden = recomputed(run, hidden) if activations > _CHUNK_ACTIVATIONS or _checkpoints(block) else run(hidden)
+        # The tables are inputs: in a closure, every chunk's would stay alive until backward.
+        run, inputs = partial(_run_block, block, mask), (hidden, *rotation)
+        hidden = recomputed(run, *inputs) if activations > _CHUNK_ACTIVATIONS or _checkpoints(block) else run(*inputs)
         if index in visual.deepstack_visual_indexes:
             deepstack.append(visual.deepstack_merger_list[visual.deepstack_visual_indexes.index(index)](hidden))
     return [visual.merger(hidden), *deepstack, *([hidden] if with_last_hidden else [])]
 
 
-def _run_block(block: Any, mask: Mask, rotation: tuple[Tensor, Tensor], hidden: Tensor) -> Tensor:
+def _run_block(block: Any, mask: Mask, hidden: Tensor, *rotation: Tensor) -> Tensor:
     with _own_checkpointing_off(block) if block.gradient_checkpointing else nullcontext():
         return block(hidden, cu_seqlens=mask, position_embeddings=rotation)
 
