@@ -11,9 +11,11 @@ def both_patches():
 
     import vlkernels as vlk
     from tests.support import models
+    from vlkernels.kernels.runtime import runtime_range
 
     if not torch.cuda.is_available():
         liger_kernel.ops.rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # the interpreter has no libdevice
+        liger_kernel.ops.rms_norm.range = runtime_range  # and in Triton 3.6 no plain loops
     prompts, groups = [models.prompt(models.video(2))], [models.completions(3, 4)]
     stock = models.new_model(num_hidden_layers=3)
     expected = models.values_and_gradients(stock, models.stock_group_logprobs(stock, prompts, groups))

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 def clean_environment(**extra):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return environment | extra
+    return environment | {"PYTHONPATH": str(ROOT)} | extra
 
 
 def run(*arguments, **environment):
