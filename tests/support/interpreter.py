@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter a stricter stand-in for a GPU: true bfloat16, bounds checks, and counts of work."""
+"""Makes Triton's interpreter a stricter stand-in for a GPU: true bfloat16, bounds checks, and a FLOP count."""
 
 from collections import Counter
 from dataclasses import replace
@@ -77,14 +77,13 @@ def _check_bounds(pointers, mask):
     addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
     if addresses.size and not any(first <= addresses.min() and addresses.max() <= last for first, last in _allowed):
         raise IndexError("a kernel reached outside its tensors")
-    return addresses.size * max(1, pointers.get_element_ty().primitive_bitwidth // 8)
 
 
 def _load(original, builder, pointers, mask, *rest, **keywords):
-    counts["loaded_bytes"] += _check_bounds(pointers, mask)
+    _check_bounds(pointers, mask)
     return original(builder, pointers, mask, *rest, **keywords)
 
 
 def _store(original, builder, pointers, values, mask, *rest):
-    counts["stored_bytes"] += _check_bounds(pointers, mask)
+    _check_bounds(pointers, mask)
     return original(builder, pointers, values, mask, *rest)

@@ -39,7 +39,7 @@ def obstacle(name: str, q: Tensor) -> str | None:
         return f"needs bfloat16 or float16 on a CUDA device, got {q.dtype} on {q.device}"
     if name == "cudnn":
         return None if q.shape[-1] <= 128 else "needs a head size of at most 128"
-    return None if _flash_for(q) else "needs flash-attn 2, 3 or 4 for this GPU (pip install 'vlkernels[flash]')"
+    return None if _flash_for(q) else "needs flash-attn 2, 3 or 4 for this GPU (pip install --pre flash-attn-4)"
 
 
 def attention_backend(name: str, direction: str, q: Tensor, spans: bytes) -> Backend:
