@@ -1,0 +1,23 @@
+"""The variables that switch vlkernels on in processes that a host starts itself. An empty one counts as unset."""
+
+import os
+
+_SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
+
+
+def enabled() -> bool:
+    """`VLKERNELS_ENABLE`."""
+    value = os.environ.get("VLKERNELS_ENABLE", "")
+    if (switch := _SWITCH.get(value.strip().lower())) is None:
+        raise ValueError(f"VLKERNELS_ENABLE must be 1 or 0, got {value!r}")
+    return switch
+
+
+def vision_chunk() -> int | None:
+    """`VLKERNELS_VISION_CHUNK`, in patches."""
+    value = os.environ.get("VLKERNELS_VISION_CHUNK", "").strip()
+    if not value:
+        return None
+    if not value.isdecimal() or int(value) < 1:
+        raise ValueError(f"VLKERNELS_VISION_CHUNK must be a positive number of patches, such as 8192, got {value!r}")
+    return int(value)
