@@ -1,7 +1,7 @@
 """Compile every shipped Triton kernel for a GPU architecture and report on its machine code. No GPU is needed.
 
 Run: python -m benchmarks.compile_report --arch sm_90 [--json] [--tuned]
-It fails if a tuned configuration spills, or if tuned attention has lost wgmma.
+It fails if a tuned configuration spills, or if tuned attention or decoding has lost wgmma.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import torch
 
 import vlkernels as vlk
 from benchmarks.offline_compiler import SHARED_MEMORY, compiling_for, describe
-from vlkernels.doctor.cases import fused_cases
+from vlkernels.doctor.cases import decode_case, fused_cases
 from vlkernels.kernels.attention_tiles import TUNED
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops import backend_triton
@@ -63,6 +63,11 @@ def launches(architecture: int) -> Iterator[Launch]:
     cpu, tuned = torch.device("cpu"), architecture == 90
     for name, case in fused_cases(32, torch.bfloat16, cpu).items():
         yield Launch(name, "bfloat16", tuned, partial(case.run, "triton"))
+    # The 30B-A3B has eight query heads to a KV head, and the 2B two.
+    for heads, dtype in (((32, 4), torch.bfloat16), ((16, 8), torch.float16), ((32, 8), torch.float32)):
+        name = f"{str(dtype).removeprefix('torch.')}, {heads[0]} heads on {heads[1]}"
+        case = decode_case(64, 2, dtype, cpu, heads)
+        yield Launch("decode", name, tuned and dtype != torch.float32, partial(case.run, "triton"))
     source, rows = torch.zeros(2, 4096, dtype=torch.bfloat16), RowMap(torch.arange(2).numpy(), 2, cpu)
     yield Launch("place_rows", "bfloat16, one source", tuned, partial(place_rows, source, rows, "triton"))
     yield Launch("place_rows", "bfloat16, two maps", tuned, partial(place_rows, source, rows, "triton", source, rows))
@@ -82,7 +87,10 @@ def report(architecture: int, tuned_only: bool = False) -> list[dict[str, Any]]:
 
 
 def faults(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [r for r in rows if r["tuned"] and (r["spill_bytes"] or (r["op"] == "attention" and r["matmul"] != "wgmma"))]
+    def lacks_wgmma(row: dict[str, Any]) -> bool:
+        return (row["op"] == "attention" or row["kernel"] == "decode_kernel") and row["matmul"] != "wgmma"
+
+    return [row for row in rows if row["tuned"] and (row["spill_bytes"] or lacks_wgmma(row))]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Attention FLOPs issued, and bytes moved by a tower block. Run: python -m benchmarks.counts"""
+"""Attention FLOPs issued, and bytes moved by a tower block and by decoding. Run: python -m benchmarks.counts"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -18,6 +18,8 @@ from vlkernels.kernels.split_tile import split_head
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.schedule import query_schedule
 from vlkernels.layout.spans import visible_pairs
+from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
 
 
 def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:
@@ -58,6 +60,18 @@ def block_bytes(patched: bool) -> int:
     return traffic.moved
 
 
+def decode_bytes(new_tokens: int, prompt: int = 42_610, samples: int = GROUP) -> tuple[int, int, int]:
+    """One layer of the 8B in bf16: the KV that the kernel loads, that separate requests load, and its parts' bytes.
+
+    A test holds the first to what the interpreter counts. The parts are written once and read once.
+    """
+    cpu = torch.device("cpu")
+    table, length = GroupCache(prompt, samples, new_tokens, cpu).table, prompt + new_tokens
+    plan = DecodePlanner.of(32, 8, PAGE_SIZE, cpu).plan(table, table.new_full((samples,), length), "torch")
+    keys, key_bytes = int((plan.tasks[:, 1] - plan.tasks[:, 0]).sum()), 2 * 8 * 128 * 2
+    return keys * key_bytes, samples * length * key_bytes, 2 * int(plan.parts[:, 1].sum()) * 32 * (128 + 1) * 4
+
+
 def main() -> None:
     decoder = vlk.Mask.shared_prefix([(42_610, [COMPLETION_TOKENS] * GROUP)])
     for name, mask, dim in (("decoder", decoder, 128), ("tower", vlk.Mask.bidirectional([GRID[0] * GRID[1]] * 90), 72)):
@@ -65,6 +79,12 @@ def main() -> None:
         print(f"Attention FLOPs issued over needed, {name} forward: {ratio:.3f}")
     stock, patched = block_bytes(patched=False), block_bytes(patched=True)
     print(f"Bytes moved by a tower block: {patched >> 20} MiB, stock {stock >> 20} MiB ({patched / stock:.3f})")
+    for new_tokens in (1, COMPLETION_TOKENS):
+        shared, separate, parts = (size / 2**20 for size in decode_bytes(new_tokens))
+        print(
+            f"KV loaded by a layer at token {new_tokens}: {shared:.0f} MiB, separately {separate:,.0f} MiB "
+            f"(1/{separate / shared:.1f}; 1/{separate / (shared + parts):.1f} with {parts:.0f} MiB of partial results)"
+        )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,18 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-GPU_TESTS = ["attention", "gpu", "fused_kernels", "rows", "pack_frames", "logprobs", "forward", "tiled_mlp"]
+GPU_TESTS = [
+    "attention",
+    "gpu",
+    "fused_kernels",
+    "rows",
+    "pack_frames",
+    "logprobs",
+    "forward",
+    "tiled_mlp",
+    "decode",
+    "sample_group",
+]
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,8 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
     kernel_tests = [
         *tests,
         "-k",
-        "head_sizes and 72-triton or within_twice_pytorchs_error_in_both and dtype1 or same_bits_as and native",
+        "head_sizes and 72-triton or within_twice_pytorchs_error_in_both and dtype1 or same_bits_as and native "
+        "or unshared and 72-2-triton",
     ]
     sanitizer = None if smoke else shutil.which("compute-sanitizer")
 
@@ -50,7 +62,7 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
         Stage("tests", kernel_tests if smoke else [*tests, *workers], 150),
         Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 200, interpreted=True),
         Stage("model", suite("model", "tower", "update"), 340),
-        Stage("kernels", suite("kernels", "attention", "packing", "ring"), 450, may_run_out=True),
+        Stage("kernels", suite("kernels", "decode", "attention", "packing", "ring", "sampling"), 450, may_run_out=True),
         Stage(
             "sanitizer", [sanitizer, "--error-exitcode=1", *kernel_tests] if sanitizer else None, 490, may_run_out=True
         ),

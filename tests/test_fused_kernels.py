@@ -16,7 +16,7 @@ from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rotary import norm_rotate, rotate
 from vlkernels.ops.sliced import SlicedBackend
 
-KERNELS = ["add_layer_norm", "rotary", "gelu", "norm_rotary", "logprob", "place_rows", "merge"]
+KERNELS = ["add_layer_norm", "rotary", "gelu", "norm_rotary", "logprob", "place_rows", "merge", "decode"]
 
 
 def case_for(kernel, dtype, tokens=19):
@@ -31,7 +31,7 @@ def test_within_twice_pytorchs_error_in_both_directions(kernel, dtype):
     assert error_ratio(case_for(kernel, dtype), "triton") <= 2
 
 
-@pytest.mark.parametrize("kernel", KERNELS[:-1])
+@pytest.mark.parametrize("kernel", KERNELS[:-2])
 def test_fullgraph_and_repeats_give_the_same_bits(kernel):
     case = case_for(kernel, torch.float32, tokens=3)
     compiled = type(case)(torch.compile(case.function, fullgraph=True, backend="aot_eager"), case.inputs)

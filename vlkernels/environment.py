@@ -2,6 +2,8 @@
 
 import os
 
+from vlkernels.limits import whole_number
+
 _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
@@ -21,3 +23,11 @@ def vision_chunk() -> int | None:
     if not value.isdecimal() or int(value) < 1:
         raise ValueError(f"VLKERNELS_VISION_CHUNK must be a positive number of patches, such as 8192, got {value!r}")
     return int(value)
+
+
+def switching_on(vision_chunk: int | None) -> dict[str, str]:
+    """The variables that pass an explicit call on to child processes."""
+    variables = {"VLKERNELS_ENABLE": "1"}
+    if vision_chunk is not None:
+        variables["VLKERNELS_VISION_CHUNK"] = str(whole_number(vision_chunk, "vision_chunk", least=1))
+    return variables

@@ -1,10 +1,11 @@
 """The model-level API. Transformers is imported on first use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from vlkernels.samples import Samples
 from vlkernels.video.video import Video
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -101,3 +102,36 @@ def completion_logprobs(
     from vlkernels.integrations.hf import logprobs
 
     return logprobs.completion_logprobs(model, prompts, completions, temperature, return_entropy, return_aux_loss)
+
+
+def sample_group(
+    model: nn.Module,
+    prompt: Mapping[str, Any],
+    n: int = 16,
+    max_new_tokens: int = 124,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    stop_tokens: int | Iterable[int] | None = None,
+    seed: int | None = None,
+) -> Samples:
+    """Sample `n` completions of one prompt, with one tower pass, one prefill and one copy of the prompt's KV.
+
+    Args:
+        model: a patched model, as the trainer holds it. Its generation config supplies nothing but stop tokens.
+        prompt: one processor output or `video_prompt`.
+        temperature: divides the logits. 0 takes the likeliest token, and reports log-probs at temperature 1.
+        top_k: sample among this many of the likeliest tokens.
+        top_p: and then among the fewest that make up this much of the probability.
+        stop_tokens: ids that end a sample; by default the generation config's `eos_token_id`.
+        seed: makes the call repeatable and leaves PyTorch's global generator alone, which is used without it.
+
+    Returns:
+        `.tokens` and `.logprobs`, n 1-D tensors each, with the stop token; and `.stopped`, False for each sample that
+        was cut off. The log-probs are `log_softmax(logits / temperature)`, before top-k and top-p.
+    """
+    from vlkernels.integrations.hf import sampling
+
+    options = sampling.Options(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    return sampling.sample_group(model, prompt, options)

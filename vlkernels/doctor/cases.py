@@ -9,11 +9,14 @@ from torch import Tensor
 
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.decode import decode_attention
+from vlkernels.ops.decode_plan import DecodePlanner
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.ops.sliced import merge
+from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,27 @@ def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabular
         "merge": Case(
             merged, [random(tokens, 32, 128), random(32, tokens), random(tokens, 32, 128), random(32, tokens)]
         ),
+        "decode": decode_case(tokens + 2 * PAGE_SIZE, min(16, 2 + tokens // 64), dtype, device),
     }
+
+
+def decode_case(
+    prompt: int, samples: int, dtype: torch.dtype, device: torch.device, heads: tuple[int, int] = (32, 8)
+) -> Case:
+    """One step of a group, on a cache laid out as vLLM's. Here "torch" reads the prompt once for each sample."""
+    table = GroupCache(prompt, samples, 5, device).table
+    lengths = table.new_full((samples,), prompt + 5)
+    planner = DecodePlanner.of(*heads, PAGE_SIZE, device)
+
+    def attend(backend: str, q: Tensor, cache: Tensor) -> Tensor:
+        q, (k, v) = q.detach(), cache.detach().chunk(2, dim=-1)
+        if backend != "torch":
+            return decode_attention(q, k, v, planner.plan(table, lengths, backend), 128**-0.5, backend)
+        k, v = (x[table].flatten(1, 2)[:, : prompt + 5].transpose(1, 2) for x in (k, v))
+        return ((q.unflatten(1, (heads[1], -1)) @ k.mT * 128**-0.5).softmax(-1) @ v).flatten(1, 2)
+
+    shapes = (samples, heads[0], 128), (int(table.max()) + 1, PAGE_SIZE, heads[1], 256)
+    return Case(attend, [random_tensor(*shape, dtype=dtype, device=device) for shape in shapes])
 
 
 def _pattern(like: Tensor, phase: int) -> Tensor:

@@ -1,5 +1,6 @@
 """What an adapter checks before it changes anything in its host."""
 
+import inspect
 import pkgutil
 import warnings
 from dataclasses import dataclass
@@ -38,6 +39,13 @@ class Host:
             except (ImportError, AttributeError) as error:
                 raise self.lacks(f"{hook} ({error})") from error
         return found
+
+    def require_function(self, hook: str, arguments: str) -> Any:
+        """As `require`, for a function that must take exactly these arguments, such as "self, x"."""
+        (function,) = self.require(hook)
+        if ", ".join(inspect.signature(function).parameters) != arguments:
+            raise self.lacks(f"{hook}({arguments})")
+        return function
 
     def lacks(self, hook: str) -> ImportError:
         """The error for a hook that is gone, or has changed."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlkernels.integrations.hf.job import Job
+from vlkernels.integrations.hf.job import Job, Step
 from vlkernels.integrations.hf.replacement import Replacement, is_plain
 from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.rotary import norm_rotate, rotate
@@ -22,11 +22,17 @@ _CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def decoder_forward(
-    call: Replacement, *args: Any, vlk_job: Job | None = None, vlk_features: tuple[Tensor, ...] = (), **kwargs: Any
+    call: Replacement,
+    *args: Any,
+    vlk_job: Job | Step | None = None,
+    vlk_features: tuple[Tensor, ...] = (),
+    **kwargs: Any,
 ) -> Any:
     """For a job, the final hidden states of its selected rows, and then each layer's router logits if it wants them."""
     if vlk_job is None:
         return call.stock(*args, **kwargs)
+    if isinstance(vlk_job, Step):
+        return (_decode(call.module, vlk_job),)
     text, shard = call.module, vlk_job.shard
     hidden = text.embed_tokens(shard.text_ids)
     if vlk_features:
@@ -45,15 +51,24 @@ def decoder_forward(
     return text.norm(vlk_job.selection.take(hidden.squeeze(0))), *router_logits
 
 
+def _decode(text: Any, step: Step) -> Tensor:
+    hidden = text.embed_tokens(step.tokens)[None]
+    rotation = text.rotary_emb(hidden, torch.full_like(step.tokens, step.position).expand(3, 1, -1))
+    for layer in text.layers:
+        hidden = layer(hidden, attention_mask=step, position_embeddings=rotation)
+    return text.norm(hidden.squeeze(0))
+
+
 def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Tensor:
     job = kwargs.get("attention_mask")
-    if not isinstance(job, Job):
+    if not isinstance(job, Job | Step):
         return call.stock(*args, **kwargs)
     layer = call.module
 
     def run(hidden: Tensor) -> Tensor:
         hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
-        return _feed_forward(layer, hidden, may_tile=job.settings.tile_mlp and not job.request.router_logits)
+        may_tile = isinstance(job, Job) and job.settings.tile_mlp and not job.request.router_logits
+        return _feed_forward(layer, hidden, may_tile)
 
     if _CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         return layer._gradient_checkpointing_func(run, *args)
@@ -78,7 +93,7 @@ def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
 
 def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     job = kwargs.get("attention_mask")
-    if not isinstance(job, Job):
+    if not isinstance(job, Job | Step):
         return call.stock(*args, **kwargs)
     module, hidden = call.module, kwargs["hidden_states"]
     cos, sin = (table.squeeze(0) for table in kwargs["position_embeddings"])
@@ -92,7 +107,8 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
         return rotate(norm(x), cos, sin)
 
     q, k = rotated(heads(module.q_proj), module.q_norm), rotated(heads(module.k_proj), module.k_norm)
-    return module.o_proj(job.attend(q, k, heads(module.v_proj), module.scaling).flatten(1)[None]), None
+    attended = job.attend(q, k, heads(module.v_proj), module.scaling, module.layer_idx)
+    return module.o_proj(attended.flatten(1)[None]), None
 
 
 @contextmanager

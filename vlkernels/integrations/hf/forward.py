@@ -14,9 +14,10 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.fallback import call_obstacle, is_decoding, model_obstacle
 from vlkernels.integrations.hf.inputs import PackedBatch, pack_batch, vocabulary_of
-from vlkernels.integrations.hf.job import Job, NeedsStockPath, Request, plan_job
+from vlkernels.integrations.hf.job import Job, NeedsStockPath, Request, Step, plan_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
 from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.sampling import Rollout
 from vlkernels.layout.spans import Ints
 from vlkernels.qwen3_vl.balance import balance_loss
 from vlkernels.qwen3_vl.clips import read_integers
@@ -32,7 +33,7 @@ _HUGE_LOGITS = 8 * 2**30
 def causal_lm_forward(call: Replacement, *args: Any, vlk_job: Job | None = None, **kwargs: Any) -> Any:
     host = call.module
     if vlk_job is not None:
-        return _run(host, vlk_job)
+        return vlk_job.run(host) if isinstance(vlk_job, Rollout) else _run(host, vlk_job)
 
     inputs = call.by_name(args, kwargs)
     planned = _plan(call, inputs, host.model, host.lm_head, lambda batch: _head_request(call, inputs, batch))
@@ -62,12 +63,12 @@ def causal_lm_forward(call: Replacement, *args: Any, vlk_job: Job | None = None,
 
 @torch.compiler.disable
 def base_model_forward(
-    call: Replacement, *args: Any, vlk_job: Job | None = None, vlk_stock: bool = False, **kwargs: Any
+    call: Replacement, *args: Any, vlk_job: Job | Step | None = None, vlk_stock: bool = False, **kwargs: Any
 ) -> Any:
     """Trainers with a fused loss of their own call this module directly, for `last_hidden_state`."""
     base = call.module
     if vlk_job is not None:
-        return _hidden_states(base, vlk_job)
+        return base.language_model(vlk_job=vlk_job) if isinstance(vlk_job, Step) else _hidden_states(base, vlk_job)
     inputs = call.by_name(args, kwargs)
     planned = None if vlk_stock else _plan(call, inputs, base, None, lambda batch: Request(batch.pack, batch.rows))
     if planned is None:

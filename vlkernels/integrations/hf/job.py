@@ -41,6 +41,13 @@ class Request:
     router_logits: bool = False
 
 
+class Step:
+    """One new token for each of some samples, all at one position. `attend` is as a job's."""
+
+    def __init__(self, tokens: Tensor, position: int, attend: Callable[..., Tensor], settings: Settings) -> None:
+        self.tokens, self.position, self.attend, self.settings = tokens, position, attend, settings
+
+
 class Job:
     """One rank's work for a request. It is no dataclass, so that DDP and FSDP pass it on untouched."""
 
@@ -65,7 +72,7 @@ class Job:
             team_size = self.settings.all_to_all or picked
             self._sharded = ShardedAttention(self.shard.partition, peers, team_size, self.shard.device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         backend = self.shard.backend
         q, k, v, scale = checked_inputs(q, k, v, scale, backend)
         if self._sharded is not None:
@@ -87,14 +94,19 @@ class Job:
 
 
 def plan_job(
-    read: Callable[[], Request], model: nn.Module, base: Any, head: nn.Module | None, settings: Settings
+    read: Callable[[], Request],
+    model: nn.Module,
+    base: Any,
+    head: nn.Module | None,
+    settings: Settings,
+    kind: Callable[[Request, Any, Settings], Job] = Job,
 ) -> Job:
     """Plan what `read` asks for. An error on one rank, or a need for the stock path, reaches all that move in step."""
     groups = _groups_in_step(model, settings.peers)
     job, failure = None, None
     fallback = NeedsStockPath("another rank's call cannot be served by the packed path")
     try:
-        job = Job(read(), base, settings)
+        job = kind(read(), base, settings)
     except NeedsStockPath as reason:
         fallback = reason
     except Exception as error:

@@ -19,15 +19,7 @@ def video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> An
     videos = _checked_video_processor(processor)
     if not isinstance(video, Video):
         raise TypeError(f"video must be the result of vlkernels.load_video, got {type(video).__name__}")
-    if not isinstance(text, str):
-        raise TypeError(f"text must be one string, got {type(text).__name__}; call video_prompt once for each prompt")
-    if processor.video_token not in text and "<|im_start|>" not in text:
-        text = chat_text(processor, text)
-    if (count := text.count(processor.video_token)) != 1 or processor.image_token in text:
-        raise ValueError(
-            f"text holds {count} {processor.video_token} and {text.count(processor.image_token)} "
-            f"{processor.image_token}, but must hold one video and no image; use the processor itself for more"
-        )
+    text = video_chat(processor, text)
 
     # On meta tensors the processor works out the size, the grid and the timestamps, and touches no pixel.
     inputs = video.processor_inputs()
@@ -51,6 +43,20 @@ def video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> An
     mean, std = (torch.tensor(values).expand(3).tolist() for values in (videos.image_mean, videos.image_std))
     prompt["pixel_values_videos"] = Frames.of(_resized(video.frames, height, width, videos), mean, std)
     return prompt
+
+
+def video_chat(processor: Any, text: str) -> str:
+    """A chat with one video placeholder, from such a chat or from a bare question."""
+    if not isinstance(text, str):
+        raise TypeError(f"text must be one string, got {type(text).__name__}; call video_prompt once for each prompt")
+    if processor.video_token not in text and "<|im_start|>" not in text:
+        text = chat_text(processor, text)
+    if (count := text.count(processor.video_token)) != 1 or processor.image_token in text:
+        raise ValueError(
+            f"text holds {count} {processor.video_token} and {text.count(processor.image_token)} "
+            f"{processor.image_token}, but must hold one video and no image; use the processor itself for more"
+        )
+    return text
 
 
 def chat_text(processor: Any, question: str) -> str:

@@ -1,0 +1,89 @@
+"""Peak memory of vLLM's own tower at the 8B's sizes, stock and with the plugin, traced on meta tensors.
+
+Run, where vLLM is installed: python -m benchmarks.vllm_tower. It fails if the plugin's figure is over its bound.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_TARGET_DEVICE="cpu", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+import torch
+from torch import Tensor
+from vllm import distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from benchmarks.meter import Meter, StockOnMeta
+from benchmarks.reference_workload import config_8b
+from vlkernels.integrations import vllm as plugin
+
+GIB, BOUND = 2**30, 2.5
+CLIPS = [(180, 352, 384), (180, 640, 1152), (768, 640, 1152)]  # frames, height, width; the bound is on the second
+
+
+@contextmanager
+def one_rank() -> Iterator[None]:
+    """What vLLM's layers need around them when there is no engine."""
+    config = VllmConfig()
+    config.compilation_config.custom_ops = ["none"]
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel()
+        try:
+            yield
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+def new_tower(config: Any) -> Any:
+    tower = Qwen3_VisionTransformer(config.vision_config)
+    for module in tower.modules():
+        if isinstance(module, LinearBase):
+            module.cpu_linear = torch.nn.functional.linear  # vLLM's weight loader would choose one
+    return tower
+
+
+class _VllmOnMeta(StockOnMeta):
+    """Keeps the lengths of the frame pairs real, and runs the op that reads them in the open."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.to and args[0].dtype == torch.int32:
+            return args[0]
+        if "torch_sdpa_wrapper" in str(function):
+            return torch.empty_like(args[0])  # all that FlashAttention allocates
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def peak_gib(tower: Any, frames: int, height: int, width: int) -> float:
+    """Beyond the weights and the uint8 pixels, with the output."""
+    grid = [frames // 2, height // 16, width // 16]
+    pixels = torch.empty(grid[0] * grid[1] * grid[2], 1536, dtype=torch.uint8, device="meta")
+    with torch.no_grad(), Meter([*tower.parameters(), *tower.buffers(), pixels]) as meter, _VllmOnMeta():
+        tower(pixels, [grid])
+    return meter.peak / GIB
+
+
+def main() -> None:
+    with one_rank():
+        with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
+            tower = new_tower(config_8b())
+        stock = [peak_gib(tower, *clip) for clip in CLIPS]
+        plugin.enable()
+        chunked = [peak_gib(tower, *clip) for clip in CLIPS]
+    print("| Frames | Size | Stock (GiB) | With the plugin (GiB) |\n|---|---|---|---|")
+    for (frames, height, width), before, after in zip(CLIPS, stock, chunked, strict=True):
+        print(f"| {frames} | {width}x{height} | {before:.2f} | {after:.2f} |")
+    if not chunked[1] <= BOUND < stock[1]:
+        sys.exit(f"the plugin must bring the tower under {BOUND} GiB")
+
+
+if __name__ == "__main__":
+    main()

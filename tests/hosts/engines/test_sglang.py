@@ -1,0 +1,132 @@
+"""The plugin in SGLang's own loader and hook registry, on its own tower and processor. No server is started."""
+
+import asyncio
+import os
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from sglang.srt import plugins
+from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.models.qwen3_vl import Qwen3VLMoeVisionModel
+from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.server_args import ServerArgs
+
+import vlkernels as vlk
+from tests.support.models import processor, prompt, record_rows, video
+from tests.support.rollouts import generated_video
+from vlkernels.integrations import sglang as entry
+from vlkernels.integrations.hf.small_models import small_model
+from vlkernels.integrations.sglang import plugin
+
+STOCK_FORWARD = Qwen3VLMoeVisionModel.forward
+
+
+@pytest.fixture(autouse=True)
+def a_process_that_has_loaded_no_plugin(monkeypatch):
+    HookRegistry.reset()
+    monkeypatch.setattr(plugins, "_plugins_loaded", False)
+    monkeypatch.setattr(plugin, "_vision_chunk", None)
+    monkeypatch.setattr(Qwen3VLMoeVisionModel, "forward", STOCK_FORWARD)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(scope="module")
+def server_args(tmp_path_factory):
+    arguments = ServerArgs(
+        model_path="dummy",
+        mm_process_config={},
+        device="cpu",
+        mm_attention_backend="sdpa",
+        enable_precise_embedding_interpolation=True,
+    )
+    arguments.resolve_once()
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0))
+    init_distributed_environment(1, 0, f"file://{tmp_path_factory.mktemp('store')}/file", 0, "gloo")
+    initialize_model_parallel()
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def model():
+    return small_model(processor()).eval()
+
+
+@pytest.fixture
+def tower(server_args, model):
+    """SGLang's, with the weights of the Transformers model."""
+    tower = Qwen3VLMoeVisionModel(model.config.vision_config)
+    weights = {name.replace("attn.qkv.", "attn.qkv_proj."): w for name, w in model.model.visual.state_dict().items()}
+    tower.load_state_dict(weights)
+    return tower
+
+
+@torch.no_grad()
+def test_the_loader_chunks_the_tower_and_it_still_matches_transformers(tower, model):
+    inputs = prompt(video(180), video(5, 96, 160))
+    pixels, grids = inputs["pixel_values_videos"], inputs["video_grid_thw"]
+    stock = tower(pixels, grid_thw=grids)
+    os.environ.update(VLKERNELS_ENABLE="1", VLKERNELS_VISION_CHUNK="200")
+    plugins.load_plugins()
+    patches = record_rows(tower.patch_embed)
+    chunked = tower(pixels, grid_thw=grids)
+    assert patches == [8 * 24] * 11 + [2 * 24 + 2 * 60, 60]
+    torch.testing.assert_close(chunked, stock, atol=1e-5, rtol=0)
+    assert torch.equal(tower(pixels, grids.tolist()), chunked)
+    expected = model.model.visual(pixels, grids)
+    expected = torch.cat([expected.pooler_output, *expected.deepstack_features], dim=1)
+    torch.testing.assert_close(chunked, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_an_explicit_call_hooks_once_and_reaches_child_processes(tower):
+    entry.enable(vision_chunk=48)
+    plugins.load_plugins()
+    assert (os.environ["VLKERNELS_ENABLE"], os.environ["VLKERNELS_VISION_CHUNK"]) == ("1", "48")
+    assert Qwen3VLMoeVisionModel.forward.__wrapped__ is STOCK_FORWARD
+    patches, inputs = record_rows(tower.patch_embed), prompt(video(6))
+    tower(inputs["pixel_values_videos"], inputs["video_grid_thw"])
+    assert patches == [48, 24]
+
+
+def test_installed_but_not_enabled_it_hooks_nothing():
+    assert "vlkernels" in plugins.load_plugins_by_group(plugins.GENERAL_PLUGINS_GROUP)
+    plugins.load_plugins()
+    assert Qwen3VLMoeVisionModel.forward is STOCK_FORWARD
+    assert not any(HookRegistry._hooks.values())
+
+
+@pytest.mark.parametrize("name", ["VLKERNELS_ENABLE", "VLKERNELS_VISION_CHUNK"])
+def test_a_bad_variable_stops_the_process_although_the_loader_swallows_errors(name):
+    os.environ[name] = "lots"
+    with pytest.raises(SystemExit, match=name):
+        plugins.load_plugins()
+
+
+def test_a_missing_hook_names_the_versions_that_work(monkeypatch):
+    monkeypatch.setattr(Qwen3VLMoeVisionModel, "forward", lambda self, pixels: None)
+    os.environ["VLKERNELS_ENABLE"] = "1"
+    with pytest.raises(SystemExit, match=r"Qwen3VLMoeVisionModel\.forward.*that work are .*1\.0"):
+        plugins.load_plugins()
+    assert not any(HookRegistry._hooks.values())
+
+
+def test_sglangs_processor_takes_the_request_as_it_is(server_args, model):
+    arguments = processor(), "What happens?", generated_video(9, 70, 150, fps=3.0)
+    trainer_prompt = vlk.video_prompt(*arguments)
+    request = GenerateReqInput(**pickle.loads(pickle.dumps(entry.video_request(*arguments))))
+    request.normalize_batch_and_arguments()
+    theirs = QwenVLImageProcessor(model.config, server_args, processor(), "default")
+    result = asyncio.run(
+        theirs.process_mm_data_async(image_data=None, input_text=request.input_ids, request_obj=request)
+    )
+    assert list(result.input_ids) == trainer_prompt["input_ids"][0].tolist()
+    pixels = torch.cat([item.feature for item in result.mm_items])
+    assert torch.equal(pixels, trainer_prompt["pixel_values_videos"].to(pixels.dtype))
+    positions, _ = model.model.get_rope_index(**{k: v for k, v in trainer_prompt.items() if k != "pixel_values_videos"})
+    assert torch.equal(result.mrope_positions, positions[:, 0])

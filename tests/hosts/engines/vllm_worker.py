@@ -1,0 +1,95 @@
+"""A vLLM worker for the official CUDA wheel on a CPU, with PyTorch standing in for the compiled ops that it lacks.
+
+It runs vLLM's FlashAttention back end, so the cache, the block tables and the metadata are those of a GPU. It never
+imports the plugin: that has to arrive through its entry point.
+"""
+
+from itertools import pairwise
+
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention, silu
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vlkernels.kernels import decode as decode_kernel
+
+
+def map_slots(query_starts, positions, table, slots, page_size):
+    requests = torch.repeat_interleave(query_starts.diff().long())
+    page, slot = positions[: len(requests)] // page_size, positions[: len(requests)] % page_size
+    slots[: len(requests)] = table[requests, page] * page_size + slot
+
+
+def write_cache(key, value, key_cache, value_cache, slots, *_):
+    (tokens,) = torch.where(slots >= 0)
+    place = slots[tokens] // key_cache.shape[1], slots[tokens] % key_cache.shape[1]
+    key_cache[place], value_cache[place] = key[tokens], value[tokens]
+
+
+def paged_attention(*, q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **_):
+    for (start, stop), length, pages in zip(
+        pairwise(cu_seqlens_q.tolist()), seqused_k.tolist(), block_table, strict=True
+    ):
+        used = pages[: -(-length // k.shape[1])]
+        rows = q[start:stop], k[used].flatten(0, 1)[:length], v[used].flatten(0, 1)[:length]
+        out[start:stop] = scaled_dot_product_attention(
+            *(x.transpose(0, 1)[None] for x in rows),
+            causal_lower_right(stop - start, length),
+            scale=softmax_scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+
+
+def run_experts(output, hidden, gate_up, down, _bias, _down_bias, weights, experts, *_):
+    output.zero_()
+    for expert in range(len(down)):
+        rows, choice = torch.where(experts == expert)
+        gate, up = (hidden[rows] @ gate_up[expert].T).chunk(2, dim=1)
+        output.index_add_(0, rows, weights[rows, choice, None] * ((silu(gate) * up) @ down[expert].T))
+
+
+def draw(logits, seeds):
+    generator = torch.Generator().manual_seed(int(seeds[0]))
+    return torch.multinomial(logits.softmax(-1), 1, generator=generator)[:, 0]
+
+
+def install_stand_ins():
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+    torch.ops._C.fused_gumbel_argmax = draw
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
+    cpu_moe.cpu_fused_moe = run_experts
+    flash_attn.get_flash_attn_version = lambda **_: 2
+    flash_attn.reshape_and_cache_flash = write_cache
+    flash_attn.flash_attn_varlen_func = paged_attention
+    # The CPU platform would ignore the user's choice.
+    type(current_platform).get_attn_backend_cls = classmethod(
+        lambda _, chosen, *args, **kwargs: (chosen or AttentionBackendEnum.FLASH_ATTN).get_path()
+    )
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        install_stand_ins()
+        super().__init__(*args, **kwargs)
+
+    def watch(self):
+        """From now on, note the patches of each tower call and the tasks of each decode launch."""
+        self._seen = {"patches": [], "tasks": []}
+        tower, decode = self.model_runner.get_model().visual, decode_kernel.decode
+        tower.patch_embed.proj.register_forward_pre_hook(lambda _, args: self._seen["patches"].append(len(args[0])))
+
+        def watched(*arguments):
+            self._seen["tasks"].append([task for task in arguments[6].tolist() if task[0] < task[1]])
+            decode(*arguments)
+
+        decode_kernel.decode = watched
+
+    def seen(self):
+        """What has been noted since the last call."""
+        seen, self._seen = self._seen, {"patches": [], "tasks": []}
+        return seen

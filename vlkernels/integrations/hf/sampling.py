@@ -1,0 +1,159 @@
+"""`sample_group`: one pass over the prompt, and then all the samples a token at a time against its one cache."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vlkernels.host_data import to_device
+from vlkernels.integrations.hf.inputs import pack_completions, vocabulary_of
+from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
+from vlkernels.integrations.hf.logprobs import check_model, patched_host
+from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf.sampler import Sampler, stop_tokens_of
+from vlkernels.integrations.hf.wrappers import fsdp_groups
+from vlkernels.limits import check_token_count, whole_number
+from vlkernels.ops.attention import checked_inputs
+from vlkernels.ops.decode import decode_attention
+from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.parallel.agreement import Report, agree
+from vlkernels.parallel.peers import Peers, gather_rows
+from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.qwen3_vl.tokens import POSITION
+from vlkernels.samples import Samples
+
+
+@dataclass(frozen=True)
+class Options:
+    """As the caller gave them."""
+
+    n: Any
+    max_new_tokens: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    stop_tokens: Any
+    seed: Any
+
+
+@torch.no_grad()
+def sample_group(model: nn.Module, prompt: Any, options: Options) -> Samples:
+    host, settings = patched_host(model, "sample_group")
+
+    def read() -> Request:
+        check_model(model, host, "sample_group")
+        if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
+            raise TypeError(
+                f"prompt must be one processor output or video_prompt, got {type(prompt).__name__}; "
+                "call sample_group once for each prompt"
+            )
+        pack, _, _ = pack_completions([prompt], [[[]]], host.config, settings)
+        # A pack shorter than the group of ranks has spare rows, which no sequence uses.
+        return Request(pack, np.flatnonzero(pack.uses)[-1:])
+
+    job = plan_job(read, model, host.model, None, settings, partial(Rollout, host=host, options=options))
+    samples = Samples(**model(vlk_job=job))
+    if not torch.cat(samples.logprobs).isfinite().all():
+        raise ValueError("the model's logits are not finite; check its weights, or raise a very low temperature")
+    return samples
+
+
+class Rollout(Job):
+    """The prompt's pass, which leaves its keys and values in a cache, and the steps after it."""
+
+    def __init__(self, request: Request, base: Any, settings: Settings, host: Any, options: Options) -> None:
+        super().__init__(request, base, settings)
+        self._samples = whole_number(options.n, "n", least=1)
+        self._steps = whole_number(options.max_new_tokens, "max_new_tokens", least=1)
+        self._prompt_rows = np.flatnonzero(request.pack.uses)
+        check_token_count(len(self._prompt_rows) + self._samples * self._steps)
+        device = self.shard.device
+        self._sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed, device)
+        self._stop_tokens = stop_tokens_of(options.stop_tokens, host, vocabulary_of(self.config))
+        self._agreed = (self._samples, self._steps, options.temperature, sorted(self._stop_tokens))
+        self._cache = GroupCache(len(self._prompt_rows), self._samples, self._steps - 1, device)
+        text = self.config.text_config
+        self._planner = DecodePlanner.of(text.num_attention_heads, text.num_key_value_heads, PAGE_SIZE, device)
+
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"options": (self._agreed, self.settings.all_to_all)}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
+        q, k, v, scale = checked_inputs(q, k, v, scale, self.settings.backend)
+        self._cache.write_prompt(layer, self._whole_prompt(k), self._whole_prompt(v))
+        return super().attend(q, k, v, scale, layer)
+
+    def _whole_prompt(self, rows: Tensor) -> Tensor:
+        shard = self.shard
+        if shard.peers is None:
+            return rows
+        gathered = gather_rows(rows, np.bincount(shard.owners, minlength=shard.world_size).tolist(), shard.peers)
+        place = np.argsort(np.argsort(shard.owners, kind="stable"))
+        return gathered[to_device(place[self._prompt_rows], shard.device)]
+
+    def run(self, host: Any) -> dict[str, Any]:
+        """The fields of `Samples`. A sample that has stopped leaves the batch."""
+        tokens: list[list[int]] = [[] for _ in range(self._samples)]
+        scores: list[list[float]] = [[] for _ in range(self._samples)]
+        (last,) = host.model(vlk_job=self)
+        logits = host.lm_head(self.selection.spread(last)).expand(self._samples, -1)
+        running, groups = list(range(self._samples)), fsdp_groups(host)
+        for step in range(self._steps):
+            for sample, token, score in zip(running, *self._choose(logits), strict=True):
+                tokens[sample].append(token)
+                scores[sample].append(score)
+            running = [s for s in running if step + 1 < self._steps and tokens[s][-1] not in self._stop_tokens]
+            if not running:
+                break
+            _any_rank(groups, True)
+            logits = self._decode(host, running, [tokens[sample][-1] for sample in running], step)
+        while _any_rank(groups, False):  # FSDP gathers each layer on all ranks, so one that is done keeps step
+            self._idle(host)
+
+        device = self.shard.device
+        return {
+            "tokens": [torch.tensor(row, device=device) for row in tokens],
+            "logprobs": [torch.tensor(row, dtype=torch.float32, device=device) for row in scores],
+            "stopped": [row[-1] in self._stop_tokens for row in tokens],
+        }
+
+    def _choose(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        logprobs = self._sampler.logprobs(logits)
+        chosen = self._sampler.choose(logprobs)
+        if (peers := self.shard.peers) is not None:  # the first rank's choice, so that rounding cannot part the ranks
+            counts = [len(chosen)] + [0] * (peers.size - 1)
+            chosen = gather_rows(chosen[: counts[peers.rank]], counts, peers)
+        return chosen.tolist(), logprobs.gather(1, chosen[:, None])[:, 0].tolist()
+
+    def _decode(self, host: Any, samples: list[int], tokens: list[int], step: int) -> Tensor:
+        """The next logits of these samples, after their tokens of this step."""
+        device, slot = self.shard.device, len(self._prompt_rows) + step
+        table = self._cache.table[samples]
+        plan = self._planner.plan(table, table.new_full((len(samples),), slot + 1), self.settings.backend)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
+            q, k, v, scale = checked_inputs(q, k, v, scale, self.settings.backend)
+            keys, values = self._cache.write_step(layer, table, slot, k, v)
+            return decode_attention(q, keys, values, plan, scale, self.settings.backend)
+
+        position = int(self.request.pack.tokens[self._prompt_rows[-1], POSITION].max()) + 1 + step
+        return _logits(host, Step(torch.tensor(tokens, device=device), position, attend, self.settings))
+
+    def _idle(self, host: Any) -> None:
+        token = torch.zeros(1, dtype=torch.int64, device=self.shard.device)
+        _logits(host, Step(token, 0, lambda q, *_: q, self.settings))
+
+
+def _logits(host: Any, step: Step) -> Tensor:
+    return host.lm_head(host.model(vlk_job=step)[0])
+
+
+def _any_rank(groups: list[Peers], running: bool) -> bool:
+    counts = [int(running)]
+    for group in groups:
+        counts = agree(group, Report({}, counts))
+    return bool(counts[0])

@@ -1,0 +1,51 @@
+"""The SGLang plugin. SGLang calls `register` in each of its processes. Importing this does not import SGLang."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vlkernels import environment
+
+if TYPE_CHECKING:
+    from vlkernels.video.video import Video
+
+__all__ = ["enable", "video_request"]
+
+
+def register() -> None:
+    try:
+        vision_chunk = environment.vision_chunk()
+        if environment.enabled():
+            from vlkernels.integrations.sglang import plugin
+
+            plugin.install(vision_chunk)
+    except (ValueError, ImportError) as error:  # SGLang would log it, and serve without the plugin
+        raise SystemExit(str(error)) from error
+
+
+def enable(vision_chunk: int | None = None) -> None:
+    """Switch the plugin on in this process and, through the environment, in those that it starts from now on.
+
+    Args:
+        vision_chunk: patches per tower call; by default `VLKERNELS_VISION_CHUNK`, or else 8,192.
+    """
+    from vlkernels.integrations.sglang import plugin
+
+    variables = environment.switching_on(vision_chunk)
+    plugin.install(vision_chunk or environment.vision_chunk())
+    os.environ.update(variables)
+
+
+def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:
+    """Keywords for `Engine.generate` with the ids and pixels of `vlkernels.video_prompt` on the same arguments."""
+    import torch
+
+    from vlkernels.models import video_prompt
+
+    prompt = video_prompt(processor, text, video, keep_size=keep_size)
+    processed = {
+        "format": "processor_output",
+        "input_ids": prompt["input_ids"],
+        "pixel_values_videos": prompt["pixel_values_videos"].to(torch.float32),
+        "video_grid_thw": prompt["video_grid_thw"],
+    }
+    return {"input_ids": prompt["input_ids"][0].tolist(), "video_data": [processed]}

@@ -1,0 +1,34 @@
+"""The one hook that the plugin puts in SGLang, around Qwen3-VL's tower."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlkernels.integrations.hosts import Host
+from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.qwen3_vl.engine_tower import encode_in_chunks
+
+SGLANG = Host("sglang", ("0.5.23", "1.0"))
+_TOWER, _HOOKS = "sglang.srt.models.qwen3_vl.Qwen3VLMoeVisionModel.forward", "sglang.srt.plugins.hook_registry"
+_vision_chunk: int | None = None  # until the hook is installed
+
+
+def install(vision_chunk: int | None) -> None:
+    """A later call changes only the chunk. A refused one changes nothing."""
+    global _vision_chunk
+    if _vision_chunk is None:
+        SGLANG.warn_if_untested()
+        registry, around = SGLANG.require(f"{_HOOKS}.HookRegistry", f"{_HOOKS}.HookType.AROUND")
+        SGLANG.require_function(_TOWER, "self, x, grid_thw")
+        registry.register(_TOWER, _tower_forward, around)
+    _vision_chunk = vision_chunk or DEFAULT_CHUNK_PATCHES
+
+
+def _tower_forward(stock: Callable[..., Tensor], tower: Any, x: Tensor, grid_thw: Any) -> Tensor:
+    def encode(rows: Tensor, grids: list[list[int]]) -> Tensor:
+        return stock(tower, rows, torch.tensor(grids, device="cpu"))
+
+    grids = grid_thw if isinstance(grid_thw, list) else grid_thw.tolist()
+    return encode_in_chunks(encode, x, grids, _vision_chunk or DEFAULT_CHUNK_PATCHES)

@@ -1,0 +1,41 @@
+"""The vLLM plugin. vLLM calls `register` in each of its processes. Importing this does not import vLLM."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vlkernels import environment
+
+if TYPE_CHECKING:
+    from vlkernels.video.video import Video
+
+__all__ = ["enable", "video_request"]
+
+
+def register() -> None:
+    vision_chunk = environment.vision_chunk()
+    if environment.enabled():
+        from vlkernels.integrations.vllm import plugin
+
+        plugin.install(vision_chunk)
+
+
+def enable(vision_chunk: int | None = None) -> None:
+    """Switch the plugin on in this process and, through the environment, in those that it starts from now on.
+
+    Call it before the engine is built, so that vLLM's memory profile sees the chunked tower.
+
+    Args:
+        vision_chunk: patches per tower call; by default `VLKERNELS_VISION_CHUNK`, or else 8,192.
+    """
+    from vlkernels.integrations.vllm import plugin
+
+    variables = environment.switching_on(vision_chunk)
+    plugin.install(vision_chunk or environment.vision_chunk())
+    os.environ.update(variables)
+
+
+def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:
+    """The prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments."""
+    from vlkernels.integrations.vllm import request
+
+    return request.video_request(processor, text, video, keep_size)

@@ -1,0 +1,78 @@
+"""What wraps vLLM's Qwen3-VL tower. Each function takes the stock one first."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlkernels.ops.add_layer_norm import add_layer_norm
+from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.rotary import rotate_qkv
+from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.qwen3_vl.engine_tower import Grids, encode_across_ranks, encode_in_chunks
+
+Stock = Callable[..., Any]
+_STRIDED_ATTENTION = ("FLASH_ATTN", "TORCH_SDPA")  # the others assume the strides that vLLM's own rotation leaves
+
+
+@dataclass
+class Settings:
+    vision_chunk: int = DEFAULT_CHUNK_PATCHES
+    backend: str = "auto"
+
+
+settings = Settings()
+
+
+def tower_forward(stock: Stock, tower: Any, x: Tensor, grid_thw: Any, *, encoder_metadata: Any = None) -> Tensor:
+    # Metadata comes with a CUDA graph of the encoder, whose size vLLM bounds itself.
+    if encoder_metadata is not None or _has_adapters(tower):
+        return stock(tower, x, grid_thw, encoder_metadata=encoder_metadata)
+    grids = grid_thw if isinstance(grid_thw, list) else grid_thw.tolist()
+    return encode_in_chunks(partial(stock, tower), x, grids, settings.vision_chunk)
+
+
+def encode_data_parallel(
+    stock: Stock, vision_model: Any, pixel_values: Tensor, grid_thw_list: Grids, *, rope_type: str
+) -> tuple[Tensor, ...]:
+    from vllm.distributed import get_tp_group
+
+    if _has_adapters(vision_model):
+        return stock(vision_model, pixel_values, grid_thw_list, rope_type=rope_type)
+    out = encode_across_ranks(vision_model, pixel_values, grid_thw_list, settings.vision_chunk, get_tp_group())
+    return out.split([math.prod(grid) // vision_model.spatial_merge_size**2 for grid in grid_thw_list])
+
+
+def block_forward(stock: Stock, block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`x` is [patches, 1, width]. The linear layers, the activation and the attention itself stay vLLM's."""
+    if args or torch.compiler.is_compiling() or not _fuses(block, x):
+        return stock(block, x, *args, **kwargs)
+    attended, norm = _attend(block.attn, block.norm1(x), **kwargs), block.norm2
+    hidden, normed = add_layer_norm(x[:, 0], attended[:, 0], norm.weight, norm.bias, norm.eps, settings.backend)
+    return hidden[:, None] + block.mlp(normed[:, None])
+
+
+def _fuses(block: Any, x: Tensor) -> bool:
+    plain = type(block.norm2) is nn.LayerNorm and x.shape[1] == 1
+    return plain and uses_kernel("add_layer_norm", settings.backend, x)
+
+
+def _attend(module: Any, x: Tensor, rotary_pos_emb_cos: Tensor, rotary_pos_emb_sin: Tensor, **lengths: Any) -> Tensor:
+    if module.attn.attn_backend.name not in _STRIDED_ATTENTION:
+        return module(x, rotary_pos_emb_cos=rotary_pos_emb_cos, rotary_pos_emb_sin=rotary_pos_emb_sin, **lengths)
+    qkv = module.qkv(x)[0].view(len(x), 3, -1, module.hidden_size_per_attention_head)
+    q, k, v = rotate_qkv(qkv, rotary_pos_emb_cos.repeat(1, 2), rotary_pos_emb_sin.repeat(1, 2), settings.backend)
+    return module.proj(module.attn(query=q[None], key=k[None], value=v[None], **lengths).reshape(len(x), 1, -1))[0]
+
+
+def _has_adapters(tower: nn.Module) -> bool:
+    """vLLM maps LoRA adapters to the rows of the whole call, so a chunk would get another request's."""
+    adapted = any(hasattr(module, "punica_wrapper") for module in tower.modules())
+    if adapted:
+        warnings.warn("vlkernels: with enable_tower_connector_lora the tower is not chunked", stacklevel=2)
+    return adapted

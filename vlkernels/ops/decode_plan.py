@@ -1,0 +1,108 @@
+"""Which requests of a decoding step share pages of the cache, and which program reads which keys.
+
+An engine keeps its block table on the device and replays decoding as a CUDA graph. So this plan is made on the device
+too, reads nothing back, and has shapes that depend on the number of requests alone.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlkernels.ops.choice import uses_kernel
+
+_NOBODY = -1
+_KEY_STEP, _FEWEST_KEYS = 64, 256  # a task takes whole tiles of keys, and enough of them to be worth its parts
+_H100_PROCESSORS = 132  # stands in where there is no GPU
+
+
+@dataclass(frozen=True)
+class DecodePlan:
+    """Its tensors are int32. Two requests of 600 keys, of which 512 are shared, and tiles of two, give
+
+        shared [512, 512]    tiles [[0, 1], [-1, -1]]    parts [[0, 3], [3, 3]]
+        tasks [[0, 256, 0, 0, 1], [256, 512, 1, 0, 1], [512, 600, 2, 0, -1], [512, 600, 2, 1, -1], ...]
+
+    A row of zeros in `tasks` or `parts` does nothing.
+    """
+
+    table: Tensor  # [requests, pages] each request's pages, in order
+    lengths: Tensor  # [requests] its keys, the new one included; 0 for padding
+    shared: Tensor  # [requests] how many of them it reads together with others
+    tiles: Tensor  # [requests, members] those who read together, in the row of the first of them
+    tasks: Tensor  # [tasks, 3 + members] first key, end key, which of its requests' parts this is, and those requests
+    parts: Tensor  # [requests, 2] first part and number of parts
+    room: int  # for the parts of any batch of this many requests
+
+
+@dataclass(frozen=True)
+class DecodePlanner:
+    page_size: int
+    members: int  # requests in one query tile
+    splits: int  # the keys of a step are cut into about this many tasks
+
+    @classmethod
+    def of(cls, heads: int, kv_heads: int, page_size: int, device: torch.device) -> "DecodePlanner":
+        """A query tile has 64 or 128 rows, and the tasks of all KV heads make two programs per multiprocessor."""
+        group, on_gpu = heads // kv_heads, device.type == "cuda"
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _H100_PROCESSORS
+        return cls(page_size, max(1, (64 if group <= 4 else 128) // group), max(1, 2 * processors // kv_heads))
+
+    def task_count(self, requests: int) -> int:
+        return self.splits + 2 * requests
+
+    def plan(self, table: Tensor, lengths: Tensor, backend: str) -> DecodePlan:
+        """For one request or more. Entries of the table past a request's length are never used."""
+        pages, tiles = self._share(_common_pages(table, lengths // self.page_size, backend))
+        shared = pages * self.page_size
+        tasks, parts = self._split(shared, tiles, lengths)
+        room = self.members * self.splits + 2 * len(lengths)
+        return DecodePlan(table, lengths, shared, tiles.int(), tasks.int(), parts.int(), room)
+
+    def _share(self, common: Tensor) -> tuple[Tensor, Tensor]:
+        """Each request takes the prefix that saves a tile the most reads: its video, and not a system prompt."""
+        requests = len(common)
+        places = torch.arange(self.members, device=common.device)
+        nearest = common.topk(min(self.members, requests)).values  # the first is the request itself, which saves none
+        savings, best = (nearest * places[: nearest.shape[1]]).max(1, keepdim=True)
+        pages = nearest.gather(1, best) * (savings > 0)  # [requests, 1]
+
+        together = (common >= pages) & (pages == pages.T) & (pages > 0)
+        seat = together.tril(-1).sum(1, keepdim=True)
+        tile = seat // self.members
+        led = together & (tile == tile.T) & (seat % self.members == 0)
+        members = torch.searchsorted(led.cumsum(1), (places + 1).repeat(requests, 1))
+        return pages[:, 0], members.where(members < requests, _NOBODY)
+
+    def _split(self, shared: Tensor, tiles: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Cut the tiles' ranges of keys, and then the requests' own, into tasks of one length."""
+        requests, zeros = len(lengths), torch.zeros_like(shared)
+        alone = torch.full_like(tiles, _NOBODY)
+        alone[:, 0] = torch.arange(requests, device=tiles.device)
+        starts, stops = torch.cat([zeros, shared]), torch.cat([shared * (tiles[:, 0] != _NOBODY), lengths])
+        length = (_ceil_div((stops - starts).sum(), self.splits * _KEY_STEP) * _KEY_STEP).clamp(min=_FEWEST_KEYS)
+        counts, shared_parts = _ceil_div(stops - starts, length), _ceil_div(shared, length)
+
+        ends, task = counts.cumsum(0), torch.arange(self.task_count(requests), device=tiles.device)
+        source = torch.searchsorted(ends, task, right=True).clamp(max=len(ends) - 1)
+        index = task - (ends - counts)[source]
+        stop = stops[source]
+        start = (starts[source] + index * length).minimum(stop)  # a spare task starts where the last range stops
+        bounds = [start, (start + length).minimum(stop), torch.cat([zeros, shared_parts])[source] + index]
+        tasks = torch.cat([torch.stack(bounds, 1), torch.cat([tiles, alone])[source]], 1)
+        parts = shared_parts + counts[requests:]
+        return tasks, torch.stack([parts.cumsum(0) - parts, parts], 1)
+
+
+def _common_pages(table: Tensor, pages: Tensor, backend: str) -> Tensor:
+    if uses_kernel("decode", backend, table):
+        from vlkernels.kernels import decode as kernel
+
+        return kernel.common_pages(table, pages)
+    table = table[:, : int(pages.max())]
+    common = torch.stack([(table == row).cummin(1).values.sum(1, dtype=pages.dtype) for row in table])
+    return common.minimum(pages).minimum(pages[:, None])
+
+
+def _ceil_div(count: Tensor, size: Tensor | int) -> Tensor:
+    return (count + size - 1) // size

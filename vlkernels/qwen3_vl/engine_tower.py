@@ -1,0 +1,70 @@
+"""An inference engine's own tower, called on a few frame pairs at a time and writing into one output."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlkernels.qwen3_vl.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
+from vlkernels.qwen3_vl.clips import Clip
+from vlkernels.qwen3_vl.frame_dealing import deal_pairs
+
+Grids = Sequence[Sequence[int]]
+Encode = Callable[[Tensor, list[list[int]]], Tensor]  # patch rows and their grids -> one row per token
+
+
+class Ranks(Protocol):
+    """What is used of an engine's tensor-parallel group."""
+
+    rank_in_group: int
+    world_size: int
+
+    def broadcast(self, tensor: Tensor, src: int) -> Any: ...
+
+
+def encode_in_chunks(encode: Encode, pixels: Tensor, grids: Grids, budget: int) -> Tensor:
+    chunks = plan_chunks(_pairs(pixels, grids), budget)
+    if len(chunks) <= 1:
+        return encode(pixels, [list(grid) for grid in grids])
+    rows = iter(pixels.split([patches_in(chunk) for chunk in chunks]))
+    (out,) = encode_chunks(chunks, lambda chunk: [encode(next(rows), _grids_of(chunk))], [], len(chunks))
+    return out
+
+
+def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, ranks: Ranks) -> Tensor:
+    """Every rank has the whole tower and all the pixels. It encodes its share of the pairs and gets all the output."""
+    pairs, per_token = _pairs(pixels, grids), tower.spatial_merge_size**2
+    patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
+    # Neighbours stay on one rank where the balance allows, so that few broadcasts are needed.
+    homes = (patches.cumsum() - patches // 2) * ranks.world_size // max(len(pixels), 1)
+    encoders = deal_pairs(patches, tower.hidden_size, homes, ranks.world_size).tolist()
+
+    out = torch.empty((len(pixels) // per_token, tower.out_hidden_size), dtype=tower.dtype, device=tower.device)
+    runs, done = [], 0
+    for encoder, run in groupby(zip(encoders, pairs, strict=True), key=lambda item: item[0]):
+        first = done
+        for chunk in plan_chunks([pair for _, pair in run], budget):
+            start, done = done, done + patches_in(chunk)
+            if encoder == ranks.rank_in_group:
+                out[start // per_token : done // per_token] = tower(pixels[start:done], _grids_of(chunk))
+        runs.append((out[first // per_token : done // per_token], encoder))
+    for rows, encoder in runs:  # only now, or the ranks would take turns at encoding
+        ranks.broadcast(rows, encoder)
+    return out
+
+
+def _pairs(pixels: Tensor, grids: Grids) -> list[Piece]:
+    patches = [pairs * rows * columns for pairs, rows, columns in grids]
+    if sum(patches) != len(pixels):
+        raise ValueError(
+            f"the tower got {len(pixels)} patches, but their grids {list(grids)} give {sum(patches)}; "
+            "pass the two from the same processor call"
+        )
+    return pairs_of(Clip((t, h, w), part, b"") for (t, h, w), part in zip(grids, pixels.split(patches), strict=True))
+
+
+def _grids_of(chunk: Chunk) -> list[list[int]]:
+    return [[piece.pairs, *piece.clip.grid[1:]] for piece in chunk]

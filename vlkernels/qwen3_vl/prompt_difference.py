@@ -1,0 +1,94 @@
+"""Why two tokenisations of one prompt differ."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vlkernels.layout.spans import Ints
+
+_CONTEXT = 8  # tokens shown on each side of a difference
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What the processor made of a prompt's videos and images."""
+
+    pairs: list[int]  # placeholders in each frame pair
+    images: list[int]  # placeholders in each image
+    timestamps: list[str]
+    marks: int  # vision starts and ends that enclose something other than one run of placeholders
+
+    @classmethod
+    def of(cls, ids: Ints, processor: Any) -> "_Layout":
+        pairs, images = (_runs(ids == token) for token in (processor.video_token_id, processor.image_token_id))
+        is_mark = np.isin(ids, [processor.vision_start_token_id, processor.vision_end_token_id])
+        text = processor.tokenizer.decode(ids[~np.isin(ids, [processor.video_token_id, processor.image_token_id])])
+        timestamps = re.findall(r"<([\d.]+) seconds>" + re.escape(processor.vision_start_token), text)
+        return cls(pairs, images, timestamps, int(is_mark.sum()) - 2 * (len(pairs) + len(images)))
+
+
+def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> str:
+    trainer, rollout = _Layout.of(trainer_ids, processor), _Layout.of(rollout_ids, processor)
+    for side, one, other in (("rollout", rollout, trainer), ("trainer", trainer, rollout)):
+        if _expanded_twice(one, other):
+            return (
+                f"the {side}'s ids were expanded twice; give it the prompt with one placeholder for each video or image"
+            )
+        if one.pairs and set(one.pairs) == {1} and not one.timestamps and other.timestamps:
+            return f"the {side}'s placeholders were not expanded; pass the ids that the model ran, not the request's"
+    shorter = min(len(trainer_ids), len(rollout_ids))
+    if shorter and (_is_part(trainer_ids, rollout_ids) or _is_part(rollout_ids, trainer_ids)):
+        side = "trainer" if len(trainer_ids) == shorter else "rollout"
+        return f"the {side}'s ids are only a part of the other's; raise its length limit, and use one chat template"
+    if len(trainer.pairs) != len(rollout.pairs):
+        return (
+            f"the frame count differs, with {len(trainer.pairs)} frame pairs in the trainer and {len(rollout.pairs)} "
+            "in the rollout; sample the frames once, and pass their metadata with do_sample_frames=False"
+        )
+    if (trainer.pairs, trainer.images) != (rollout.pairs, rollout.images):
+        ours, theirs = _first_difference([*trainer.pairs, *trainer.images, 0], [*rollout.pairs, *rollout.images, 0])
+        return (
+            f"the frame size differs, with {ours} tokens for a frame pair or image in the trainer and {theirs} in the "
+            "rollout; give both the same pixel budget"
+        )
+    if trainer.timestamps != rollout.timestamps:
+        ours, theirs = _first_difference([*trainer.timestamps, "no"], [*rollout.timestamps, "no"])
+        return (
+            f"the timestamps differ, first with {ours} seconds in the trainer and {theirs} seconds in the rollout; "
+            "give both the video's own fps and frames_indices"
+        )
+    if trainer.marks != rollout.marks:
+        side = "trainer" if trainer.marks > rollout.marks else "rollout"
+        return (
+            f"the {side} keeps the outer vision tokens, a start and an end around the whole video, and the other "
+            "drops them; use one transformers version for both, or build the request with video_request"
+        )
+    place = int(np.argmin(np.append(trainer_ids[:shorter] == rollout_ids[:shorter], False)))
+    window = slice(max(0, place - _CONTEXT), place + _CONTEXT)
+    ours, theirs = (processor.tokenizer.decode(ids[window]) for ids in (trainer_ids, rollout_ids))
+    return (
+        f"the text differs from token {place}, with {ours!r} in the trainer and {theirs!r} in the rollout; "
+        "use one chat template and one tokenizer"
+    )
+
+
+def _expanded_twice(one: _Layout, other: _Layout) -> bool:
+    """Expanding again puts a whole clip in the place of its first placeholder, so its times appear twice."""
+    if set(one.timestamps) == set(other.timestamps) and len(one.timestamps) > len(other.timestamps):
+        return one.timestamps[0] == one.timestamps[1]
+    return any(big == 2 * size - 1 > size for big, size in zip(one.images, other.images, strict=False))
+
+
+def _runs(marked: Any) -> list[int]:
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
+    return (edges[1::2] - edges[::2]).tolist()
+
+
+def _is_part(part: Ints, whole: Ints) -> bool:
+    return np.array_equal(part, whole[: len(part)]) or np.array_equal(part, whole[-len(part) :])
+
+
+def _first_difference(ours: list[Any], theirs: list[Any]) -> tuple[Any, Any]:
+    return next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (ours[0], theirs[0]))
