@@ -55,6 +55,10 @@ class Recorder(TorchDispatchMode):
             process_group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
             group = tuple(dist.get_process_group_ranks(dist.ProcessGroup.unbox(process_group)))
             tensors = [(x.numel(), str(x.dtype)) for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+            if name in ("scatter_", "gather_"):  # only the root has the list
+                tensors = tensors[:1]
+            if name == "alltoall_base_":  # its parts are uneven
+                tensors = []
             if name in ("send", "recv_"):
                 if self._batch is None:
                     self.calls.append(Call(group, "unbatched"))

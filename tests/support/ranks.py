@@ -16,8 +16,15 @@ from tests.support.nccl_rules import Recorder, check_nccl_rules
 
 # Forking from a server that has done the imports starts a rank in milliseconds, with no threads inherited.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.conftest", "tests.support.models", "vlkernels.integrations.hf.forward"])
 _running = []
+
+
+def preload(*modules):
+    """What the server imports. It starts with the first rank."""
+    _context.set_forkserver_preload(list(modules))
+
+
+preload("tests.conftest", "tests.support.models", "vlkernels.integrations.hf.forward")
 
 
 def recorder():

@@ -8,6 +8,7 @@ from functools import partial
 
 import vlkernels
 from vlkernels.cli.errors import one_line
+from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.ranks import joined, launched_world_size, start_ranks
 from vlkernels.limits import MAX_FRAMES
 
@@ -46,6 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.set_defaults(command=_doctor)
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
+
+    summary = "print the path of a host's plugin, as for ms-swift's --external_plugins"
+    path = commands.add_parser("plugin-path", help=summary, description=summary)
+    path.set_defaults(command=_plugin_path)
+    path.add_argument("host", choices=PLUGINS)
     return parser
 
 
@@ -59,6 +65,11 @@ def _count(least: int, most: int) -> Callable[[str], int]:
         return int(digits)
 
     return parse
+
+
+def _plugin_path(options: argparse.Namespace) -> int:
+    print(plugin_path(options.host))
+    return 0
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -80,6 +80,13 @@ def gather_rows(rows: Tensor, counts: Sequence[int], peers: Peers) -> Tensor:
     return _GatherRows.apply(rows, list(counts), peers)
 
 
+def gather_for_one_loss(rows: Tensor, counts: Sequence[int], peers: Peers) -> Tensor:
+    """An uneven all-gather after which every rank computes the same loss, as in Megatron. Backward sends nothing."""
+    parts = list(peers.swap([rows.detach().contiguous()] * peers.size, counts).split(list(counts)))
+    parts[peers.rank] = rows
+    return torch.cat(parts)
+
+
 class _ExchangeRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, send_counts: list[int], receive_counts: list[int], peers: Peers) -> Tensor:

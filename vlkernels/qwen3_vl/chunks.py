@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.qwen3_vl.clips import Clip
+from vlkernels.qwen3_vl.clips import Clip, Geometry
 
 DEFAULT_CHUNK_PATCHES = 8192
 
@@ -51,6 +51,12 @@ def plan_chunks(pairs: Iterable[Piece], budget: int) -> list[Chunk]:
 
 def patches_in(chunk: Chunk) -> int:
     return sum(piece.patches for piece in chunk)
+
+
+def spare_chunk(geometry: Geometry, device: torch.device) -> Chunk:
+    """The smallest image there is."""
+    pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
+    return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
 
 
 def encode_chunks(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlkernels.layout.mask import Mask
+from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.prefix_tree import share_prefixes
 from vlkernels.layout.spans import Ints
 from vlkernels.qwen3_vl.clips import ClipSet
@@ -53,6 +53,15 @@ def pack_groups(
             targets[line, : len(ids)] = ids
             line += 1
     return pack, predictors, targets
+
+
+def padded(pack: Pack, multiple: int) -> Pack:
+    """The pack, ended by a spare sequence that brings its length to a multiple."""
+    spare, spans = -pack.mask.tokens % multiple, spans_of(pack.mask)
+    lengths, reaches = (spans[:, 1] - spans[:, 0]).tolist(), spans[:, 3].tolist()
+    mask = Mask([*lengths, spare], [*reaches, pack.mask.tokens + spare], causal=True)
+    zeros = np.zeros(spare, dtype=np.int64)
+    return Pack(np.concatenate([pack.tokens, text_tokens(zeros, 0)]), mask, pack.clips, np.append(pack.uses, zeros))
 
 
 def _pack(

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.host_data import to_device
-from vlkernels.layout.partition import owners_of, partition
+from vlkernels.layout.partition import Partition, owners_of, partition
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.parallel.peers import Peers, exchange_rows, gather_rows
@@ -18,10 +18,18 @@ from vlkernels.qwen3_vl.tokens import FEATURE, ID, POSITION, TEXT
 class Shard:
     """The rank's tokens, the frame pairs that it encodes, and the maps that bring the two together."""
 
-    def __init__(self, pack: Pack, peers: Peers | None, tower_width: int, device: torch.device, backend: str) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        peers: Peers | None,
+        tower_width: int,
+        device: torch.device,
+        backend: str,
+        dealt: Partition | None = None,
+    ) -> None:
         self.pack, self.peers, self.device, self.backend = pack, peers, device, backend
         self.rank, self.world_size = (peers.rank, peers.size) if peers else (0, 1)
-        self.partition = partition(pack.mask, self.world_size)
+        self.partition = dealt or partition(pack.mask, self.world_size)
         self.owners = owners_of(self.partition)
         self.rows = np.flatnonzero(self.owners == self.rank)
 
@@ -57,7 +65,8 @@ class Shard:
         """[tokens, width] from the embeddings of `text_ids` and delivered features."""
         return place_rows(features, self._feature_rows, self.backend, text, self._text_rows)
 
-    def add_features(self, hidden: Tensor, features: Tensor) -> Tensor:
+    def add_features(self, hidden: Tensor | None, features: Tensor) -> Tensor:
+        """[tokens, width]. Without `hidden`, text tokens get zeros."""
         return place_rows(features, self._feature_rows, self.backend, hidden)
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# GRPO on Qwen3-VL-8B with ms-swift: 180 frames, 16 completions, LoRA, on 8 GPUs of 80 GB. See docs/ms-swift.md.
+# Pass your own data and rewards: examples/swift_grpo_180_frames.sh --dataset train.jsonl --reward_funcs accuracy
+set -euo pipefail
+
+export NPROC_PER_NODE=8
+export FPS_MAX_FRAMES=180
+export VIDEO_MAX_TOKEN_NUM=490 # 501,760 pixels a frame. MAX_PIXELS does nothing to video.
+export VLKERNELS_ENABLE=1      # the chunked tower in the colocated vLLM too
+export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+
+megatron rlhf \
+  --external_plugins "$(vlkernels plugin-path swift)" \
+  --rlhf_type grpo \
+  --model Qwen/Qwen3-VL-8B-Instruct \
+  --torch_dtype bfloat16 \
+  --tuner_type lora \
+  --lora_rank 32 \
+  --lora_dropout 0 \
+  --tensor_model_parallel_size 2 \
+  --sequence_parallel true \
+  --context_parallel_size 2 \
+  --pipeline_model_parallel_size 1 \
+  --recompute_granularity full \
+  --recompute_method uniform \
+  --recompute_num_layers 1 \
+  --vit_attn_impl sdpa \
+  --micro_batch_size 1 \
+  --global_batch_size 32 \
+  --steps_per_generation 4 \
+  --num_generations 16 \
+  --max_completion_length 124 \
+  --max_length 49152 \
+  --num_train_epochs 1 \
+  --use_vllm true \
+  --vllm_mode colocate \
+  --vllm_gpu_memory_utilization 0.3 \
+  --vllm_tensor_parallel_size 4 \
+  --vllm_max_model_len 49152 \
+  --sleep_level 1 \
+  "$@"

@@ -1,0 +1,9 @@
+"""Where the files are that hosts load by path."""
+
+from pathlib import Path
+
+PLUGINS = {"swift": "integrations/swift/plugin/vlkernels_swift.py"}
+
+
+def plugin_path(host: str) -> Path:
+    return Path(__file__).resolve().parents[1] / PLUGINS[host]
