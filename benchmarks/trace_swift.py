@@ -67,17 +67,14 @@ def build_pipeline(config: Any, flags: dict[str, Any], rank: int, ranks: int, pl
     new_group = dist.new_group
     dist.new_group = lambda *args, backend=None, **kwargs: new_group(*args, **kwargs)  # or gloo would wait for peers
     GPTBridge.load_weights = lambda *_, **__: None
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        processor().save_pretrained(folder)
-        flags = (
-            flags
-            | _WITHOUT_A_GPU
-            | {"model": folder, "dataset": "unused", "reward_funcs": "sum_of_ids", "train_iters": 9}
-        )
-        pipeline = pipeline_for(folder, plugin, **flags)
-        pipeline.args.callbacks = []  # they would write logs
-        return pipeline
+    folder = tempfile.TemporaryDirectory()
+    config.save_pretrained(folder.name)
+    processor().save_pretrained(folder.name)
+    flags = flags | _WITHOUT_A_GPU | {"dataset": "unused", "reward_funcs": "sum_of_ids", "train_iters": 9}
+    pipeline = pipeline_for(folder.name, plugin, **flags | {"model": folder.name})
+    pipeline.folder = folder  # it lasts as long as the pipeline
+    pipeline.args.callbacks = []  # they would write logs
+    return pipeline
 
 
 def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int, ranks: int) -> tuple[int, int]:
