@@ -289,6 +289,8 @@ def built_from_slimes_flag(_):
     make = import_module(["vlkernels.integrations.megatron", "slime_spec"])  # as slime reads --spec
     ours = GPTModel(config, make(Namespace(transformer_impl="transformer_engine"), config, None), VOCABULARY, 64)
     stock = GPTModel(config, get_gpt_decoder_block_spec(config, True), VOCABULARY, 64)
+    with pytest.raises(ValueError, match="--allgather-cp"):
+        make(Namespace(allgather_cp=True), config, None)
     ours.load_state_dict(stock.state_dict())
     assert all(isinstance(layer.self_attention.core_attention, CoreAttention) for layer in ours.decoder.layers)
     ids, positions = torch.randint(VOCABULARY, (2, 9)), torch.arange(9).expand(2, 9)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.attention import CoreAttention, check_config
@@ -127,6 +128,11 @@ def _encode(
 ) -> tuple[Tensor, list[Tensor]]:
     """As the stock tower. Each distinct frame pair is encoded once in the context-parallel group."""
     config, weight = tower.config, tower.pos_embed.weight
+    if hasattr(weight, "__fsdp_param__") or isinstance(weight, DTensor):
+        raise ValueError(
+            "FSDP gathers the tower's weights on every call, and ranks have different numbers of chunks; "
+            "use Megatron's DDP with the distributed optimizer"
+        )
     width = config.in_channels * config.temporal_patch_size * config.patch_size**2
     geometry = Geometry(config.spatial_merge_size, width)
     clips = read_clips(hidden_states, grid_thw, geometry, "pixel_values", "grid_thw")

@@ -28,6 +28,8 @@ def with_core_attention(spec: Any) -> Any:
 
 def slime_spec(args: Any, config: Any, vp_stage: int | None = None) -> Any:
     """For slime's `--spec vlkernels.integrations.megatron slime_spec`: the stock GPT block, with `CoreAttention`."""
+    if getattr(args, "allgather_cp", False):
+        raise ValueError("CoreAttention takes Megatron's zigzag, and --allgather-cp deals one block a rank; drop it")
     (block_spec,) = MEGATRON.require("megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec")
     use_engine = args.transformer_impl == "transformer_engine"
     spec = block_spec(config, use_transformer_engine=use_engine, normalization=config.normalization, vp_stage=vp_stage)
