@@ -1,8 +1,10 @@
 """Peak memory of vLLM's own tower at the 8B's sizes, stock and with the plugin, traced on meta tensors.
 
-Run, where vLLM is installed: python -m benchmarks.vllm_tower. It fails if the plugin's figure is over its bound.
+Run, where vLLM is installed: python -m benchmarks.vllm_tower [--all]
+It fails if the figure for 180 frames of 1152x640 is over its bound.
 """
 
+import argparse
 import os
 import sys
 import tempfile
@@ -25,7 +27,7 @@ from benchmarks.reference_workload import config_8b
 from vlkernels.integrations import vllm as plugin
 
 GIB, BOUND = 2**30, 2.5
-CLIPS = [(180, 352, 384), (180, 640, 1152), (768, 640, 1152)]  # frames, height, width; the bound is on the second
+CLIPS = [(180, 640, 1152), (180, 352, 384), (768, 640, 1152)]  # frames, height, width
 
 
 @contextmanager
@@ -72,16 +74,19 @@ def peak_gib(tower: Any, frames: int, height: int, width: int) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="also a smaller and a longer clip")
+    clips = CLIPS if parser.parse_args().all else CLIPS[:1]
     with one_rank():
         with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
             tower = new_tower(config_8b())
-        stock = [peak_gib(tower, *clip) for clip in CLIPS]
+        stock = [peak_gib(tower, *clip) for clip in clips]
         plugin.enable()
-        chunked = [peak_gib(tower, *clip) for clip in CLIPS]
+        chunked = [peak_gib(tower, *clip) for clip in clips]
     print("| Frames | Size | Stock (GiB) | With the plugin (GiB) |\n|---|---|---|---|")
-    for (frames, height, width), before, after in zip(CLIPS, stock, chunked, strict=True):
+    for (frames, height, width), before, after in zip(clips, stock, chunked, strict=True):
         print(f"| {frames} | {width}x{height} | {before:.2f} | {after:.2f} |")
-    if not chunked[1] <= BOUND < stock[1]:
+    if not chunked[0] <= BOUND < stock[0]:
         sys.exit(f"the plugin must bring the tower under {BOUND} GiB")
 
 

@@ -1,6 +1,7 @@
 """The plugin in SGLang's own loader and hook registry, on its own tower and processor. No server is started."""
 
 import asyncio
+import inspect
 import os
 import pickle
 from unittest import mock
@@ -23,7 +24,12 @@ from vlkernels.integrations import sglang as entry
 from vlkernels.integrations.hf.small_models import small_model
 from vlkernels.integrations.sglang import plugin
 
-STOCK_FORWARD = Qwen3VLMoeVisionModel.forward
+
+def hooks_around_the_tower():
+    forward, count = Qwen3VLMoeVisionModel.forward, 0
+    while hasattr(forward, "__wrapped__"):
+        forward, count = forward.__wrapped__, count + 1
+    return count
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +37,7 @@ def a_process_that_has_loaded_no_plugin(monkeypatch):
     HookRegistry.reset()
     monkeypatch.setattr(plugins, "_plugins_loaded", False)
     monkeypatch.setattr(plugin, "_vision_chunk", None)
-    monkeypatch.setattr(Qwen3VLMoeVisionModel, "forward", STOCK_FORWARD)
+    monkeypatch.setattr(Qwen3VLMoeVisionModel, "forward", inspect.unwrap(Qwen3VLMoeVisionModel.forward))
     with mock.patch.dict(os.environ):
         yield
 
@@ -60,7 +66,9 @@ def model():
 @pytest.fixture
 def tower(server_args, model):
     """SGLang's, with the weights of the Transformers model."""
-    tower = Qwen3VLMoeVisionModel(model.config.vision_config)
+    # Otherwise its rotary module imports a compiled op, which the tower never calls.
+    with mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True):
+        tower = Qwen3VLMoeVisionModel(model.config.vision_config)
     weights = {name.replace("attn.qkv.", "attn.qkv_proj."): w for name, w in model.model.visual.state_dict().items()}
     tower.load_state_dict(weights)
     return tower
@@ -88,7 +96,7 @@ def test_an_explicit_call_hooks_once_and_reaches_child_processes(tower):
     entry.enable(vision_chunk=48)
     plugins.load_plugins()
     assert (os.environ["VLKERNELS_ENABLE"], os.environ["VLKERNELS_VISION_CHUNK"]) == ("1", "48")
-    assert Qwen3VLMoeVisionModel.forward.__wrapped__ is STOCK_FORWARD
+    assert hooks_around_the_tower() == 1
     patches, inputs = record_rows(tower.patch_embed), prompt(video(6))
     tower(inputs["pixel_values_videos"], inputs["video_grid_thw"])
     assert patches == [48, 24]
@@ -97,7 +105,7 @@ def test_an_explicit_call_hooks_once_and_reaches_child_processes(tower):
 def test_installed_but_not_enabled_it_hooks_nothing():
     assert "vlkernels" in plugins.load_plugins_by_group(plugins.GENERAL_PLUGINS_GROUP)
     plugins.load_plugins()
-    assert Qwen3VLMoeVisionModel.forward is STOCK_FORWARD
+    assert hooks_around_the_tower() == 0
     assert not any(HookRegistry._hooks.values())
 
 

@@ -25,7 +25,6 @@ from vlkernels.kernels import add_layer_norm, rotary
 
 WRAPPED = [
     (qwen3_vl.Qwen3_VisionTransformer, "forward"),
-    (qwen3_vl.Qwen3_VisionBlock, "forward"),
     (qwen3_vl, "run_dp_sharded_mrope_vision_model"),
 ]
 
@@ -60,7 +59,7 @@ def changed_by(action):
     return {key[1:] for key in before.keys() | after.keys() if before.get(key) is not after.get(key)}
 
 
-def test_installed_it_changes_nothing_and_enabled_only_three_functions(monkeypatch):
+def test_installed_it_changes_nothing_and_enabled_only_two_functions(monkeypatch):
     assert "vlkernels" in plugins.load_plugins_by_group("vllm.general_plugins")
     assert changed_by(plugins.load_general_plugins) == set()
 
@@ -69,7 +68,6 @@ def test_installed_it_changes_nothing_and_enabled_only_three_functions(monkeypat
     changed = changed_by(plugins.load_general_plugins)
     assert changed - {("AttentionBackendEnum", plugin.BACKEND_NAME), (AttentionBackendEnum[plugin.BACKEND_NAME],)} == {
         ("Qwen3_VisionTransformer", "forward"),
-        ("Qwen3_VisionBlock", "forward"),
         ("run_dp_sharded_mrope_vision_model",),
     }
     assert changed_by(entry.register) == changed_by(entry.enable) == set()
@@ -126,6 +124,7 @@ def test_the_fused_kernels_give_the_stock_towers_output(tower, monkeypatch):
     torch.testing.assert_close(tower(*clips()), stock, atol=2e-5, rtol=0)
     assert patches == [48, 24, 60, 24]
     assert add_layer_norm.forward.call_count == rotary.forward.call_count == 4 * len(tower.blocks)
+    assert not any("forward" in vars(block) for block in tower.blocks)
 
 
 def test_graph_metadata_and_tower_adapters_take_the_stock_call(tower):

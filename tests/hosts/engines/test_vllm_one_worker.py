@@ -17,8 +17,19 @@ def engine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLKERNELS_ENABLE", "1")
         patch.setenv("VLKERNELS_VISION_CHUNK", str(CHUNK))
-        with engine_for(tmp_path_factory.mktemp("dense"), attention_backend="VLKERNELS_SHARED_PROMPT") as engine:
+        budget = {"size": {"shortest_edge": 4096, "longest_edge": 6 * 768 * 1024}, "cap_pixels_per_frame": True}
+        options = {"limit_mm_per_prompt": {"image": 0, "video": 1}, "mm_processor_kwargs": {"videos_kwargs": budget}}
+        with engine_for(
+            tmp_path_factory.mktemp("dense"), attention_backend="VLKERNELS_SHARED_PROMPT", **options
+        ) as engine:
             yield engine
+
+
+def test_with_the_documented_budget_the_memory_profile_sees_the_chunked_tower(engine):
+    engine.llm.collective_rpc("profile_memory")
+    (seen,) = engine.llm.collective_rpc("seen")
+    assert len(seen["patches"]) == 3
+    assert max(seen["patches"]) <= 4 * 768
 
 
 def test_a_group_on_180_frames(engine):
@@ -43,7 +54,9 @@ def test_groups_decode_while_others_prefill(engine):
     outputs, (seen,) = engine.generate([request for request, _ in pairs], n=2)
     for output, (_, trainer_prompt) in zip(outputs, pairs, strict=True):
         engine.assert_matches_transformers(output, trainer_prompt)
-    assert len({len(tasks) for tasks in seen["tasks"]}) > 1
+    assert set(seen["mixed"]) == {True, False}
+    assert max(len({task[3] for task in tasks if task[4] >= 0}) for tasks in seen["tasks"]) > 1, "groups in one launch"
+    assert len(set(seen["addresses"])) == 1, "a CUDA graph would read a stale plan"
 
 
 def test_the_request_gives_the_trainers_prompt_for_any_clip(engine):

@@ -18,7 +18,7 @@ def engine(tmp_path_factory):
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLKERNELS_ENABLE="0"):
         plugin.enable(vision_chunk=CHUNK // 2)
         options = {"tensor_parallel_size": 2, "mm_encoder_tp_mode": "data", "distributed_executor_backend": "mp"}
-        with engine_for(tmp_path_factory.mktemp("moe"), experts=4, **options) as engine:
+        with engine_for(tmp_path_factory.mktemp("moe"), experts=4, skip_mm_profiling=True, **options) as engine:
             yield engine
 
 

@@ -69,8 +69,6 @@ def engine_for(folder, experts=0, **options):
         enable_chunked_prefill=True,
         enable_prefix_caching=True,
         kv_cache_memory_bytes=64 << 20,
-        limit_mm_per_prompt={"image": 2, "video": 1},
-        skip_mm_profiling=True,
         **options,
     )
     try:

@@ -4,11 +4,13 @@ It runs vLLM's FlashAttention back end, so the cache, the block tables and the m
 imports the plugin: that has to arrive through its entry point.
 """
 
+from collections import defaultdict
 from itertools import pairwise
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention, silu
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends import flash_attn
@@ -78,18 +80,26 @@ class Worker(CPUWorker):
         super().__init__(*args, **kwargs)
 
     def watch(self):
-        """From now on, note the patches of each tower call and the tasks of each decode launch."""
-        self._seen = {"patches": [], "tasks": []}
-        tower, decode = self.model_runner.get_model().visual, decode_kernel.decode
-        tower.patch_embed.proj.register_forward_pre_hook(lambda _, args: self._seen["patches"].append(len(args[0])))
+        """From now on, note the patches of each tower call, and what each launch of the decode kernel is given."""
+        self._seen = defaultdict(list)
+        embedding, decode = self.model_runner.get_model().visual.patch_embed.proj, decode_kernel.decode
+        embedding.register_forward_pre_hook(lambda _, args: self._seen["patches"].append(len(args[0])))
 
         def watched(*arguments):
-            self._seen["tasks"].append([task for task in arguments[6].tolist() if task[0] < task[1]])
+            tasks, parts = arguments[6:8]
+            self._seen["tasks"].append([task for task in tasks.tolist() if task[0] < task[1]])
+            self._seen["addresses"].append((tasks.data_ptr(), parts.data_ptr()))
+            self._seen["mixed"].append(next(iter(get_forward_context().attn_metadata.values())).prefills)
             decode(*arguments)
 
         decode_kernel.decode = watched
 
+    @torch.inference_mode()
+    def profile_memory(self):
+        """What a GPU worker runs at start-up."""
+        self.model_runner.profile_run()
+
     def seen(self):
         """What has been noted since the last call."""
-        seen, self._seen = self._seen, {"patches": [], "tasks": []}
-        return seen
+        seen, self._seen = self._seen, defaultdict(list)
+        return {name: seen[name] for name in ("patches", "tasks", "addresses", "mixed")}

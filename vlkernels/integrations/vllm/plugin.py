@@ -1,4 +1,4 @@
-"""Everything that the plugin changes in vLLM: three functions of Qwen3-VL's tower, and one more back end's name."""
+"""Everything that the plugin changes in vLLM: two functions of Qwen3-VL's tower, and one more back end's name."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -14,15 +14,12 @@ _MODEL, _REGISTRY = "vllm.model_executor.models.qwen3_vl", "vllm.v1.attention.ba
 # Each wrapped function, with its wrapper and the arguments that it is known to take.
 _WRAPPERS: dict[str, tuple[Callable[..., Any], str]] = {
     f"{_MODEL}.Qwen3_VisionTransformer.forward": (tower.tower_forward, "self, x, grid_thw, encoder_metadata"),
-    f"{_MODEL}.Qwen3_VisionBlock.forward": (
-        tower.block_forward,
-        "self, x, cu_seqlens, rotary_pos_emb_cos, rotary_pos_emb_sin, max_seqlen, sequence_lengths",
-    ),
     f"{_MODEL}.run_dp_sharded_mrope_vision_model": (
         tower.encode_data_parallel,
         "vision_model, pixel_values, grid_thw_list, rope_type",
     ),
 }
+_BLOCK_ARGUMENTS = "self, x, cu_seqlens, rotary_pos_emb_cos, rotary_pos_emb_sin, max_seqlen, sequence_lengths"
 _installed = False
 
 
@@ -31,6 +28,7 @@ def install(vision_chunk: int | None) -> None:
     global _installed
     if not _installed:
         VLLM.warn_if_untested()
+        VLLM.require_function(f"{_MODEL}.Qwen3_VisionBlock.forward", _BLOCK_ARGUMENTS)
         wrapped = {
             path: _around(VLLM.require_function(path, arguments), wrapper)
             for path, (wrapper, arguments) in _WRAPPERS.items()

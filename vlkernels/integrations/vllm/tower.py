@@ -1,13 +1,13 @@
-"""What wraps vLLM's Qwen3-VL tower. Each function takes the stock one first."""
+"""What wraps vLLM's Qwen3-VL tower. Each public function takes the stock one first."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from vlkernels.ops.add_layer_norm import add_layer_norm
@@ -34,7 +34,8 @@ def tower_forward(stock: Stock, tower: Any, x: Tensor, grid_thw: Any, *, encoder
     if encoder_metadata is not None or _has_adapters(tower):
         return stock(tower, x, grid_thw, encoder_metadata=encoder_metadata)
     grids = grid_thw if isinstance(grid_thw, list) else grid_thw.tolist()
-    return encode_in_chunks(partial(stock, tower), x, grids, settings.vision_chunk)
+    with _fused_blocks(tower):
+        return encode_in_chunks(partial(stock, tower), x, grids, settings.vision_chunk)
 
 
 def encode_data_parallel(
@@ -48,18 +49,30 @@ def encode_data_parallel(
     return out.split([math.prod(grid) // vision_model.spatial_merge_size**2 for grid in grid_thw_list])
 
 
-def block_forward(stock: Stock, block: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+@contextmanager
+def _fused_blocks(tower: Any) -> Iterator[None]:
+    """Blocks that vLLM compiles, or that something else has patched, are left as they are."""
+    wanted = uses_kernel("add_layer_norm", settings.backend, tower.pos_embed.weight)
+    blocks = [block for block in tower.blocks if wanted and _is_stock(block)]
+    for block in blocks:
+        block.forward = partial(_block_forward, block)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def _is_stock(block: Any) -> bool:
+    eager = getattr(block, "do_not_compile", True) and "forward" not in vars(block)
+    return eager and type(block).__name__ == "Qwen3_VisionBlock" and type(block.norm2) is nn.LayerNorm
+
+
+def _block_forward(block: Any, x: Tensor, **tables: Any) -> Tensor:
     """`x` is [patches, 1, width]. The linear layers, the activation and the attention itself stay vLLM's."""
-    if args or torch.compiler.is_compiling() or not _fuses(block, x):
-        return stock(block, x, *args, **kwargs)
-    attended, norm = _attend(block.attn, block.norm1(x), **kwargs), block.norm2
+    attended, norm = _attend(block.attn, block.norm1(x), **tables), block.norm2
     hidden, normed = add_layer_norm(x[:, 0], attended[:, 0], norm.weight, norm.bias, norm.eps, settings.backend)
     return hidden[:, None] + block.mlp(normed[:, None])
-
-
-def _fuses(block: Any, x: Tensor) -> bool:
-    plain = type(block.norm2) is nn.LayerNorm and x.shape[1] == 1
-    return plain and uses_kernel("add_layer_norm", settings.backend, x)
 
 
 def _attend(module: Any, x: Tensor, rotary_pos_emb_cos: Tensor, rotary_pos_emb_sin: Tensor, **lengths: Any) -> Tensor:
