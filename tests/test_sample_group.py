@@ -56,7 +56,9 @@ def test_samples_stop_one_by_one_and_have_the_stock_logprobs(backend):
         prompt(text="No pixels, since the tower is slow in the interpreter.") if backend == "triton" else clip_prompt()
     )
     model = vlk.patch(new_model(num_hidden_layers=1 if backend == "triton" else 4).eval(), backend=backend)
-    group = vlk.sample_group(model, asked, 6, 5, temperature=0.7, top_k=200, top_p=0.99, stop_tokens=SOME_STOPS, seed=1)
+    group = vlk.sample_group(
+        model, asked, 16, 5, temperature=0.7, top_k=200, top_p=0.99, stop_tokens=SOME_STOPS, seed=1
+    )
     assert len(set(map(len, group.tokens))) > 1
     assert set(group.stopped) == {True, False}
     for tokens, stopped in zip(as_lists(group), group.stopped, strict=True):

@@ -1,6 +1,7 @@
 """The variables that switch vlkernels on in processes that a host starts itself. An empty one counts as unset."""
 
 import os
+from collections.abc import Callable
 
 from vlkernels.limits import whole_number
 
@@ -25,9 +26,8 @@ def vision_chunk() -> int | None:
     return int(value)
 
 
-def switching_on(vision_chunk: int | None) -> dict[str, str]:
-    """The variables that pass an explicit call on to child processes."""
-    variables = {"VLKERNELS_ENABLE": "1"}
-    if vision_chunk is not None:
-        variables["VLKERNELS_VISION_CHUNK"] = str(whole_number(vision_chunk, "vision_chunk", least=1))
-    return variables
+def switch_on(install: Callable[[int | None], None], chunk: int | None) -> None:
+    """Install a plugin here and, if that succeeds, set the variables that install it in child processes."""
+    chunk = vision_chunk() if chunk is None else whole_number(chunk, "vision_chunk", least=1)
+    install(chunk)
+    os.environ.update(VLKERNELS_ENABLE="1", VLKERNELS_VISION_CHUNK=str(chunk or ""))

@@ -56,7 +56,7 @@ def test_groups_decode_while_others_prefill(engine):
         engine.assert_matches_transformers(output, trainer_prompt)
     assert set(seen["mixed"]) == {True, False}
     assert max(len({task[3] for task in tasks if task[4] >= 0}) for tasks in seen["tasks"]) > 1, "groups in one launch"
-    assert len(set(seen["addresses"])) == 1, "a CUDA graph would read a stale plan"
+    assert len(set(map(tuple, seen["addresses"]))) == 1, "a CUDA graph would read a stale plan"
 
 
 def test_the_request_gives_the_trainers_prompt_for_any_clip(engine):

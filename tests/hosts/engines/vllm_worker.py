@@ -63,6 +63,7 @@ def install_stand_ins():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
     torch.ops._C.fused_gumbel_argmax = draw
+    torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
     cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
     cpu_moe.cpu_fused_moe = run_experts
     flash_attn.get_flash_attn_version = lambda **_: 2

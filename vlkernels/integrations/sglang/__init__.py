@@ -1,6 +1,5 @@
 """The SGLang plugin. SGLang calls `register` in each of its processes. Importing this does not import SGLang."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from vlkernels import environment
@@ -30,9 +29,7 @@ def enable(vision_chunk: int | None = None) -> None:
     """
     from vlkernels.integrations.sglang import plugin
 
-    variables = environment.switching_on(vision_chunk)
-    plugin.install(vision_chunk or environment.vision_chunk())
-    os.environ.update(variables)
+    environment.switch_on(plugin.install, vision_chunk)
 
 
 def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes. Importing this does not import vLLM."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from vlkernels import environment
@@ -29,9 +28,7 @@ def enable(vision_chunk: int | None = None) -> None:
     """
     from vlkernels.integrations.vllm import plugin
 
-    variables = environment.switching_on(vision_chunk)
-    plugin.install(vision_chunk or environment.vision_chunk())
-    os.environ.update(variables)
+    environment.switch_on(plugin.install, vision_chunk)
 
 
 def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """vLLM's FlashAttention back end, with decoding handed to the shared-prompt kernel. The cache and prefill stay its."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from vlkernels.ops.choice import TRITON_HEAD_SIZES, is_trusted
 from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode_plan import DecodePlan, DecodePlanner
 
+_CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _FLASH = "vllm.v1.attention.backends.flash_attn.FlashAttention"
 _Backend, _Builder, _Impl, _GraphSupport = VLLM.require(
     f"{_FLASH}Backend", f"{_FLASH}MetadataBuilder", f"{_FLASH}Impl", "vllm.v1.attention.backend.AttentionCGSupport"
@@ -58,13 +59,11 @@ class SharedPromptImpl(_Impl):  # type: ignore[valid-type, misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         unserved = {
-            f"the KV cache dtype {self.kv_cache_dtype}": self.kv_cache_dtype
-            not in SharedPromptBackend.supported_kv_cache_dtypes,
+            f"the KV cache dtype {self.kv_cache_dtype}": self.kv_cache_dtype not in _CACHE_DTYPES,
             f"the head size {self.head_size}": self.head_size not in TRITON_HEAD_SIZES,
             "sliding windows": self.sliding_window != (-1, -1),
-            "ALiBi, sinks or capped scores": self.alibi_slopes is not None
-            or self.sinks is not None
-            or self.logits_soft_cap,
+            "ALiBi or sinks": self.alibi_slopes is not None or self.sinks is not None,
+            "capped scores": self.logits_soft_cap,
             "encoder attention": self.attn_type != "decoder",
             "decode context parallelism": self.dcp_world_size > 1,
         }
@@ -98,7 +97,7 @@ class SharedPromptImpl(_Impl):  # type: ignore[valid-type, misc]
 
 
 class SharedPromptBackend(_Backend):  # type: ignore[valid-type, misc]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16"]
+    supported_kv_cache_dtypes = _CACHE_DTYPES
     get_name = staticmethod(lambda: BACKEND_NAME)
     get_builder_cls = staticmethod(lambda: SharedPromptBuilder)
     get_impl_cls = staticmethod(lambda: SharedPromptImpl)
