@@ -19,9 +19,10 @@ def workload(sized):
     return stock, vlk.patch(deepcopy(stock)), {name: value.to(DEVICE) for name, value in prompt.items()}
 
 
-def test_sample_group(workload, compare, sized, results, monkeypatch):
+@pytest.mark.parametrize("new_tokens", [14, COMPLETION_TOKENS])  # the demo's, and the reference workload's
+def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch):
     stock, patched, prompt = workload
-    tokens, kv_bytes, write = sized(smoke=2, cpu=COMPLETION_TOKENS, gpu=COMPLETION_TOKENS), {}, GroupCache.write_prompt
+    tokens, kv_bytes, write = sized(smoke=2, cpu=new_tokens, gpu=new_tokens), {}, GroupCache.write_prompt
 
     def noting_the_size(cache, *arguments):
         write(cache, *arguments)

@@ -1,13 +1,12 @@
 """Attention of one new token per request over a paged cache, with shared pages read once."""
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from vlkernels.ops import library_torch
 from vlkernels.ops.backend import sum_dtype
 from vlkernels.ops.choice import uses_kernel
-from vlkernels.ops.decode_plan import DecodePlan
+from vlkernels.ops.decode_plan import DecodePlan, Read
 
 
 def decode_attention(
@@ -33,30 +32,25 @@ def decode_attention(
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, plan: DecodePlan, scale: float) -> Tensor:
-    """All the requests' own keys in one padded batch, and then each tile's shared keys through PyTorch's kernel."""
-    page_size, kv_heads = k.shape[1:3]
-    q = q.unflatten(1, (kv_heads, -1))  # [requests, kv_heads, group, dim]
-    out, lse = _attend_to_own_keys(q, k, v, plan, scale)
-    for tile, shared in zip(plan.tiles.tolist(), plan.shared.tolist(), strict=True):
-        if members := [request for request in tile if request >= 0]:
-            pages = plan.table[members[0], : shared // page_size]
-            keys, values = (rearrange(x.index_select(0, pages), "p s h d -> 1 h (p s) d") for x in (k, v))
-            queries = rearrange(q[members], "r h g d -> 1 h (r g) d").contiguous()
-            part, part_lse = library_torch.forward(queries, keys, values, False, scale)
-            part = rearrange(part, "1 h (r g) d -> r h g d", r=len(members)).to(out.dtype)
-            lead = rearrange(part_lse, "1 h (r g) -> r h g 1", r=len(members)) - lse[members]
-            out[members] = out[members].lerp(part, lead.sigmoid())
+    """The same sharing on PyTorch's own attention kernel."""
+    q = q.unflatten(1, (k.shape[2], -1))  # [requests, kv_heads, group, dim]
+    out = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
+    lse = out.new_full((*q.shape[:3], 1), -torch.inf)
+    for read in plan.reads:
+        batch, rows = read.batch, read.requests
+        keys, values = (_gathered(x, read) for x in (k, v))
+        queries = q.index_select(0, rows).unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
+        part, part_lse = library_torch.forward(queries, keys, values, False, scale)
+        part, part_lse = (
+            x.unflatten(2, (-1, q.shape[2])).transpose(1, 2).flatten(0, 1) for x in (part, part_lse[..., None])
+        )
+        old_lse = lse.index_select(0, rows)
+        out.index_copy_(0, rows, out.index_select(0, rows).lerp_(part.to(out.dtype), (part_lse - old_lse).sigmoid_()))
+        lse.index_copy_(0, rows, torch.logaddexp(old_lse, part_lse))
     return out.flatten(1, 2)
 
 
-def _attend_to_own_keys(q: Tensor, k: Tensor, v: Tensor, plan: DecodePlan, scale: float) -> tuple[Tensor, Tensor]:
-    page_size, wide = k.shape[1], sum_dtype(q.dtype)
-    position = plan.shared[:, None] + torch.arange(int((plan.lengths - plan.shared).max()), device=q.device)
-    unwritten = position >= plan.lengths[:, None]
-    position = position.masked_fill(unwritten, 0)
-    page, slot = plan.table.gather(1, position // page_size).masked_fill(unwritten, 0), position % page_size
-    keys, values = (x[page, slot].masked_fill(unwritten[..., None, None], 0).to(wide).transpose(1, 2) for x in (k, v))
-    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        scores = (q.to(wide) @ keys.mT * scale).masked_fill(unwritten[:, None, None], -torch.inf)
-        weights = scores.softmax(-1).masked_fill(unwritten[:, None, None], 0)  # a request may have no own key
-        return weights @ values, scores.logsumexp(-1, keepdim=True)
+def _gathered(cache: Tensor, read: Read) -> Tensor:
+    """[batch, kv_heads, keys, dim]"""
+    pages = cache[read.pages] if isinstance(read.pages, slice) else cache.index_select(0, read.pages)
+    return pages.reshape(read.batch, -1, *cache.shape[2:])[:, : read.keys].transpose(1, 2)

@@ -1,19 +1,33 @@
 """Which requests of a decoding step share pages of the cache, and which program reads which keys.
 
-An engine keeps its block table on the device and replays decoding as a CUDA graph. So this plan is made on the device
-too, reads nothing back, and has shapes that depend on the number of requests alone.
+An engine keeps its block table on the device and replays decoding as a CUDA graph. So the kernel's plan is made on the
+device too, reads nothing back, and has shapes that depend on the number of requests alone.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.host_data import to_device, to_numpy
+from vlkernels.layout.spans import Ints
 from vlkernels.ops.choice import uses_kernel
 
 _NOBODY = -1
 _KEY_STEP, _FEWEST_KEYS = 64, 256  # a task takes whole tiles of keys, and enough of them to be worth its parts
 _H100_PROCESSORS = 132  # stands in where there is no GPU
+
+
+@dataclass(frozen=True)
+class Read:
+    """One call of a library kernel: `batch` ranges of `keys` keys, each with an equal share of the requests."""
+
+    batch: int
+    requests: Tensor
+    pages: Tensor | slice
+    keys: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,27 @@ class DecodePlan:
     tasks: Tensor  # [tasks, 3 + members] first key, end key, which of its requests' parts this is, and those requests
     parts: Tensor  # [requests, 2] first part and number of parts
     room: int  # for the parts of any batch of this many requests
+    page_size: int
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """The plan without Triton, made on the host: a read for each tile, and one for each length of own keys."""
+        table, lengths, shared, tiles = map(to_numpy, (self.table, self.lengths, self.shared, self.tiles))
+        reads = [
+            self._read(tile[tile != _NOBODY], table[tile[:1], : shared[tile[0]] // self.page_size], shared[tile[0]])
+            for tile in tiles[tiles[:, 0] != _NOBODY]
+        ]
+        for keys in np.setdiff1d(lengths - shared, [0]):
+            requests = np.flatnonzero(lengths - shared == keys)
+            columns = (shared[requests, None] + np.arange(0, keys, self.page_size)) // self.page_size
+            reads.append(self._read(requests, table[requests[:, None], columns], keys))
+        return reads
+
+    def _read(self, requests: Ints, pages: Ints, keys: int) -> Read:
+        device, listed = self.table.device, pages.ravel()
+        adjacent = (np.diff(listed) == 1).all()  # then they need no copy
+        taken = slice(int(listed[0]), int(listed[-1]) + 1) if adjacent else to_device(listed, device)
+        return Read(len(pages), to_device(requests.astype(np.int64), device), taken, int(keys))
 
 
 @dataclass(frozen=True)
@@ -57,7 +92,7 @@ class DecodePlanner:
         shared = pages * self.page_size
         tasks, parts = self._split(shared, tiles, lengths)
         room = self.members * self.splits + 2 * len(lengths)
-        return DecodePlan(table, lengths, shared, tiles.int(), tasks.int(), parts.int(), room)
+        return DecodePlan(table, lengths, shared, tiles.int(), tasks.int(), parts.int(), room, self.page_size)
 
     def _share(self, common: Tensor) -> tuple[Tensor, Tensor]:
         """Each request takes the prefix that saves a tile the most reads: its video, and not a system prompt."""
@@ -99,8 +134,9 @@ def _common_pages(table: Tensor, pages: Tensor, backend: str) -> Tensor:
         from vlkernels.kernels import decode as kernel
 
         return kernel.common_pages(table, pages)
-    table = table[:, : int(pages.max())]
-    common = torch.stack([(table == row).cummin(1).values.sum(1, dtype=pages.dtype) for row in table])
+    rows = to_numpy(table[:, : int(pages.max())])
+    end = np.ones((len(rows), 1), dtype=bool)
+    common = to_device(np.stack([np.hstack([rows != row, end]).argmax(1) for row in rows]), table.device).int()
     return common.minimum(pages).minimum(pages[:, None])
 
 
