@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import vlkernels as vlk
 from benchmarks.meter import Meter, StockOnMeta
-from benchmarks.reference_workload import LORA_RANK, config_8b, random_model, reference_group
-from vlkernels.cli.workload import patched_update
+from benchmarks.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_host
+from vlkernels.cli.workload import Group, patched_update
 from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
 from vlkernels.integrations.hf.reference import sample_inputs
 
@@ -41,40 +41,26 @@ def fake_ranks(rank: int, world_size: int) -> Iterator[Any]:
 
 def trace_update(model: Any, frames: int, rank: int = 0, world_size: int = 1, **options: Any) -> Meter:
     """One patched update of the whole group. The pixels are on the host, so only chunks of them count."""
-    group = reference_group(frames, "meta")
-    group.prompt["pixel_values_videos"] = torch.zeros(1, 1).expand(group.prompt["pixel_values_videos"].shape)
+    group = with_pixels_on_host(reference_group(frames, "meta"))
     with fake_ranks(rank, world_size) as ranks, Meter([*model.parameters(), *model.buffers()]) as meter:
         patched_update(vlk.patch(model, ranks, **options), group)
     vlk.unpatch(model).zero_grad()
     return meter
 
 
-def trace_stock_sample(model: Any, frames: int) -> Meter:
+def stock_sample(model: Any, group: Group) -> None:
     """One sample with logits for its completion only. The stock model needs all the pixels on the device."""
+    (completion, *_), inputs = group.completions, sample_inputs(group.prompt, group.completions[0])
+    with StockOnMeta():
+        logits = model(**inputs, logits_to_keep=len(completion), use_cache=False).logits
+        logits.float().log_softmax(-1).gather(2, completion[None, :, None]).sum().backward()
+
+
+def trace_stock_sample(model: Any, frames: int) -> Meter:
     with Meter([*model.parameters(), *model.buffers()]) as meter:
-        group = reference_group(frames, "meta")
-        (completion, *_), inputs = group.completions, sample_inputs(group.prompt, group.completions[0])
-        with StockOnMeta():
-            logits = model(**inputs, logits_to_keep=len(completion), use_cache=False).logits
-            loss = logits.float().log_softmax(-1).sum()
-        with flash_attention_in_backward():
-            loss.backward()
+        stock_sample(model, reference_group(frames, "meta"))
     model.zero_grad()
     return meter
-
-
-@contextmanager
-def flash_attention_in_backward() -> Iterator[None]:
-    """A function mode does not reach the layers that backward runs again."""
-    stock = torch.nn.functional.scaled_dot_product_attention
-    flash = torch.ops.aten._scaled_dot_product_flash_attention
-    torch.nn.functional.scaled_dot_product_attention = lambda q, k, v, **kw: flash(q, k, v, is_causal=kw["is_causal"])[
-        0
-    ]
-    try:
-        yield
-    finally:
-        torch.nn.functional.scaled_dot_product_attention = stock
 
 
 def trace_tower(frames: int, trained: bool, patched: bool) -> float:

@@ -1,18 +1,20 @@
-"""GRPO updates with FSDP2, context parallelism and LoRA.
+"""GRPO updates with FSDP2 and context parallelism, with LoRA or on every weight.
 
     torchrun --standalone --nproc-per-node 8 examples/train_fsdp2_cp.py --cp 8 --model MODEL --video clip.mp4
 
 The completions and rewards are fixed stand-ins for a rollout engine's, so the loss can be seen to fall.
+`vlkernels plan --trainer fsdp2` picks the flags.
 """
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import vlkernels as vlk
@@ -21,44 +23,73 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--model", required=True, help="a hub name or a folder")
 parser.add_argument("--video", required=True)
 parser.add_argument("--frames", type=int, default=180)
+parser.add_argument("--max-pixels", type=int, default=501_760, help="per frame")
+parser.add_argument("--group", type=int, default=16, help="completions of the prompt")
+parser.add_argument("--completion-tokens", type=int, default=24)
 parser.add_argument("--cp", type=int, default=1, help="ranks that share one video; the rest is data parallel")
 parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--lora-rank", type=int, default=32, help="0 tunes the weights themselves, kept in fp32")
+parser.add_argument("--train-tower", action="store_true", help="train the vision tower too")
+parser.add_argument("--no-recompute", action="store_true", help="keep every activation")
 parser.add_argument("--offload", action="store_true", help="keep checkpointed activations in host memory")
-options = parser.parse_args()
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-if device == "cuda":
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl" if device == "cuda" else "gloo")
-mesh = init_device_mesh(device, (dist.get_world_size() // options.cp, options.cp), mesh_dim_names=("data", "cp"))
-all_ranks = init_device_mesh(device, (dist.get_world_size(),))  # FSDP averages over both dimensions
 
-torch.manual_seed(0)
-dtype = torch.bfloat16 if device == "cuda" else torch.float32
-host = AutoModelForImageTextToText.from_pretrained(options.model, dtype=dtype)
-host.gradient_checkpointing_enable({"use_reentrant": False})
-model = get_peft_model(host, LoraConfig(r=32, target_modules=r".*language_model.*_proj"), autocast_adapter_dtype=False)
-vlk.patch(model.train(), cp_group=mesh["cp"], offload=options.offload)
-for layer in host.model.language_model.layers:
-    fully_shard(layer, mesh=all_ranks)
-fully_shard(model, mesh=all_ranks)  # holds the tower, which is then gathered once and not once per chunk
-optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+def prepare(host: Any, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
+    """The patched, sharded model and its optimizer. It computes in the dtype that `host` comes in."""
+    policy = MixedPrecisionPolicy()
+    if not options.no_recompute:
+        host.gradient_checkpointing_enable({"use_reentrant": False})
+        host.disable_input_require_grads()  # only reentrant checkpoints need it
+    if options.lora_rank:
+        targets = r".*language_model.*_proj" + r"|.*visual.*(attn\.(qkv|proj)|linear_fc\d)" * options.train_tower
+        adapters = LoraConfig(r=options.lora_rank, target_modules=targets)
+        model = get_peft_model(host, adapters, autocast_adapter_dtype=False)
+    else:
+        policy = MixedPrecisionPolicy(param_dtype=host.dtype, reduce_dtype=torch.float32)
+        model = host.float()  # small updates would be lost in bf16
+        host.model.visual.requires_grad_(options.train_tower)
+    vlk.patch(model.train(), cp_group=mesh["cp"], offload=options.offload)
 
-# The ranks of one context-parallel group must have the same batch, so data is seeded by the data rank.
-video = vlk.load_video(options.video, options.frames, max_pixels=501_760)
-prompt = vlk.video_prompt(AutoProcessor.from_pretrained(options.model), "What happens?", video, keep_size=True)
-rollout = torch.Generator().manual_seed(mesh["data"].get_local_rank())
-completions, rewards = list(torch.randint(256, (16, 24), generator=rollout)), torch.rand(16, generator=rollout)
-advantages = ((rewards - rewards.mean()) / rewards.std()).to(device)[:, None]
+    all_ranks = init_device_mesh(mesh.device_type, (mesh.size(),))  # FSDP averages over both dimensions
+    for layer in host.model.language_model.layers:
+        fully_shard(layer, mesh=all_ranks, mp_policy=policy)
+    # The root holds the tower, which is then gathered once and not once per chunk.
+    fully_shard(model, mesh=all_ranks, mp_policy=policy)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model, torch.optim.AdamW(trained, lr=1e-4 if options.lora_rank else 1e-6, foreach=False)
 
-with torch.no_grad():
-    old_logprobs = vlk.completion_logprobs(model, [prompt], [completions])
-for step in range(options.steps):
-    ratio = (vlk.completion_logprobs(model, [prompt], [completions]) - old_logprobs).exp()
-    loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
-    loss.backward()  # no factor for context parallelism
-    optimizer.step()
-    optimizer.zero_grad()
-    if dist.get_rank() == 0:
-        print(f"step {step}: loss {loss.item():.5f}", flush=True)
-dist.destroy_process_group()
+
+def main(options: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    mesh = init_device_mesh(device, (dist.get_world_size() // options.cp, options.cp), mesh_dim_names=("data", "cp"))
+
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model, optimizer = prepare(AutoModelForImageTextToText.from_pretrained(options.model, dtype=dtype), options, mesh)
+
+    # The ranks of one context-parallel group must have the same batch, so data is seeded by the data rank.
+    video = vlk.load_video(options.video, options.frames, options.max_pixels)
+    prompt = vlk.video_prompt(AutoProcessor.from_pretrained(options.model), "What happens?", video, keep_size=True)
+    rollout = torch.Generator().manual_seed(mesh["data"].get_local_rank())
+    completions = list(torch.randint(256, (options.group, options.completion_tokens), generator=rollout))
+    rewards = torch.rand(options.group, generator=rollout)
+    advantages = ((rewards - rewards.mean()) / rewards.std() if options.group > 1 else rewards).to(device)[:, None]
+
+    with torch.no_grad():
+        old_logprobs = vlk.completion_logprobs(model, [prompt], [completions])
+    for step in range(options.steps):
+        ratio = (vlk.completion_logprobs(model, [prompt], [completions]) - old_logprobs).exp()
+        loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+        loss.backward()  # no factor for context parallelism
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.5f}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(parser.parse_args())

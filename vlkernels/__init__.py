@@ -1,13 +1,42 @@
 """Kernels and drop-in modules for long-video reinforcement learning with Qwen3-VL."""
 
-from vlkernels.layout.mask import Mask
-from vlkernels.layout.partition import partition
-from vlkernels.models import completion_logprobs, patch, sample_group, unpatch, video_prompt
-from vlkernels.ops.attention import attention
-from vlkernels.ops.pack_frames import pack_frames
-from vlkernels.parallel.attention import ring_attention
-from vlkernels.rollout_check import check_rollout
-from vlkernels.video.loading import load_video
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Each name is imported on first use, so that `vlkernels plan` does not wait for torch.
+_MODULES = {
+    "layout.mask": ("Mask",),
+    "layout.partition": ("partition",),
+    "models": ("completion_logprobs", "patch", "sample_group", "unpatch", "video_prompt"),
+    "ops.attention": ("attention",),
+    "ops.pack_frames": ("pack_frames",),
+    "parallel.attention": ("ring_attention",),
+    "rollout_check": ("check_rollout",),
+    "video.loading": ("load_video",),
+}
+
+# A program that has torch has no wait to save, and may load a saved graph that needs our ops registered.
+if TYPE_CHECKING or "torch" in sys.modules:
+    from vlkernels.layout.mask import Mask
+    from vlkernels.layout.partition import partition
+    from vlkernels.models import completion_logprobs, patch, sample_group, unpatch, video_prompt
+    from vlkernels.ops.attention import attention
+    from vlkernels.ops.pack_frames import pack_frames
+    from vlkernels.parallel.attention import ring_attention
+    from vlkernels.rollout_check import check_rollout
+    from vlkernels.video.loading import load_video
+else:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"{__name__}.{module}"), name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Mask",

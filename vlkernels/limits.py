@@ -6,6 +6,7 @@ from typing import Any
 MAX_TOKENS = 2**24
 MAX_FRAMES = 100_000
 MAX_RANKS = 4096
+MAX_GPU_GIB = 2**14
 
 
 def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:

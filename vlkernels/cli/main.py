@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import vlkernels
 from vlkernels.cli.errors import one_line
+from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
-from vlkernels.cli.ranks import joined, launched_world_size, start_ranks
+from vlkernels.cli.values import count
 from vlkernels.limits import MAX_FRAMES
 
 
@@ -34,12 +35,12 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(command=_demo)
     demo.add_argument("--model", help="a hub name or a folder (default: a small model with random weights)")
     demo.add_argument("--video", help="a video file or a folder of frames (default: a generated MP4)")
-    demo.add_argument("--frames", type=_count(1, MAX_FRAMES), default=180, help="frames to sample (default: 180)")
+    demo.add_argument("--frames", type=count(1, MAX_FRAMES), default=180, help="frames to sample (default: 180)")
     demo.add_argument(
-        "--max-pixels", type=_count(1024, 2**24), help="per frame (default: 46080, or 501760 with --model)"
+        "--max-pixels", type=count(1024, 2**24), help="per frame (default: 46080, or 501760 with --model)"
     )
-    demo.add_argument("--group", type=_count(1, 4096), default=16, help="completions of the prompt (default: 16)")
-    demo.add_argument("--cp", type=_count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
+    demo.add_argument("--group", type=count(1, 4096), default=16, help="completions of the prompt (default: 16)")
+    demo.add_argument("--cp", type=count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
     demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
     demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
@@ -48,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(command=_doctor)
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
+    summary = "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.set_defaults(command=_plan)
+    add_plan_options(plan)
+
     summary = "print the path of a host's plugin, as for ms-swift's --external_plugins"
     path = commands.add_parser("plugin-path", help=summary, description=summary)
     path.set_defaults(command=_plugin_path)
@@ -55,16 +61,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _count(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        digits = text.replace(",", "").replace("_", "")
-        if not digits.isdecimal() or not least <= int(digits) <= most:
-            raise argparse.ArgumentTypeError(
-                f"expected a whole number from {least:,} to the limit of {most:,}, got {text}"
-            )
-        return int(digits)
+def _plan(options: argparse.Namespace) -> int:
+    from vlkernels.cli.plan import run_plan
 
-    return parse
+    return run_plan(options)
 
 
 def _plugin_path(options: argparse.Namespace) -> int:
@@ -79,6 +79,8 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
+    from vlkernels.cli.ranks import launched_world_size, start_ranks
+
     if options.video and not os.path.exists(os.path.expanduser(options.video)):
         vlkernels.load_video(options.video)  # raises, before any rank or host has started
     launched = launched_world_size()
@@ -93,6 +95,7 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _demo_rank(options: argparse.Namespace, init_method: str | None = None) -> None:
     from vlkernels.cli.demo import run_demo
+    from vlkernels.cli.ranks import joined
 
     with joined(init_method) as device:
         run_demo(options, device)

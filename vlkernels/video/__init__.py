@@ -1,1 +1,1 @@
-"""Reading videos into evenly sampled uint8 frames."""
+"""Reading videos into evenly sampled uint8 frames. torch is imported only where frames are made."""

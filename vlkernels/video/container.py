@@ -9,10 +9,9 @@ from typing import Any
 
 import av
 import numpy as np
-import torch
 from einops import rearrange
 
-from vlkernels.video.video import Video, describe, even_sample, fitted_size, frame_buffer
+from vlkernels.video.video import Outline, Video, describe, even_sample, fitted_size, frame_buffer
 
 _SLACK_SECONDS = 0.5  # how much shorter than its header says a whole file may be
 
@@ -36,6 +35,21 @@ def read_container(path: Path, wanted: int, max_pixels: int | None) -> Video:
             return _read(path, index, wanted, max_pixels, _frames_by_seeking)
         except _UnreliableIndex:
             return _read(path, _index_frames(path, index), wanted, max_pixels, _frames_in_order)
+    except av.FFmpegError as error:
+        raise _damaged(path, error.strerror) from error
+
+
+def probe_container(path: Path) -> Outline:
+    """Decodes one frame, unless the packets have no times."""
+    try:
+        index = _index_packets(path)
+        index = index if index.ticks else _index_frames(path, index)
+        with _open(path) as container:
+            if (frame := next(container.decode(_video_stream(container, path)), None)) is None:
+                raise _damaged(path, "no frame can be decoded")
+            return Outline(
+                _upright_size(frame), len(index.ticks), float((index.ticks[-1] - index.ticks[0]) * index.tick)
+            )
     except av.FFmpegError as error:
         raise _damaged(path, error.strerror) from error
 
@@ -130,6 +144,8 @@ def _frames_in_order(container: Any, stream: Any, index: _Index, numbers: list[i
 
 
 def _read(path: Path, index: _Index, wanted: int, max_pixels: int | None, pick: Any) -> Video:
+    import torch
+
     if not index.ticks:
         raise _UnreliableIndex
     numbers = even_sample(len(index.ticks), wanted)
@@ -140,8 +156,7 @@ def _read(path: Path, index: _Index, wanted: int, max_pixels: int | None, pick: 
                 raise _damaged(path, f"frame {numbers[slot]} has errors")
             if slot == 0:
                 transposed, flips = _orientation(frame)
-                upright = (frame.width, frame.height) if transposed else (frame.height, frame.width)
-                size = fitted_size(*upright, max_pixels)
+                size = fitted_size(*_upright_size(frame), max_pixels)
                 height, width = size[::-1] if transposed else size
                 frames = frame_buffer(len(numbers), *size, path)
             pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC")
@@ -153,6 +168,10 @@ def _read(path: Path, index: _Index, wanted: int, max_pixels: int | None, pick: 
     return Video(
         frames, timestamps, describe(frames, numbers, timestamps, len(index.ticks), index.stated_fps), max_pixels
     )
+
+
+def _upright_size(frame: Any) -> tuple[int, int]:
+    return (frame.width, frame.height) if _orientation(frame)[0] else (frame.height, frame.width)
 
 
 def _orientation(frame: Any) -> tuple[bool, list[int]]:

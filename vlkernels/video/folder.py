@@ -4,20 +4,30 @@ import re
 from pathlib import Path
 
 import numpy as np
-import torch
 from einops import rearrange
 from PIL import Image, ImageOps
 
-from vlkernels.video.video import Video, describe, even_sample, fitted_size, frame_buffer
+from vlkernels.video.video import Outline, Video, describe, even_sample, fitted_size, frame_buffer
 
 _SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def read_folder(folder: Path, wanted: int, max_pixels: int | None, fps: float) -> Video:
+def _frame_files(folder: Path) -> list[Path]:
     files = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
     if not files:
         raise ValueError(f"{folder} holds no images ({', '.join(_SUFFIXES)}); pass a folder of frames or a video file")
-    files.sort(key=_natural_order)
+    return sorted(files, key=_natural_order)
+
+
+def probe_folder(folder: Path, fps: float) -> Outline:
+    files = _frame_files(folder)
+    return Outline(_open(files[0]).size[::-1], len(files), (len(files) - 1) / fps)
+
+
+def read_folder(folder: Path, wanted: int, max_pixels: int | None, fps: float) -> Video:
+    import torch
+
+    files = _frame_files(folder)
     numbers = even_sample(len(files), wanted)
 
     original = _open(files[0]).size

@@ -6,7 +6,7 @@ from numbers import Real
 from pathlib import Path
 
 from vlkernels.limits import MAX_FRAMES, whole_number
-from vlkernels.video.video import TOKEN_SIDE, Video
+from vlkernels.video.video import TOKEN_SIDE, Outline, Video
 
 
 def load_video(
@@ -31,16 +31,33 @@ def load_video(
         max_pixels = whole_number(max_pixels, "max_pixels", least=TOKEN_SIDE**2)
     if not isinstance(fps, Real) or not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, got {fps!r}")
-    source = Path(path).expanduser()
+    source = _existing(path)
     if source.is_dir():
         from vlkernels.video.folder import read_folder
 
         return read_folder(source, frames, max_pixels, float(fps))
-    if not source.is_file():
-        raise MissingVideoError(f"there is no video file or folder of frames at {path}; check the path")
     from vlkernels.video.container import read_container
 
     return read_container(source, frames, max_pixels)
+
+
+def probe_video(path: str, fps: float) -> Outline:
+    """`fps` is the rate of a folder's images."""
+    source = _existing(path)
+    if source.is_dir():
+        from vlkernels.video.folder import probe_folder
+
+        return probe_folder(source, fps)
+    from vlkernels.video.container import probe_container
+
+    return probe_container(source)
+
+
+def _existing(path: str | os.PathLike[str]) -> Path:
+    source = Path(path).expanduser()
+    if not (source.is_dir() or source.is_file()):
+        raise MissingVideoError(f"there is no video file or folder of frames at {path}; check the path")
+    return source
 
 
 class MissingVideoError(FileNotFoundError, ValueError):

@@ -1,14 +1,17 @@
 """A sampled video, and the rules for which frames it takes and at what size."""
 
+from __future__ import annotations
+
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TOKEN_SIDE = 32  # pixels along one side of a vision token: patches of 16, merged 2 x 2
 
@@ -32,6 +35,15 @@ class Video:
         return inputs
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a clip before its frames are read."""
+
+    size: tuple[int, int]  # height and width, upright
+    frames: int
+    seconds: float  # from the first frame to the last
+
+
 def even_sample(total: int, wanted: int) -> list[int]:
     """Frame numbers from the first to the last, none of them twice."""
     return np.linspace(0, total - 1, min(wanted, total)).round().astype(int).tolist()
@@ -48,6 +60,8 @@ def fitted_size(height: int, width: int, max_pixels: int | None) -> tuple[int, i
 
 
 def frame_buffer(count: int, height: int, width: int, source: object) -> Tensor:
+    import torch
+
     size, memory = count * 3 * height * width, psutil.virtual_memory().total
     if size > memory:
         raise ValueError(

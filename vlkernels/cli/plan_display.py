@@ -1,0 +1,136 @@
+"""A plan in the terminal."""
+
+from itertools import accumulate
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vlkernels.planner.engine import context_length
+from vlkernels.planner.layouts import work_of
+from vlkernels.planner.parts import Parts
+from vlkernels.planner.plan import Entry, Plan
+from vlkernels.planner.run import FSDP2, GIB, MEGATRON, Run
+from vlkernels.planner.search import Estimate
+
+_SHOWN = 8
+_SMALL_BAR, _LARGE_BAR = 18, 60
+_COLOURS = dict(zip(Parts._fields, ("blue", "cyan", "yellow", "magenta", "green", "red", "bright_black"), strict=True))
+_TRAINERS = {MEGATRON: "ms-swift on Megatron", FSDP2: "FSDP2"}
+
+
+def show(plan: Plan, everything: bool) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+
+    def say(*lines: str | Text, style: str = "") -> None:
+        for line in lines:
+            console.print(line, style=style, soft_wrap=True)  # unbroken, so that it can be pasted
+
+    run, best = plan.run, plan.entries[0]
+    say(*_inputs(plan), "")
+    console.print(_table(run, plan.entries if everything else plan.entries[:_SHOWN]))
+    if not everything and len(plan.entries) > _SHOWN:
+        say(f"{len(plan.entries) - _SHOWN} more layouts: --all lists them.")
+    say(*_key(run), "", style="dim")
+
+    say(f"{best.layout}, GiB on the fullest GPU:", style="bold")
+    console.print(_parts_table(best))
+    for name, estimate in _sides(best):
+        say(Text(f"{name:<10}") + _bar(run, estimate.parts, _LARGE_BAR, max(sum(e.parts) for _, e in _sides(best))))
+    say("", *(_verdict(run, name, estimate) for name, estimate in _sides(best)))
+    if plan.changes:
+        say("", f"Nothing fits. The smallest change that would: {plan.changes[0]}", style="bold")
+        say(*(f"  or {change}" for change in plan.changes[1:]))
+    elif not best.planned.fits:
+        say("", "Nothing fits, and no one change is enough; lower --engine-share and --margin.", style="bold")
+    for note in plan.notes:
+        say("", note, style="yellow")
+    for trainer, (layout, command) in plan.commands.items():
+        say("", f"# {_TRAINERS[trainer]}: {layout}", style="bold")
+        say(command)
+
+
+def _inputs(plan: Plan) -> list[str]:
+    run, prompt = plan.run, plan.run.prompt
+    tuning = f"LoRA of rank {run.lora_rank}" if run.lora_rank else "full tuning"
+    tower = f", {'trained' if run.train_tower else 'frozen'} tower" if run.model.tower else ""
+    size = f" of {prompt.size[1]}x{prompt.size[0]}" if prompt.size else ""
+    video = f"{prompt.frames:,} frames{size}: {prompt.patches:,} patches, " if prompt.frames else ""
+    work = work_of(run, plan.entries[0].layout)
+    return [
+        f"{run.model.name}: {run.model.parameters / 1e9:.1f}B parameters, {tuning}{tower}, recompute {run.recompute}",
+        f"{_TRAINERS[run.trainer]}, {'with' if run.packed else 'without'} vlkernels, on {run.gpus:,} x "
+        f"{run.gpu_bytes / GIB:g} GiB; {run.usable_bytes / GIB:.1f} usable after a margin of {run.margin:.0%}",
+        f"{video}{prompt.tokens:,} prompt tokens; the engine's context is {context_length(run):,}",
+        f"{run.global_batch:,} samples a step, in groups of {run.group} x {run.completion_tokens:,} tokens; "
+        f"{work.tokens:,} tokens in a {'pack' if run.packed else 'sample'}",
+    ]
+
+
+def _sides(entry: Entry) -> list[tuple[str, Estimate]]:
+    return [(name, estimate) for name, estimate in (("vlkernels", entry.packed), ("stock", entry.stock)) if estimate]
+
+
+def _table(run: Run, entries: list[Entry]) -> Table:
+    sizes = [name for name in ("tp", "pp", "cp", "dp", "ep") if name != "ep" or run.model.experts]
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in (*map(str.upper, sizes), "Step,\nest. s", "Peak,\nGiB"):
+        table.add_column(name, justify="right")
+    table.add_column("Fits")
+    table.add_column("Parts", no_wrap=True)
+    other = "Stock" if run.packed else "vlkernels"
+    for name in ("Most\nframes", f"{other}\nGiB", f"{other}\nframes") if run.prompt.frames else (f"{other}\nGiB",):
+        table.add_column(name, justify="right")
+    longest = max(sum(entry.planned.parts) for entry in entries)
+    for entry in entries:
+        own, compared = entry.planned, entry.stock if run.packed else entry.packed
+        last: list[str | Text] = [_peak(compared)]
+        if run.prompt.frames:
+            last = [f"{own.most_frames:,}", *last, f"{compared.most_frames:,}" if compared else "-"]
+        counts = (str(getattr(entry.layout, name)) for name in sizes)
+        bar = _bar(run, own.parts, _SMALL_BAR, longest)
+        table.add_row(*counts, f"{entry.seconds:,.1f}", _peak(own), "yes" if own.fits else "no", bar, *last)
+    return table
+
+
+def _peak(estimate: Estimate | None) -> Text:
+    return Text(f"{sum(estimate.parts) / GIB:,.1f}", "green" if estimate.fits else "red") if estimate else Text("-")
+
+
+def _key(run: Run) -> list[str]:
+    rates = run.rates
+    return [
+        "SP is on whenever TP is above 1. In a bar each part is its initial, and | is the limit.",
+        f"Step times are estimates without the rollout, at {rates.tflops:g} TFLOP/s, {rates.node_gbytes:g} GB/s in a "
+        f"node and {rates.network_gbytes:g} GB/s between nodes.",
+    ]
+
+
+def _parts_table(entry: Entry) -> Table:
+    table = Table("", box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name, colour in (_COLOURS | {"peak": "bold"}).items():
+        table.add_column(Text(name, colour), justify="right")
+    for name, estimate in _sides(entry):
+        table.add_row(name, *(f"{size / GIB:,.1f}" for size in estimate.parts), _peak(estimate))
+    return table
+
+
+def _bar(run: Run, parts: Parts, width: int, longest: float) -> Text:
+    """Letters, so that it can be read without colour."""
+    scale, bar = width / max(longest, run.usable_bytes), Text()
+    for name, end in zip(Parts._fields, accumulate(parts), strict=True):
+        bar.append(name[0].upper() * (round(end * scale) - len(bar)), f"reverse {_COLOURS[name]}")
+    limit = round(run.usable_bytes * scale)
+    bar.append("." * (limit - len(bar)), "dim")
+    return Text("|").join(bar.divide([limit])) if limit < len(bar) else bar + "|"
+
+
+def _verdict(run: Run, name: str, estimate: Estimate) -> str:
+    spare = (run.usable_bytes - sum(estimate.parts)) / GIB
+    start = "With vlkernels" if name == "vlkernels" else "Without vlkernels"
+    what = f"{run.prompt.frames:,} frames" if run.prompt.frames else f"{run.prompt.tokens:,} prompt tokens"
+    if estimate.fits:
+        return f"{start}, {what} fit, with {spare:.1f} GiB to spare."
+    sizes = sorted(estimate.parts._asdict().items(), key=lambda part: -part[1])[:3]
+    largest = ", ".join(f"{part} {size / GIB:.1f} GiB" for part, size in sizes)
+    return f"{start}, {what} do not fit: {-spare:.1f} GiB too much. The largest parts are {largest}."

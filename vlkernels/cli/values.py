@@ -1,0 +1,74 @@
+"""Numbers and sizes on the command line, as people type them."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+from vlkernels.limits import MAX_GPU_GIB
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_NAMED_SIZES = {"vga": (480, 640), "hd": (720, 1280), "fhd": (1080, 1920), "4k": (2160, 3840), "8k": (4320, 7680)}
+_MOST_SIDE = 2**15
+
+
+def _with_unit(text: str, units: dict[str, float]) -> float | None:
+    parts = re.fullmatch(rf"{_NUMBER}([a-z%]*)", re.sub(r"[,_ ]", "", text.lower()))
+    return float(parts[1]) * units[parts[2]] if parts and parts[2] in units else None
+
+
+def count(least: int, most: int) -> Callable[[str], int]:
+    """32k is 32,768, as in a context length."""
+
+    def parse(text: str) -> int:
+        number = _with_unit(text, {"": 1, "k": 2**10, "m": 2**20})
+        if number is None or not least <= number <= most or (number % 1 and text[-1].isdigit()):
+            raise ArgumentTypeError(f"expected a whole number from {least:,} to the limit of {most:,}, got {text}")
+        return round(number)
+
+    return parse
+
+
+def gibibytes(text: str) -> float:
+    """GB is read as GiB, as GPUs are labelled."""
+    scales = {"m": 2**-10, "g": 1, "t": 2**10}
+    size = _with_unit(text, {"": 1} | {unit + end: scale for unit, scale in scales.items() for end in ("", "b", "ib")})
+    if size is None or not 0 < size <= MAX_GPU_GIB:
+        raise ArgumentTypeError(f"expected the memory of one GPU, such as 80, 80GB or 81559MiB, got {text}")
+    return size
+
+
+def share(text: str) -> float:
+    value = _with_unit(text, {"": 1, "%": 0.01})
+    if value is None or value >= 1:
+        raise ArgumentTypeError(f"expected a share below 1, such as 0.3 or 30%, got {text}")
+    return round(value, 6)
+
+
+def rate(text: str) -> float:
+    value = _with_unit(text, {"": 1})
+    if value is None or not 1e-3 <= value <= 1e6:
+        raise ArgumentTypeError(f"expected a number from 0.001 to 1,000,000, got {text}")
+    return value
+
+
+def resolution(text: str) -> tuple[int, int]:
+    """Height and width, from WIDTHxHEIGHT, or from a 16:9 name such as 720p."""
+    name = text.lower().replace(" ", "")
+    size = _NAMED_SIZES.get(name, (0, 0))
+    if sides := re.fullmatch(r"(\d+)[x*\u00d7](\d+)", name):
+        size = int(sides[2]), int(sides[1])
+    elif lines := re.fullmatch(r"(\d{1,5})p", name):
+        size = int(lines[1]), 2 * round(int(lines[1]) * 8 / 9)
+    if not 0 < min(size) <= max(size) <= _MOST_SIDE:
+        raise ArgumentTypeError(
+            f"expected a size such as 1280x720, 720p or 4k, up to {_MOST_SIDE:,} a side, got {text}"
+        )
+    return size
+
+
+def pixels(text: str) -> int:
+    """A count, or a resolution whose area is meant."""
+    if re.search(r"[x*\u00d7p]", text.lower()):
+        height, width = resolution(text)
+        text = str(height * width)
+    return count(1024, 2**24)(text)

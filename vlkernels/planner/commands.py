@@ -1,0 +1,137 @@
+"""A layout as a command to paste."""
+
+import shlex
+from collections.abc import Mapping
+from math import ceil
+
+from vlkernels.planner.engine import context_length, engine_sizes, engine_tp
+from vlkernels.planner.layouts import Layout
+from vlkernels.planner.prompts import Prompt, resized
+from vlkernels.planner.run import Run
+
+# qwen_vl_utils, through which ms-swift reads a video: its least tokens a frame, and its tokens a clip.
+_SWIFT_LEAST_TOKENS, _SWIFT_LEAST_FRAMES, _SWIFT_CLIP_TOKENS, _SWIFT_CLIP_SHARE = 128, 4, 128_000, 0.9
+
+
+def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
+    flags: dict[str, object] = {"rlhf_type": "grpo", "model": run.model.name, "torch_dtype": "bfloat16"}
+    flags |= {"tuner_type": "lora" if run.lora_rank else "full"}
+    if run.lora_rank:
+        flags |= {"lora_rank": run.lora_rank, "lora_dropout": 0}
+    if run.train_tower:
+        flags |= {"freeze_vit": "false", "freeze_aligner": "false"}
+    flags |= {
+        "tensor_model_parallel_size": layout.tp,
+        "sequence_parallel": str(layout.tp > 1).lower(),
+        "context_parallel_size": layout.cp,
+        "pipeline_model_parallel_size": layout.pp,
+    }
+    if run.model.experts:
+        flags |= {"expert_model_parallel_size": layout.ep, "expert_tensor_parallel_size": 1}
+    flags |= {"recompute_granularity": run.recompute}
+    if run.recompute == "full":
+        flags |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if run.offload:
+        flags |= {"optimizer_cpu_offload": "true", "use_precision_aware_optimizer": "true"}
+    if run.model.tower:
+        flags |= {"vit_attn_impl": "sdpa"}
+    flags |= {
+        "micro_batch_size": 1,
+        "global_batch_size": run.global_batch,
+        "steps_per_generation": run.steps_per_generation,
+        "num_generations": run.group,
+        "max_completion_length": run.completion_tokens,
+        "max_length": context_length(run),
+        "num_train_epochs": 1,
+        "use_vllm": "true",
+    }
+    if not run.engine_share:
+        return flags | {"vllm_mode": "server", "vllm_server_host": "127.0.0.1", "vllm_server_port": 8000}
+    flags |= {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": run.engine_share}
+    return flags | _engine_flags(run) | {"sleep_level": int(run.engine_sleeps)}
+
+
+def _engine_flags(run: Run) -> dict[str, object]:
+    size = engine_tp(run) or engine_sizes(run)[-1]
+    return {"vllm_tensor_parallel_size": size, "vllm_max_model_len": context_length(run)}
+
+
+def swift_environment(run: Run) -> dict[str, object]:
+    variables: dict[str, object] = {"NPROC_PER_NODE": min(run.gpus, run.gpus_per_node)}
+    if run.nodes > 1:
+        variables["NNODES"] = run.nodes
+    if run.prompt.frames:
+        variables |= _video_variables(run.prompt)
+    if run.packed:
+        variables["VLKERNELS_ENABLE"] = 1
+    if run.packed and run.pack_samples:
+        variables["VLKERNELS_PACK_SAMPLES"] = run.pack_samples
+    return variables | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def _video_variables(prompt: Prompt) -> dict[str, object]:
+    assert prompt.tower is not None
+    frames, tokens = prompt.pairs * prompt.tower.pair, frame_token_budget(prompt)
+    variables: dict[str, object] = {"FPS_MAX_FRAMES": frames, "VIDEO_MAX_TOKEN_NUM": tokens}
+    if frames < _SWIFT_LEAST_FRAMES:
+        variables["FPS_MIN_FRAMES"] = frames
+    if min(prompt.pair_tokens, tokens / 1.05) < _SWIFT_LEAST_TOKENS:  # or it would enlarge the frames
+        variables["VIDEO_MIN_TOKEN_NUM"] = 1
+    if (clip_tokens := ceil(prompt.pairs * tokens / _SWIFT_CLIP_SHARE)) > _SWIFT_CLIP_TOKENS:  # or shrink them
+        variables["MODEL_SEQ_LEN"] = clip_tokens
+    return variables
+
+
+def frame_token_budget(prompt: Prompt) -> int:
+    """A limit in whole tokens a frame that gives the planned size."""
+    if prompt.tower is None or prompt.source is None:
+        return prompt.pair_tokens
+    side, pair = prompt.tower.token_side, prompt.tower.pair
+    below = max(1, prompt.frame_budget // side**2)
+    if resized(prompt.source, pair, pair * (below + 1) * side**2, side) != prompt.size:
+        return below
+    return below if resized(prompt.source, pair, pair * below * side**2, side) == prompt.size else below + 1
+
+
+def swift_command(run: Run, layout: Layout) -> str:
+    lines = [f"export {name}={value}" for name, value in swift_environment(run).items()]
+    if run.nodes > 1:
+        lines.append("# On each node, also export NODE_RANK and MASTER_ADDR.")
+    if not run.engine_share:
+        server = " ".join(_words({"model": run.model.name} | _engine_flags(run)))
+        lines.append(f"# On other GPUs, with the same variables: swift rollout {server}")
+    lines.append("# Add your --dataset and --reward_funcs.")
+    plugin = ['--external_plugins "$(vlkernels plugin-path swift)"'] if run.packed else []
+    return "\n".join([*lines, " \\\n  ".join(["megatron rlhf", *plugin, *_words(swift_flags(run, layout))])])
+
+
+def fsdp2_flags(run: Run, layout: Layout) -> list[str]:
+    """For examples/train_fsdp2_cp.py, without the model and the video."""
+    assert run.prompt.tower is not None
+    sizes = {
+        "cp": layout.cp,
+        "frames": run.prompt.frames,
+        "max-pixels": frame_token_budget(run.prompt) * run.prompt.tower.token_side**2,
+        "group": run.group,
+        "completion-tokens": run.completion_tokens,
+        "lora-rank": run.lora_rank,
+    }
+    switches = {
+        "train-tower": run.train_tower,
+        "no-recompute": run.recompute != "full",
+        "offload": run.offloads_checkpoints,
+    }
+    return [*_words(sizes), *(f"--{name}" for name, on in switches.items() if on)]
+
+
+def fsdp2_command(run: Run, layout: Layout, video: str) -> str:
+    nodes = f'--nnodes {run.nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"'
+    launch = (
+        f"torchrun {nodes if run.nodes > 1 else '--standalone'} --nproc-per-node {min(run.gpus, run.gpus_per_node)}"
+    )
+    inputs = " ".join(_words({"model": run.model.name, "video": video}))
+    return " \\\n  ".join([f"{launch} examples/train_fsdp2_cp.py", inputs, " ".join(fsdp2_flags(run, layout))])
+
+
+def _words(flags: Mapping[str, object]) -> list[str]:
+    return [f"--{name} {shlex.quote(str(value))}" for name, value in flags.items()]

@@ -1,0 +1,33 @@
+"""What a rollout engine needs in order to hold one prompt and its completions."""
+
+from math import ceil
+
+from vlkernels.planner.layouts import divisors
+from vlkernels.planner.run import Run
+
+_LENGTH_STEP = 1024
+_SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens
+
+
+def context_length(run: Run) -> int:
+    rounded = ceil((run.sample_tokens + _SPARE_TOKENS) / _LENGTH_STEP) * _LENGTH_STEP
+    return max(run.sample_tokens, min(rounded, run.model.context))
+
+
+def engine_needs(run: Run, tp: int) -> float:
+    """On each of its GPUs: the weights, the KV cache of one full context, and a video's features."""
+    model = run.model
+    cache = 2 * model.layers * context_length(run) * model.head_size * max(1, model.kv_heads // tp)
+    features = (1 + model.tower.deepstack) * run.prompt.video_tokens * model.width if model.tower else 0
+    return 2 * (model.parameters / tp + cache + features)
+
+
+def engine_sizes(run: Run) -> list[int]:
+    """The tensor-parallel sizes that stay inside a node."""
+    return [size for size in divisors(min(run.gpus, run.gpus_per_node)) if run.model.heads % size == 0]
+
+
+def engine_tp(run: Run) -> int | None:
+    """The smallest at which it fits its share, or a whole GPU if it is not colocated, with the margin to spare."""
+    room = (run.engine_share or 1) * run.usable_bytes
+    return next((size for size in engine_sizes(run) if engine_needs(run, size) <= room), None)

@@ -1,0 +1,138 @@
+"""Parallel layouts, which of them a run allows, and the work that one gives a rank."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import ceil, gcd, isqrt
+from typing import NamedTuple
+
+from vlkernels.planner.run import FSDP2, MEGATRON, Run
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered with TP fastest, then CP, DP and PP. Experts are dealt over `ep` consecutive ones."""
+
+    tp: int
+    pp: int
+    cp: int
+    dp: int
+    ep: int
+
+    def __str__(self) -> str:
+        return f"TP{self.tp} PP{self.pp} CP{self.cp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
+
+
+@cache
+def divisors(number: int) -> tuple[int, ...]:
+    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
+    return tuple(sorted({*small, *(number // size for size in small)}))
+
+
+def allows(run: Run, layout: Layout) -> bool:
+    return next(_obstacles(run, layout), None) is None
+
+
+def valid_layouts(run: Run, **given: int) -> list[Layout]:
+    """Those that have the given sizes."""
+
+    def choices(name: str, whole: int) -> tuple[int, ...]:
+        return (given[name],) if name in given else divisors(whole)
+
+    model, sharded = run.model, run.gpus if run.trainer == MEGATRON else 1
+    candidates = (
+        Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep)
+        for tp in choices("tp", gcd(model.kv_heads, sharded))
+        for pp in choices("pp", gcd(model.layers, sharded))
+        for cp in choices("cp", run.gpus // (tp * pp))
+        for ep in choices("ep", gcd(model.experts or 1, sharded, run.gpus_per_node if run.nodes > 1 else 0))
+    )
+    return [layout for layout in candidates if allows(run, layout)]
+
+
+def layouts_of(run: Run, **given: int) -> list[Layout]:
+    """The valid layouts. If there is none, the error says why for the simplest."""
+    if layouts := valid_layouts(run, **given):
+        return layouts
+    tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
+    raise ValueError(next(_obstacles(run, Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
+
+
+def _obstacles(run: Run, layout: Layout) -> Iterator[str]:
+    model, (tp, pp, cp, dp, ep) = run.model, vars(layout).values()
+
+    def undivided(flag: str, size: int, whole: int, what: str) -> Iterator[str]:
+        if whole % size:
+            options = ", ".join(map(str, divisors(whole)[:12]))
+            yield f"--{flag} {size} does not divide the {whole:,} {what}; use one of {options}"
+
+    if run.trainer == FSDP2 and tp * pp * ep > 1:
+        yield "FSDP2 has only CP and DP; leave out --tp, --pp and --ep, or pass --trainer megatron"
+    if ep > 1 and not model.experts:
+        yield f"--ep {ep} needs experts, and {model.name} has none; leave it out"
+    yield from undivided("tp", tp, model.heads, "attention heads")
+    yield from undivided("tp", tp, model.kv_heads, "key-value heads")
+    yield from undivided("tp", tp, tp if model.experts else model.mlp_width, "columns of the MLP")
+    yield from undivided("pp", pp, model.layers, "layers")
+    yield from undivided("ep", ep, model.experts or 1, "experts")
+    if run.gpus % (tp * pp * cp):
+        yield f"TP{tp} x PP{pp} x CP{cp} is {tp * pp * cp}, which does not divide the {run.gpus} GPUs; change one"
+    yield from undivided("ep", ep, run.gpus // pp, "GPUs of a pipeline stage")
+    for flag, size in (("tp", tp), ("ep", ep)) if run.nodes > 1 else ():
+        yield from undivided(flag, size, run.gpus_per_node, "GPUs of a node, inside which it must stay")
+    if model.tower and pp > 1 and model.layers // pp < model.tower.deepstack:
+        yield (
+            f"--pp {pp} leaves the first stage {model.layers // pp} layers, fewer than the {model.tower.deepstack} "
+            "DeepStack levels that it adds; lower --pp"
+        )
+    if run.trainer == FSDP2 and not run.packed:  # stock CP is all-to-all alone
+        yield from undivided("cp", cp, model.heads, "attention heads, as all-to-all needs without vlkernels")
+        if not run.in_one_node(cp):
+            yield f"--cp {cp} would take all-to-all outside a node of {run.gpus_per_node} GPUs; lower it"
+    if run.global_batch % dp:
+        yield f"DP{dp} does not divide the {run.global_batch} samples of a step; change --global-batch, or raise --cp"
+    if run.trainer == MEGATRON:
+        samples = run.global_batch * run.steps_per_generation
+        if samples % (run.group * dp) or samples < run.gpus:
+            yield (
+                f"a generation has {samples} samples, but ms-swift needs whole groups of {run.group} for each of {dp} "
+                f"DP ranks, and a sample for each of {run.gpus} GPUs; raise --global-batch or --steps-per-generation"
+            )
+
+
+class Work(NamedTuple):
+    """One forward and backward of a data-parallel rank: a pack, or without vlkernels a sample."""
+
+    samples: int
+    tokens: int
+    in_a_step: int
+
+
+def work_of(run: Run, layout: Layout) -> Work:
+    per_step = run.global_batch // layout.dp
+    cap = run.pack_samples if run.trainer == MEGATRON else None
+    samples = min(run.group, per_step, cap or run.group) if run.packed else 1
+    whole = min(run.group, per_step)  # a pack ends where a group does
+    count = ceil(per_step / whole) * ceil(whole / samples)
+    return Work(samples, run.prompt.tokens + samples * run.completion_tokens, count)
+
+
+def team_size(run: Run, layout: Layout) -> int:
+    """The CP ranks that trade heads for tokens, as `ring_attention` picks them. The ring runs across such teams."""
+    if not run.packed:
+        return layout.cp if run.trainer == FSDP2 else 1
+    local = run.gpus_per_node // layout.tp if run.nodes > 1 else layout.cp
+    return _best_team(run.model.heads // layout.tp, run.model.kv_heads // layout.tp, layout.cp, local)
+
+
+@cache
+def _best_team(heads: int, kv_heads: int, cp: int, local: int) -> int:
+    """`local` of the CP ranks can share a node."""
+    allowed = (size for size in divisors(gcd(heads, cp, local)) if kv_heads % size == 0 or size % kv_heads == 0)
+    return min(allowed, key=lambda team: sum(heads_sent(heads, kv_heads, cp, team)))
+
+
+def heads_sent(heads: int, kv_heads: int, cp: int, team: int) -> tuple[float, float]:
+    """For each token that a rank holds, in one layer's forward: by all-to-all, and round the ring."""
+    block = 2 * max(kv_heads, team)
+    return (2 * heads + block) * (team - 1) / team, block * (cp // team - 1)

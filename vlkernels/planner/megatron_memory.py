@@ -1,0 +1,82 @@
+"""One GPU's memory under ms-swift on Megatron, at each moment that can be the peak.
+
+The terms count the tensors that are alive, with sequence parallelism and a fused SwiGLU.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vlkernels.planner.activations import attention_backward_bytes, head_chunk_bytes, levels_of, tower_bytes
+from vlkernels.planner.layouts import Layout, work_of
+from vlkernels.planner.parts import BF16, FP32, Parts
+from vlkernels.planner.run import Run
+from vlkernels.planner.weights import megatron_share, tower_trained
+
+
+class _Layer(NamedTuple):
+    saved: float  # for backward
+    working: float  # the most on top of that, in backward
+
+
+def moments(run: Run, layout: Layout) -> list[Parts]:
+    """Of the first stage, which has the tower and the most packs in flight, and of the last, which has the head."""
+    return [moment for stage in {0, layout.pp - 1} for moment in _stage_moments(run, layout, stage)]
+
+
+def _stage_moments(run: Run, layout: Layout, stage: int) -> Iterator[Parts]:
+    model, work, share = run.model, work_of(run, layout), megatron_share(run, layout, stage)
+    full = not run.lora_rank
+    weights = BF16 * share.held * (1 + full)  # full tuning has a reference model, while LoRA turns its adapters off
+    optimizer = FP32 * share.trained + (0 if run.offload else 3 * FP32 * share.optimized)
+    if run.engine_sleeps:
+        yield Parts(weights, optimizer, engine=run.engine_bytes)  # during the rollout
+
+    tokens, layers = work.tokens / layout.cp, model.layers // layout.pp
+    hidden, layer = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
+    in_flight, recomputes = min(work.in_a_step, layout.pp - stage), run.recompute == "full"
+    per_pack = layers * (hidden if recomputes else layer.saved) + hidden
+    # Megatron gathers a layer's input into one buffer that it never frees.
+    decoder = in_flight * per_pack + (layout.tp > 1 and full) * layout.tp * hidden
+
+    # Stock keeps each sample of a generation on the device, with its own pixels in fp32.
+    sample_pixels = 0 if run.packed or not run.prompt.tower else FP32 * run.prompt.patches * run.prompt.tower.row_width
+    pixels = sample_pixels * run.global_batch * run.steps_per_generation / layout.dp
+    features = 0.0
+    if stage == 0 and run.prompt.frames:
+        tower = tower_bytes(run, layout)
+        # Stock keeps DeepStack's levels for all of a CP rank's tokens, and not only for its slice.
+        level = hidden if run.packed else tower.level / layout.cp
+        per_video = tower.kept + (levels_of(run) - 1) * level
+        features, earlier = in_flight * per_video, (in_flight - 1) * per_video
+        embedded = 0 if run.packed else BF16 * work.tokens * model.width
+        rest = decoder - per_pack
+        yield Parts(weights, optimizer, pixels + tower.pixels, earlier + tower.forward, rest + embedded)
+        yield Parts(weights, optimizer, pixels + sample_pixels + tower.pixels, tower.forward, embedded)  # old policy
+        yield Parts(weights, optimizer + BF16 * tower_trained(run), pixels, earlier + tower.backward, rest)
+
+    # A MoE's dispatcher holds on to its layer's input and that input's gradient, after backward too.
+    again = layer.saved + bool(model.experts) * layers * hidden if recomputes else 0
+    yield Parts(weights, optimizer, pixels, features, decoder + again + layer.working)
+
+    if stage == layout.pp - 1:
+        vocabulary = model.vocabulary / layout.tp
+        gradient = full * BF16 * vocabulary * model.width
+        if run.packed:  # the head's gradient is summed over its chunks, out of place
+            logits = head_chunk_bytes(work.samples * run.completion_tokens / layout.cp, vocabulary)
+            yield Parts(weights, optimizer + 3 * gradient, pixels, features, decoder, logits / 2)
+        else:
+            yield Parts(weights, optimizer, pixels, features, decoder, (BF16 + FP32) * tokens * vocabulary)
+
+
+def _layer(run: Run, layout: Layout, tokens: float) -> _Layer:
+    """`tokens` are a CP rank's. TP splits the rows of the narrow tensors, and the columns of the wide ones."""
+    model, column = run.model, BF16 * tokens / layout.tp
+    routed, wide = model.experts_per_token * model.width, model.experts_per_token * model.mlp_width
+    # Both norms' inputs and outputs; q, k and v, then q and k before and after rotation; the attention's output.
+    attention = 4 * model.width + 4 * model.q_width + 3 * model.kv_width
+    rotary = 4 * model.head_size * layout.tp
+    mlp = 3 * wide + (routed if model.experts else 0)  # gate, up and their product; experts add their inputs
+    # The sorted copies of the routed tokens; an adapter's output beside gate and up; or their gradients.
+    working = column * (2 * wide + 4 * routed if model.experts else (3 if run.lora_rank else 2) * wide + model.width)
+    attending = attention_backward_bytes(run, layout, tokens) - column * mlp  # the MLP's are gone by then
+    return _Layer(column * (attention + rotary + mlp), max(working, attending))

@@ -1,0 +1,77 @@
+"""Everything about a training run except its parallel layout."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from vlkernels.planner.prompts import Prompt
+from vlkernels.planner.sizes import Model
+
+GIB = 2**30
+MEGATRON, FSDP2 = "megatron", "fsdp2"
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Per GPU, and only used to rank layouts. The defaults are assumptions for an H100, not measurements."""
+
+    tflops: float = 400.0  # sustained, in bf16
+    node_gbytes: float = 300.0  # a second, to GPUs of the same node
+    network_gbytes: float = 40.0  # a second, to other nodes
+    host_gbytes: float = 25.0  # a second, to host memory
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Model
+    prompt: Prompt
+    trainer: str
+    packed: bool  # with vlkernels
+
+    gpus: int
+    gpus_per_node: int
+    gpu_bytes: float
+    margin: float  # the share of a GPU left to the allocator's slack, the CUDA context and NCCL
+    rates: Rates
+
+    group: int
+    completion_tokens: int
+    given_batch: int | None
+    steps_per_generation: int
+    pack_samples: int | None
+
+    lora_rank: int  # 0 tunes every weight
+    train_tower: bool
+    recompute: str  # "full", "selective" or "none"
+    offload: bool  # FSDP2's checkpoints, or Megatron's optimizer
+
+    engine_share: float
+    engine_sleeps: bool
+
+    @cached_property
+    def global_batch(self) -> int:
+        """Samples in a step. By default one prompt for each GPU, which every layout can divide."""
+        return self.given_batch or self.group * self.gpus
+
+    @cached_property
+    def offloads_checkpoints(self) -> bool:
+        return self.offload and self.packed and self.trainer == FSDP2 and self.recompute == "full"
+
+    @cached_property
+    def sample_tokens(self) -> int:
+        return self.prompt.tokens + self.completion_tokens
+
+    @cached_property
+    def usable_bytes(self) -> float:
+        return self.gpu_bytes * (1 - self.margin)
+
+    @cached_property
+    def engine_bytes(self) -> float:
+        return self.engine_share * self.gpu_bytes
+
+    @cached_property
+    def nodes(self) -> int:
+        return max(1, self.gpus // self.gpus_per_node)
+
+    def in_one_node(self, ranks: int) -> bool:
+        """Whether no run of so many consecutive ranks crosses a node's edge."""
+        return self.nodes == 1 or self.gpus_per_node % ranks == 0

@@ -1,0 +1,58 @@
+"""How many parameters a run trains, and how many a Megatron rank holds."""
+
+from typing import NamedTuple
+
+from vlkernels.planner.layouts import Layout
+from vlkernels.planner.run import Run
+
+
+class Share(NamedTuple):
+    held: float
+    trained: float
+    optimized: float  # its part of the distributed optimizer
+
+
+def tower_trained(run: Run) -> int:
+    tower = run.model.tower
+    if tower is None or not run.train_tower:
+        return 0
+    return tower.adapter_parameters(run.model.width, run.lora_rank) if run.lora_rank else run.model.tower_parameters
+
+
+def megatron_share(run: Run, layout: Layout, stage: int) -> Share:
+    """The tower is whole on every rank of the first stage. Tied embeddings are held by both end stages."""
+    model, rank, tp = run.model, run.lora_rank, layout.tp
+    layers, first, last = model.layers // layout.pp, stage == 0, stage == layout.pp - 1
+    tables = max(first, last) if model.tied else first + last
+    mlp, local_experts = (0, model.experts / layout.ep) if model.experts else (1, 0)
+
+    dense = layers * ((model.attention_parameters + mlp * model.mlp_parameters) / tp + model.experts * model.width)
+    dense += tables * model.embedding_parameters / tp
+    experts = layers * local_experts * model.mlp_parameters
+    held = dense + experts + first * model.tower_parameters
+    if rank:  # q, k and v share an adapter, as do gate and up; only the side that TP splits is sharded
+        split = 2 * (model.q_width + model.kv_width) + mlp * 3 * model.mlp_width
+        dense = layers * rank * (2 * (1 + mlp) * model.width + split / tp)
+        experts = layers * local_experts * rank * (2 * model.width + 3 * model.mlp_width)
+        held += dense + experts + first * tower_trained(run)
+    dense += first * tower_trained(run)
+    replicas = layout.cp * layout.dp
+    return Share(held, dense + experts, dense / replicas + experts / (replicas * tp / layout.ep))
+
+
+def fsdp2_layer_trained(run: Run) -> int:
+    """Each projection has an adapter of its own. Experts have none: they are no linear modules."""
+    model = run.model
+    if not run.lora_rank:
+        return model.layer_parameters
+    mlp = 0 if model.experts else 3 * (model.width + model.mlp_width)
+    return run.lora_rank * (4 * model.width + 2 * (model.q_width + model.kv_width) + mlp)
+
+
+def fsdp2_root_trained(run: Run) -> int:
+    """Of the unit that holds the embeddings, the head and the tower."""
+    return tower_trained(run) + (0 if run.lora_rank else (2 - run.model.tied) * run.model.embedding_parameters)
+
+
+def fsdp2_trained(run: Run) -> int:
+    return run.model.layers * fsdp2_layer_trained(run) + fsdp2_root_trained(run)
