@@ -137,7 +137,7 @@ def plot(runs: dict[str, Run], path: Path) -> None:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="mean reward", ylim=(0, 1.02))
     for name, run in runs.items():
-        axes.plot(run.rewards, label=name)
+        axes.plot(run.rewards, "--" if name == "stock" else "-", label=name)
     axes.axhline(1 / len(COLOURS), color="grey", linestyle=":", label="the best without the pixels")
     axes.legend(loc="lower right")
     figure.savefig(path)

@@ -124,7 +124,9 @@ def test_a_checkpointed_lora_model_in_training_mode_under_autocast():
     model = vlk.patch(with_lora(with_checkpointing(new_model())).train())
     with torch.autocast(DEVICE, torch.bfloat16):
         group = vlk.sample_group(model, clip_prompt(), 3, 4, seed=0)
+        vlk.completion_logprobs(model, [clip_prompt()], [group.tokens]).sum().backward()
     assert model.training
+    assert all(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
     assert not any(logprobs.requires_grad for logprobs in group.logprobs)
     assert_stock_logprobs(group, vlk.unpatch(model), clip_prompt(), tolerance=0.1)
     with model.disable_adapter(), pytest.raises(AssertionError, match="not close"):

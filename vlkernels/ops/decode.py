@@ -33,21 +33,19 @@ def decode_attention(
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, plan: DecodePlan, scale: float) -> Tensor:
     """The same sharing on PyTorch's own attention kernel."""
-    q = q.unflatten(1, (k.shape[2], -1))  # [requests, kv_heads, group, dim]
-    out = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
-    lse = out.new_full((*q.shape[:3], 1), -torch.inf)
+    (requests, heads, dim), kv_heads = q.shape, k.shape[2]
+    # A request is in at most one read of shared keys and one of its own, so it has two parts.
+    out = q.new_zeros((2, requests, kv_heads, heads // kv_heads, dim), dtype=sum_dtype(q.dtype))
+    lse = out.new_full(out.shape[:-1], torch.finfo(out.dtype).min)
     for read in plan.reads:
-        batch, rows = read.batch, read.requests
-        keys, values = (_gathered(x, read) for x in (k, v))
-        queries = q.index_select(0, rows).unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
-        part, part_lse = library_torch.forward(queries, keys, values, False, scale)
-        part, part_lse = (
-            x.unflatten(2, (-1, q.shape[2])).transpose(1, 2).flatten(0, 1) for x in (part, part_lse[..., None])
+        queries = q[read.requests].reshape(read.batch, -1, *out.shape[2:]).transpose(1, 2)
+        part, part_lse = library_torch.forward(
+            queries.flatten(2, 3), _gathered(k, read), _gathered(v, read), False, scale
         )
-        old_lse = lse.index_select(0, rows)
-        out.index_copy_(0, rows, out.index_select(0, rows).lerp_(part.to(out.dtype), (part_lse - old_lse).sigmoid_()))
-        lse.index_copy_(0, rows, torch.logaddexp(old_lse, part_lse))
-    return out.flatten(1, 2)
+        for whole, rows in ((out, part), (lse, part_lse)):
+            rows = rows.unflatten(2, queries.shape[2:4]).transpose(1, 2).flatten(0, 1)
+            whole[int(read.own), read.requests] = rows.to(whole.dtype)
+    return out[0].lerp_(out[1], (lse[1] - lse[0]).sigmoid_()[..., None]).flatten(1, 2)
 
 
 def _gathered(cache: Tensor, read: Read) -> Tensor:

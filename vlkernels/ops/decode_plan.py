@@ -24,8 +24,9 @@ _H100_PROCESSORS = 132  # stands in where there is no GPU
 class Read:
     """One call of a library kernel: `batch` ranges of `keys` keys, each with an equal share of the requests."""
 
+    own: bool  # or shared
     batch: int
-    requests: Tensor
+    requests: Tensor | slice
     pages: Tensor | slice
     keys: int
 
@@ -54,20 +55,23 @@ class DecodePlan:
         """The plan without Triton, made on the host: a read for each tile, and one for each length of own keys."""
         table, lengths, shared, tiles = map(to_numpy, (self.table, self.lengths, self.shared, self.tiles))
         reads = [
-            self._read(tile[tile != _NOBODY], table[tile[:1], : shared[tile[0]] // self.page_size], shared[tile[0]])
-            for tile in tiles[tiles[:, 0] != _NOBODY]
+            self._read(False, tile[tile != _NOBODY], table[tile[:1], : keys // self.page_size], keys)
+            for tile, keys in zip(tiles, shared, strict=True)
+            if tile[0] != _NOBODY
         ]
         for keys in np.setdiff1d(lengths - shared, [0]):
             requests = np.flatnonzero(lengths - shared == keys)
             columns = (shared[requests, None] + np.arange(0, keys, self.page_size)) // self.page_size
-            reads.append(self._read(requests, table[requests[:, None], columns], keys))
+            reads.append(self._read(True, requests, table[requests[:, None], columns], keys))
         return reads
 
-    def _read(self, requests: Ints, pages: Ints, keys: int) -> Read:
-        device, listed = self.table.device, pages.ravel()
-        adjacent = (np.diff(listed) == 1).all()  # then they need no copy
-        taken = slice(int(listed[0]), int(listed[-1]) + 1) if adjacent else to_device(listed, device)
-        return Read(len(pages), to_device(requests.astype(np.int64), device), taken, int(keys))
+    def _read(self, own: bool, requests: Ints, pages: Ints, keys: int) -> Read:
+        return Read(own, len(pages), self._index(requests), self._index(pages.ravel()), int(keys))
+
+    def _index(self, rows: Ints) -> Tensor | slice:
+        """Adjacent rows need no copy."""
+        adjacent = (np.diff(rows) == 1).all()
+        return slice(int(rows[0]), int(rows[-1]) + 1) if adjacent else to_device(rows, self.table.device)
 
 
 @dataclass(frozen=True)

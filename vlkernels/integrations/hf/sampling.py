@@ -1,6 +1,7 @@
 """`sample_group`: one pass over the prompt, and then all the samples a token at a time against its one cache."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
 from vlkernels.integrations.hf.logprobs import check_model, patched_host
 from vlkernels.integrations.hf.replacement import Settings
 from vlkernels.integrations.hf.sampler import Sampler, stop_tokens_of
-from vlkernels.integrations.hf.wrappers import fsdp_groups
+from vlkernels.integrations.hf.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.limits import check_token_count, whole_number
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.decode import decode_attention
@@ -57,6 +58,7 @@ def sample_group(model: nn.Module, prompt: Any, options: Options) -> Samples:
 
     job = plan_job(read, model, host.model, None, settings, partial(Rollout, host=host, options=options))
     samples = Samples(**model(vlk_job=job))
+    torch.clear_autocast_cache()  # a training call in the same autocast block must not get casts without a gradient
     if not torch.cat(samples.logprobs).isfinite().all():
         raise ValueError("the model's logits are not finite; check its weights, or raise a very low temperature")
     return samples
@@ -101,7 +103,7 @@ class Rollout(Job):
         scores: list[list[float]] = [[] for _ in range(self._samples)]
         (last,) = host.model(vlk_job=self)
         logits = host.lm_head(self.selection.spread(last)).expand(self._samples, -1)
-        running, groups = list(range(self._samples)), fsdp_groups(host)
+        running, groups, gathers = list(range(self._samples)), fsdp_groups(host), gathers_per_call(host)
         for step in range(self._steps):
             for sample, token, score in zip(running, *self._choose(logits), strict=True):
                 tokens[sample].append(token)
@@ -110,7 +112,9 @@ class Rollout(Job):
             if not running:
                 break
             _any_rank(groups, True)
-            logits = self._decode(host, running, [tokens[sample][-1] for sample in running], step)
+            # Steps are bound by dispatch, which this mode shortens. FSDP's gathered weights must be ordinary tensors.
+            with nullcontext() if gathers else torch.inference_mode():
+                logits = self._decode(host, running, [tokens[sample][-1] for sample in running], step)
         while _any_rank(groups, False):  # FSDP gathers each layer on all ranks, so one that is done keeps step
             self._idle(host)
 
