@@ -13,7 +13,7 @@ CASES = [
     "--model 8B --lora-rank 32 --max-pixels 501760",
     "--model 32B --gpus 1024 --max-pixels 501760",
     "--model 30B-A3B --gpus 1024 --max-pixels 501760 --json",
-    "--model 30B-A3B --gpus 960 --max-pixels 501760 --json",  # the most layouts
+    "--model 30B-A3B --gpus 960 --max-pixels 501760 --json",  # a count with many divisors, and so many layouts
     "--model 30B-A3B --gpus 960 --max-pixels 501760 --gpu-memory 4",  # and nothing fits
 ]
 

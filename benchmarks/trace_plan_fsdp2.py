@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,10 +22,7 @@ from vlkernels.planner.run import Run
 
 def peak_of(run: Run, layout: Layout) -> int:
     """Of rank 0, over an update and a step. Adam's moments are there, and an earlier micro-batch's gradients."""
-    options = example.parser.parse_args(" ".join(["--model - --video -", *fsdp2_flags(run, layout)]).split())
-    with fake_ranks(0, run.gpus), _fsdp_on_meta():
-        mesh = init_device_mesh("cpu", (layout.dp, layout.cp), mesh_dim_names=("data", "cp"))
-        model, optimizer = example.prepare(random_model(config_of(run.model), "meta"), options, mesh)
+    with prepared_example(run, layout) as (model, optimizer):
         gc.collect()
         with Meter() as meter, meter.following_resizes():
             for tensor in (*model.parameters(), *model.buffers()):
@@ -42,11 +40,14 @@ def peak_of(run: Run, layout: Layout) -> int:
 
 
 @contextmanager
-def _fsdp_on_meta() -> Iterator[None]:
+def prepared_example(run: Run, layout: Layout) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
     """FSDP2 takes the meta device for its own, with the CPU's streams."""
+    options = example.parser.parse_args(" ".join(["--model - --video -", *fsdp2_flags(run, layout)]).split())
     with (
+        fake_ranks(0, run.gpus),
         patch.object(torch, "meta", torch.cpu, create=True),
         patch.object(_fully_shard, "_get_device_from_mesh", lambda _: torch.device("meta")),
         patch.object(_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),
     ):
-        yield
+        mesh = init_device_mesh("cpu", (layout.dp, layout.cp), mesh_dim_names=("data", "cp"))
+        yield example.prepare(random_model(config_of(run.model), "meta"), options, mesh)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks import plan_cases
 from benchmarks.reference_workload import config_of, random_model
+from benchmarks.trace_plan_fsdp2 import prepared_example
 from tests.support.models import processor
 from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.swift.groups import pack_bounds
@@ -21,6 +22,7 @@ from vlkernels.planner.prompts import video_prompt
 from vlkernels.planner.search import largest
 from vlkernels.planner.sizes import BUILT_IN
 from vlkernels.planner.step_time import step_seconds
+from vlkernels.planner.weights import fsdp2_trained
 from vlkernels.qwen3_vl import chunks, head
 
 TOWER = BUILT_IN["Qwen3-VL-8B"].tower
@@ -122,5 +124,14 @@ def test_the_estimate_charges_for_flops_traffic_and_bubbles():
     assert seconds("--tp 8 --node-bandwidth 30") > 2 * seconds("--tp 8") > 2 * seconds("--cp 1")
     assert seconds("--gpus 64 --cp 64 --network-bandwidth 1") > 2 * seconds("--gpus 64 --cp 64")
     assert seconds("--cp 8 --network-bandwidth 1") == seconds("--cp 8")
+    assert seconds("--cp 8 --frames 2 --memory-bandwidth 50") > 2 * seconds("--cp 8 --frames 2")
     few, many = (seconds(f"--pp 4 --global-batch {n}") / seconds(f"--cp 4 --global-batch {n}") for n in (32, 3200))
     assert few > 3 > 1.5 > many
+
+
+@pytest.mark.parametrize("arguments", ["", "--train-tower", "--lora-rank 4", "--lora-rank 4 --train-tower"])
+def test_the_example_trains_the_planned_parameters(arguments):
+    run, layout = plan_cases.parse(f"--model 2B --trainer fsdp2 --cp 2 {arguments}")
+    run = replace(run, model=replace(run.model, layers=1, tower=replace(run.model.tower, depth=1, deepstack=0)))
+    with prepared_example(run, layout) as (_, optimizer):
+        assert fsdp2_trained(run) == sum(p.numel() for p in optimizer.param_groups[0]["params"] if p.ndim > 1)

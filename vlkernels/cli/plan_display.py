@@ -1,6 +1,6 @@
 """A plan in the terminal."""
 
-from itertools import accumulate
+from itertools import accumulate, compress
 
 from rich.console import Console
 from rich.table import Table
@@ -20,7 +20,7 @@ _TRAINERS = {MEGATRON: "ms-swift on Megatron", FSDP2: "FSDP2"}
 
 
 def show(plan: Plan, everything: bool) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(markup=False, highlight=False, emoji=False, width=200)  # a narrow one would cut off numbers
 
     def say(*lines: str | Text, style: str = "") -> None:
         for line in lines:
@@ -42,7 +42,7 @@ def show(plan: Plan, everything: bool) -> None:
         say("", f"Nothing fits. The smallest change that would: {plan.changes[0]}", style="bold")
         say(*(f"  or {change}" for change in plan.changes[1:]))
     elif not best.planned.fits:
-        say("", "Nothing fits, and no one change is enough; lower --engine-share and --margin.", style="bold")
+        say("", "Nothing fits, and no one change is enough. Check --margin and --engine-share.", style="bold")
     for note in plan.notes:
         say("", note, style="yellow")
     for trainer, (layout, command) in plan.commands.items():
@@ -79,14 +79,14 @@ def _table(run: Run, entries: list[Entry]) -> Table:
     table.add_column("Fits")
     table.add_column("Parts", no_wrap=True)
     other = "Stock" if run.packed else "vlkernels"
-    for name in ("Most\nframes", f"{other}\nGiB", f"{other}\nframes") if run.prompt.frames else (f"{other}\nGiB",):
+    # Frames need a video, and the comparison a model that vlkernels takes.
+    wanted = [bool(run.prompt.frames), bool(run.model.tower), bool(run.prompt.frames)]
+    for name in compress(("Most\nframes", f"{other}\nGiB", f"{other}\nframes"), wanted):
         table.add_column(name, justify="right")
     longest = max(sum(entry.planned.parts) for entry in entries)
     for entry in entries:
         own, compared = entry.planned, entry.stock if run.packed else entry.packed
-        last: list[str | Text] = [_peak(compared)]
-        if run.prompt.frames:
-            last = [f"{own.most_frames:,}", *last, f"{compared.most_frames:,}" if compared else "-"]
+        last = compress((_frames(own), _peak(compared), _frames(compared)), wanted)
         counts = (str(getattr(entry.layout, name)) for name in sizes)
         bar = _bar(run, own.parts, _SMALL_BAR, longest)
         table.add_row(*counts, f"{entry.seconds:,.1f}", _peak(own), "yes" if own.fits else "no", bar, *last)
@@ -97,12 +97,16 @@ def _peak(estimate: Estimate | None) -> Text:
     return Text(f"{sum(estimate.parts) / GIB:,.1f}", "green" if estimate.fits else "red") if estimate else Text("-")
 
 
+def _frames(estimate: Estimate | None) -> Text:
+    return Text(f"{estimate.most_frames or 0:,}" if estimate else "-")
+
+
 def _key(run: Run) -> list[str]:
     rates = run.rates
     return [
         "SP is on whenever TP is above 1. In a bar each part is its initial, and | is the limit.",
-        f"Step times are estimates without the rollout, at {rates.tflops:g} TFLOP/s, {rates.node_gbytes:g} GB/s in a "
-        f"node and {rates.network_gbytes:g} GB/s between nodes.",
+        f"Step times are estimates, without the rollout, at {rates.tflops:g} TFLOP/s and these GB/s: memory "
+        f"{rates.memory_gbytes:g}, node {rates.node_gbytes:g}, network {rates.network_gbytes:g}.",
     ]
 
 
@@ -128,7 +132,7 @@ def _bar(run: Run, parts: Parts, width: int, longest: float) -> Text:
 def _verdict(run: Run, name: str, estimate: Estimate) -> str:
     spare = (run.usable_bytes - sum(estimate.parts)) / GIB
     start = "With vlkernels" if name == "vlkernels" else "Without vlkernels"
-    what = f"{run.prompt.frames:,} frames" if run.prompt.frames else f"{run.prompt.tokens:,} prompt tokens"
+    what = f"{run.prompt.frames:,} frames" if run.prompt.frames else f"samples of {run.sample_tokens:,} tokens"
     if estimate.fits:
         return f"{start}, {what} fit, with {spare:.1f} GiB to spare."
     sizes = sorted(estimate.parts._asdict().items(), key=lambda part: -part[1])[:3]

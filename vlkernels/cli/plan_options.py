@@ -25,6 +25,7 @@ def add_plan_options(parser: ArgumentParser) -> None:
     add("--gpu-memory", type=gibibytes, default=80.0, help="such as 80 or 80GB (default: 80)")
     add("--margin", type=share, default=0.1, help="share of a GPU left for allocator slack and NCCL (default: 0.1)")
     add("--tflops", type=rate, default=Rates.tflops, help="sustained by one GPU (default: %(default)g)")
+    add("--memory-bandwidth", type=rate, default=Rates.memory_gbytes, help="GB/s a GPU (default: %(default)g)")
     add("--node-bandwidth", type=rate, default=Rates.node_gbytes, help="GB/s a GPU (default: %(default)g)")
     add("--network-bandwidth", type=rate, default=Rates.network_gbytes, help="GB/s a GPU (default: %(default)g)")
 
@@ -91,7 +92,7 @@ def run_of(options: Namespace) -> Run:
         gpus_per_node=options.gpus_per_node,
         gpu_bytes=options.gpu_memory * GIB,
         margin=options.margin,
-        rates=Rates(options.tflops, options.node_bandwidth, options.network_bandwidth),
+        rates=Rates(options.tflops, options.memory_bandwidth, options.node_bandwidth, options.network_bandwidth),
         group=options.group,
         completion_tokens=options.completion_tokens,
         given_batch=options.global_batch,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vlkernels.limits import MAX_GPU_GIB, MAX_RANKS
+from vlkernels.planner.engine import engine_tp
 from vlkernels.planner.layouts import Layout, layouts_of, valid_layouts
 from vlkernels.planner.prompts import Prompt
 from vlkernels.planner.run import GIB, MEGATRON, Run
@@ -20,10 +21,10 @@ def changes_that_fit(run: Run, given: dict[str, int]) -> list[str]:
     if given and (best := best_fit(run, {})):
         found.append(f"use {best}")
     found += [name for name, fields in _free_switches(run) if _any_fits(replace(run, **fields), given)]
-    found += _smaller_packs(run, layouts)
+    found += [*_smaller_engine(run, layouts), *_smaller_packs(run, layouts)]
     if not found:
         found += _together(run, given, list(_free_switches(run)))
-    found += _shorter_prompts(run, layouts)
+    found += [*_shorter_prompts(run, layouts), *_shorter_completions(run, layouts)]
     found += [name for name, fields in _tuning_switches(run) if _any_fits(replace(run, **fields), given)]
     if not found:
         found += _together(run, given, [*_free_switches(run), *_tuning_switches(run)])
@@ -65,6 +66,12 @@ def _together(run: Run, given: dict[str, int], switches: list[tuple[str, dict[st
         yield " with ".join(name for name, _ in switches)
 
 
+def _smaller_engine(run: Run, layouts: list[Layout]) -> Iterator[str]:
+    percent = largest(int(100 * run.engine_share), lambda n: excess(replace(run, engine_share=n / 100), layouts))
+    if percent and engine_tp(replace(run, engine_share=percent / 100)):
+        yield f"--engine-share {percent / 100}"
+
+
 def _smaller_packs(run: Run, layouts: list[Layout]) -> Iterator[str]:
     packs = run.packed and run.trainer == MEGATRON
     if packs and (samples := largest(run.group, lambda n: excess(replace(run, pack_samples=n), layouts))):
@@ -80,6 +87,12 @@ def _shorter_prompts(run: Run, layouts: list[Layout]) -> Iterator[str]:
         size = f" --max-pixels {run.prompt.with_frames(frames).max_pixels}" if budget else ""
         tokens = "" if run.prompt.source else f" --prompt-tokens {run.prompt.with_frames(frames).tokens}"
         yield f"--frames {frames}{size}{tokens}"
+
+
+def _shorter_completions(run: Run, layouts: list[Layout]) -> Iterator[str]:
+    most = run.completion_tokens
+    if length := largest(most, lambda n: excess(replace(run, completion_tokens=n), layouts)):
+        yield f"--completion-tokens {length}"
 
 
 def _more_gpus(run: Run) -> Iterator[str]:

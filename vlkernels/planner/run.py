@@ -15,6 +15,7 @@ class Rates:
     """Per GPU, and only used to rank layouts. The defaults are assumptions for an H100, not measurements."""
 
     tflops: float = 400.0  # sustained, in bf16
+    memory_gbytes: float = 2500.0  # a second, from the GPU's own memory
     node_gbytes: float = 300.0  # a second, to GPUs of the same node
     network_gbytes: float = 40.0  # a second, to other nodes
     host_gbytes: float = 25.0  # a second, to host memory

@@ -54,7 +54,10 @@ def _layer_seconds(run: Run, layout: Layout, work: Work) -> float:
     attention_forwards = forwards + (run.recompute == "selective" and run.trainer == MEGATRON)
 
     active = model.attention_parameters + model.experts_per_token * model.mlp_parameters
-    linear = _compute(run, 2 * active * work.tokens / ranks) * (forwards + _backward(run))
+    mlps = model.experts / layout.ep if model.experts else 1 / layout.tp
+    held = model.attention_parameters / layout.tp + mlps * model.mlp_parameters
+    reading = BF16 * held / (run.rates.memory_gbytes * 1e9)  # with few tokens for each weight, this takes longer
+    linear = max(_compute(run, 2 * active * work.tokens / ranks), reading) * (forwards + _backward(run))
     pairs = prompt**2 / 2 + work.samples * tail * (prompt + tail / 2)
     attention = _compute(run, 4 * model.q_width * pairs / ranks) * (attention_forwards + _ATTENTION_BACKWARD)
 
