@@ -40,7 +40,8 @@ def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
     [
         (180, (720, 1280), 501_760, 2),
         (180, (720, 1280), None, 2),
-        (7, (1920, 1080), 200_000, 2),
+        (8, (1920, 1080), 200_000, 2),
+        (7, (500, 300), 200_000, 2),  # not shrunk: transformers 5.17 would leave the repeated frame out of the budget
         (230, (100, 130), 501_760, 2),
         (64, (2160, 3840), None, 0.05),
         (40, (20, 300), None, 4),
