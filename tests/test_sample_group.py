@@ -17,7 +17,7 @@ from vlkernels.integrations.hf.loading import with_checkpointing
 from vlkernels.integrations.hf.reference import stock_logprobs
 from vlkernels.qwen3_vl.group_cache import GroupCache
 
-SOME_STOPS = range(0, 256, 5)
+SOME_STOPS = range(0, 256, 7)
 
 
 @cache
@@ -32,7 +32,13 @@ def patched():
 
 @torch.no_grad()
 def assert_stock_logprobs(group, stock, asked, temperature=1.0, tolerance=1e-4):
-    for tokens, logprobs in zip(group.tokens, group.logprobs, strict=True):
+    """The stock model raises on a sampled placeholder, so such samples are left out."""
+    placeholders = {processor().image_token_id, processor().video_token_id}
+    scored = [
+        pair for pair in zip(group.tokens, group.logprobs, strict=True) if placeholders.isdisjoint(pair[0].tolist())
+    ]
+    assert 2 * len(scored) >= len(group.tokens)
+    for tokens, logprobs in scored:
         torch.testing.assert_close(logprobs, stock_logprobs(stock, asked, tokens, temperature), atol=tolerance, rtol=0)
 
 

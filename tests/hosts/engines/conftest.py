@@ -24,7 +24,7 @@ os.environ.update(
     PYTHONPATH=str(ROOT),  # spawned workers import the stand-ins
 )
 # With no device in sight vLLM keeps Triton, interpreted, and takes its V2 model runner. Older releases test V1.
-if Version(Host("vllm", ()).version or "0") >= Version("0.35"):
+if Version(Host("vllm", ()).version or "0") >= Version("0.34"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in ("VLKERNELS_ENABLE", "VLKERNELS_VISION_CHUNK"):
     os.environ.pop(name, None)
