@@ -1,6 +1,6 @@
 """All the memory of one GPU under ms-swift, with the plugin or stock, for a planned layout."""
 
-from benchmarks.trace_swift import _WITHOUT_A_GPU, build_pipeline, samples_of, trace  # first: it sets up the stand-ins
+from benchmarks.trace_swift import build_pipeline, samples_of, trace  # first: it sets up the stand-ins
 
 # isort: split
 import multiprocessing
@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from megatron.core.fusions import fused_bias_swiglu
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from swift.megatron.trainers import rlhf_mixin
 from swift.megatron.trainers.vocab_parallel_utils import compute_logps_and_entropy_from_logits
@@ -99,14 +98,5 @@ def _route_evenly(self: Any, point: str, tokens_per_expert: Tensor | None = None
     return self.num_global_tokens_per_local_expert.sum(0)
 
 
-def _activated(gate_and_up: Tensor, *_: Tensor) -> Tensor:
-    return gate_and_up.new_empty((len(gate_and_up), gate_and_up.shape[1] // 2))
-
-
-# ms-swift fuses SwiGLU by default, with torch.compile. Here its kernels only allocate their results.
-_WITHOUT_A_GPU.pop("bias_activation_fusion", None)
-fused_bias_swiglu.swiglu = fused_bias_swiglu.weighted_swiglu = _activated
-fused_bias_swiglu.swiglu_back = lambda _, x: torch.empty_like(x)
-fused_bias_swiglu.weighted_swiglu_back = lambda _, x, weights: (torch.empty_like(x), torch.empty_like(weights))
 MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _route_evenly
 rlhf_mixin.get_current_device = torch.cuda.current_device  # where full tuning puts its reference model

@@ -24,6 +24,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from mcore_bridge.bridge import GPTBridge
+from megatron.core.fusions import fused_bias_swiglu
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.meter import Meter
@@ -36,7 +37,7 @@ from vlkernels.qwen3_vl.clips import Clip
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "swift_grpo_180_frames.sh"
 BOUND_GIB = 40
-_WITHOUT_A_GPU = {"check_model": False, "bias_activation_fusion": False, "add_version": False}
+_WITHOUT_A_GPU = {"check_model": False, "add_version": False}
 
 
 def script_flags() -> dict[str, str]:
@@ -66,6 +67,7 @@ def build_pipeline(config: Any, flags: dict[str, Any], rank: int, ranks: int, pl
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=ranks)
     new_group = dist.new_group
     dist.new_group = lambda *args, backend=None, **kwargs: new_group(*args, **kwargs)  # or gloo would wait for peers
+    _fuse_swiglu()
     GPTBridge.load_weights = lambda *_, **__: None
     folder = tempfile.TemporaryDirectory()
     config.save_pretrained(folder.name)
@@ -75,6 +77,17 @@ def build_pipeline(config: Any, flags: dict[str, Any], rank: int, ranks: int, pl
     pipeline.folder = folder  # it lasts as long as the pipeline
     pipeline.args.callbacks = []  # they would write logs
     return pipeline
+
+
+def _fuse_swiglu() -> None:
+    """ms-swift fuses it with torch.compile. Here its kernels only allocate their results."""
+
+    def activated(gate_and_up: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        return gate_and_up.new_empty((len(gate_and_up), gate_and_up.shape[1] // 2))
+
+    fused_bias_swiglu.swiglu = fused_bias_swiglu.weighted_swiglu = activated
+    fused_bias_swiglu.swiglu_back = lambda _, x: torch.empty_like(x)
+    fused_bias_swiglu.weighted_swiglu_back = lambda _, x, weights: (torch.empty_like(x), torch.empty_like(weights))
 
 
 def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int, ranks: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ export VIDEO_MAX_TOKEN_NUM=490 # 501,760 pixels a frame. MAX_PIXELS does nothing
 export VLKERNELS_ENABLE=1      # the chunked tower in the colocated vLLM too
 export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 
+# longest_edge is the pixels of a whole clip, by which vLLM sizes its encoder cache.
 megatron rlhf \
   --external_plugins "$(vlkernels plugin-path swift)" \
   --rlhf_type grpo \
@@ -37,5 +38,6 @@ megatron rlhf \
   --vllm_gpu_memory_utilization 0.3 \
   --vllm_tensor_parallel_size 4 \
   --vllm_max_model_len 49152 \
+  --vllm_engine_kwargs '{"mm_processor_kwargs":{"videos_kwargs":{"size":{"shortest_edge":4096,"longest_edge":90316800},"cap_pixels_per_frame":true}}}' \
   --sleep_level 1 \
   "$@"

@@ -2,9 +2,10 @@
 
 import sys
 from importlib import import_module
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-# Each name is imported on first use, so that `vlkernels plan` does not wait for torch.
+# The command imports each name on first use, so that `vlkernels plan` does not wait for torch.
 _MODULES = {
     "layout.mask": ("Mask",),
     "layout.partition": ("partition",),
@@ -16,8 +17,11 @@ _MODULES = {
     "video.loading": ("load_video",),
 }
 
-# A program that has torch has no wait to save, and may load a saved graph that needs our ops registered.
-if TYPE_CHECKING or "torch" in sys.modules:
+_program = "".join(sys.argv[:1])  # "-m" while Python looks for the module, whose name comes before the arguments
+_IS_COMMAND = PurePath(sys.orig_argv[-len(sys.argv)] if _program == "-m" else _program).stem == __name__
+
+# Any other program gets them now: it may load a saved graph, which needs our ops registered.
+if TYPE_CHECKING or not _IS_COMMAND:
     from vlkernels.layout.mask import Mask
     from vlkernels.layout.partition import partition
     from vlkernels.models import completion_logprobs, patch, sample_group, unpatch, video_prompt

@@ -1,5 +1,6 @@
 """A layout as a command to paste."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from math import ceil
@@ -53,7 +54,13 @@ def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
 
 def _engine_flags(run: Run) -> dict[str, object]:
     size = engine_tp(run) or engine_sizes(run)[-1]
-    return {"vllm_tensor_parallel_size": size, "vllm_max_model_len": context_length(run)}
+    flags: dict[str, object] = {"vllm_tensor_parallel_size": size, "vllm_max_model_len": context_length(run)}
+    if run.prompt.frames and (tower := run.prompt.tower):  # vLLM sizes its encoder cache by this budget
+        pixels = run.prompt.pairs * tower.pair * frame_token_budget(run.prompt) * tower.token_side**2
+        budget = {"size": {"shortest_edge": 4096, "longest_edge": pixels}, "cap_pixels_per_frame": True}
+        engine = {"mm_processor_kwargs": {"videos_kwargs": budget}}
+        flags["vllm_engine_kwargs"] = json.dumps(engine, separators=(",", ":"))
+    return flags
 
 
 def swift_environment(run: Run) -> dict[str, object]:
