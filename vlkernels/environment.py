@@ -18,11 +18,20 @@ def enabled() -> bool:
 
 def vision_chunk() -> int | None:
     """`VLKERNELS_VISION_CHUNK`, in patches."""
-    value = os.environ.get("VLKERNELS_VISION_CHUNK", "").strip()
+    return _count("VLKERNELS_VISION_CHUNK", "patches, such as 8192")
+
+
+def pack_samples() -> int | None:
+    """`VLKERNELS_PACK_SAMPLES`: the most samples that the ms-swift plugin runs as one pack."""
+    return _count("VLKERNELS_PACK_SAMPLES", "samples, such as 8")
+
+
+def _count(name: str, of_what: str) -> int | None:
+    value = os.environ.get(name, "").strip()
     if not value:
         return None
     if not value.isdecimal() or int(value) < 1:
-        raise ValueError(f"VLKERNELS_VISION_CHUNK must be a positive number of patches, such as 8192, got {value!r}")
+        raise ValueError(f"{name} must be a positive number of {of_what}, got {value!r}")
     return int(value)
 
 

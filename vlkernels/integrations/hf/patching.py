@@ -19,12 +19,7 @@ _HOSTS = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration
 
 
 def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
-    release = Version(transformers.__version__).release[:2]
-    if release < OLDEST_TRANSFORMERS:
-        raise ValueError(
-            f"vlkernels.patch needs transformers 5.17 or later, but {transformers.__version__} is installed; "
-            "run pip install -U transformers"
-        )
+    release = check_transformers()
     host = find_host(model)
     settings = settings_of(host) or Settings()
     changes = _checked_options(host, settings, cp_group, options)
@@ -44,6 +39,23 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
         replacement.install()
     reclaim_forward(host, settings)
     host._vlkernels = settings
+
+
+def patch_tower(visual: nn.Module, settings: Settings) -> None:
+    """For a host that builds Transformers' tower inside a model of its own."""
+    for module, function in _tower_seams(visual):
+        Replacement(module, function, settings).install()
+
+
+def check_transformers() -> tuple[int, ...]:
+    """The installed release, as (major, minor)."""
+    release = Version(transformers.__version__).release[:2]
+    if release < OLDEST_TRANSFORMERS:
+        raise ValueError(
+            f"vlkernels needs transformers 5.17 or later, but {transformers.__version__} is installed; "
+            "run pip install -U transformers"
+        )
+    return release
 
 
 def unpatch(model: nn.Module) -> None:
@@ -97,22 +109,30 @@ def _check_model(host: Any) -> None:
 
 
 def _seams(host: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    from vlkernels.integrations.hf import decoder, forward, tower, vision_block  # these need a supported transformers
+    from vlkernels.integrations.hf import decoder, forward  # these need a supported transformers
 
-    visual, text = host.model.visual, host.model.language_model
+    text = host.model.language_model
     for module, function in [
         (host, forward.causal_lm_forward),
         (host.model, forward.base_model_forward),
         (text, decoder.decoder_forward),
         *((_unwrapped(layer, "self_attn"), decoder.layer_forward) for layer in text.layers),
         *((layer.self_attn, decoder.attention_forward) for layer in text.layers),
+        *_tower_seams(host.model.visual),
+    ]:
+        _check_forward_is_stock(module)
+        yield module, function
+
+
+def _tower_seams(visual: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
+    from vlkernels.integrations.hf import tower, vision_block
+
+    return [
         (visual, tower.tower_forward),
         (visual.patch_embed, vision_block.patch_embed_forward),
         *((_unwrapped(block, "attn"), vision_block.block_forward) for block in visual.blocks),
         *((block.attn, vision_block.attention_forward) for block in visual.blocks),
-    ]:
-        _check_forward_is_stock(module)
-        yield module, function
+    ]
 
 
 def _unwrapped(layer: nn.Module, child: str) -> nn.Module:

@@ -19,8 +19,8 @@ from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import Mask
 from vlkernels.parallel.agreement import Report, agree
-from vlkernels.qwen3_vl.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
-from vlkernels.qwen3_vl.clips import Clip, read_clips
+from vlkernels.qwen3_vl.chunks import Chunk, encode_chunks, pairs_of, patches_in, plan_chunks, spare_chunk
+from vlkernels.qwen3_vl.clips import read_clips
 from vlkernels.qwen3_vl.memory import recomputed
 
 # Above this many activation values in a chunk (0.5 GiB in bf16), its blocks are also recomputed one by one.
@@ -79,7 +79,7 @@ def _encode(visual: Any, work: TowerWork, with_last_hidden: bool) -> list[Tensor
             run = partial(_encode_chunk, visual, chunk, tables, with_last_hidden)
             return run(learned) if work.calls == 1 else recomputed(run, learned)
 
-        return encode_chunks(work.chunks, encode, _spare_chunk(visual, device), work.calls)
+        return encode_chunks(work.chunks, encode, spare_chunk(geometry_of(visual.config), device), work.calls)
 
 
 def _encode_chunk(
@@ -144,12 +144,6 @@ def _grid_tables(visual: Any, learned: Tensor, rows: int, columns: int) -> _Grid
     corners, weights, positions = (to_device(array, learned.device) for array in arrays)
     rotary = visual.rotary_emb if hasattr(visual, "rotary_emb") else visual.rotary_pos_emb
     return _GridTables((embedding(corners, learned) * weights[..., None]).sum(1), *rotary(learned, positions))
-
-
-def _spare_chunk(visual: Any, device: torch.device) -> Chunk:
-    geometry = geometry_of(visual.config)
-    pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
-    return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

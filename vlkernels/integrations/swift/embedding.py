@@ -16,7 +16,7 @@ from vlkernels.qwen3_vl.tokens import FEATURE, ID, TEXT
 
 def embed(embedding: Any, visual: Any, job: Job, vision_chunk: int) -> tuple[Tensor, list[Tensor]]:
     """The hidden states, and what each DeepStack level adds to them. All are [held, 1, width]."""
-    features, *deepstack = _features(visual, job, vision_chunk) or [None]
+    levels = _features(visual, job, vision_chunk)
     tokens = job.group.pack.tokens
 
     # Under sequence parallelism the embedding scatters equal blocks, so each slice's text is padded to one size.
@@ -28,8 +28,8 @@ def embed(embedding: Any, visual: Any, job: Job, vision_chunk: int) -> tuple[Ten
 
     is_text = tokens[job.held, FEATURE] == TEXT
     text_rows = RowMap(np.where(is_text, np.cumsum(is_text) - 1, NO_ROW), len(text), job.device)
-    hidden = place_rows(text, text_rows, "auto", features)
-    return hidden[:, None], [level[:, None] for level in deepstack]
+    hidden = place_rows(text, text_rows, "auto", levels[0] if levels else None)
+    return hidden[:, None], [level[:, None] for level in levels[1:]]
 
 
 def _features(visual: Any, job: Job, vision_chunk: int) -> list[Tensor]:

@@ -3,8 +3,7 @@
 import importlib
 
 from vlkernels import environment
-from vlkernels.integrations.swift import pending
-from vlkernels.integrations.swift.pending import check_transformers
+from vlkernels.integrations.hf.patching import check_transformers
 from vlkernels.integrations.hosts import Host
 from vlkernels.integrations.megatron.versions import MEGATRON
 
@@ -43,7 +42,7 @@ _BRIDGE_HOOKS = (
 
 def install() -> None:
     """Loader workers call it again, to no effect."""
-    environment.vision_chunk(), pending.pack_samples()  # a bad value is refused now, and not an hour in
+    environment.vision_chunk(), environment.pack_samples()  # a bad value is refused now, and not an hour in
     check_transformers()
     MEGATRON.require("megatron.core.parallel_state.get_tensor_and_context_parallel_group")
     *_, models = MCORE_BRIDGE.require(*_BRIDGE_HOOKS)

@@ -10,7 +10,7 @@ from mcore_bridge.model.mm_gpts.qwen3_vl import Qwen3VLLoader, Qwen3VLTransforme
 from torch import Tensor
 
 from vlkernels import environment
-from vlkernels.integrations.swift.pending import patch_tower
+from vlkernels.integrations.hf.patching import patch_tower
 from vlkernels.integrations.hf.replacement import Settings
 from vlkernels.integrations.megatron.partitioned import carrying
 from vlkernels.integrations.megatron.specs import with_core_attention

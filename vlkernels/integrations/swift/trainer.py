@@ -17,14 +17,12 @@ from swift.utils import get_logger
 from torch import Tensor
 
 from vlkernels import environment
-from vlkernels.integrations.swift import pending
 from vlkernels.host_data import to_device
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.groups import Group, pack_bounds, scored_span
 from vlkernels.integrations.swift.model import Request
 from vlkernels.integrations.swift.samples import Media, Sample, replaced
 
-_Stock = grpo_trainer.MegatronGRPOTrainer
 _LOW_PRECISION_ROWS = 128  # the most that an FP8 or FP4 recipe needs a product's rows to divide by
 _logger = get_logger()
 
@@ -39,15 +37,14 @@ class _Packed:
     reference: Tensor | None = None
 
 
-class PackedGRPOTrainer(_Stock):
+class PackedGRPOTrainer(grpo_trainer.MegatronGRPOTrainer):
     """ms-swift still makes its micro-batches. Each holds only its loss terms, and the pack that it belongs to."""
 
     def __new__(cls, args: Any, template: Any, **kwargs: Any) -> Any:
         if reasons := advice.reasons_not_to_pack(args, template.config):
-            _logger.warning(
-                f"vlkernels: ms-swift's own GRPO step will run, with every sample apart, because {' and '.join(reasons)}"
-            )
-            return _Stock(args, template, **kwargs)
+            because = " and ".join(reasons)
+            _logger.warning(f"vlkernels: ms-swift's own GRPO step will run, with every sample apart, because {because}")
+            return grpo_trainer.MegatronGRPOTrainer(args, template, **kwargs)
         return super().__new__(cls)
 
     def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
@@ -65,12 +62,13 @@ class PackedGRPOTrainer(_Stock):
             _logger.warning(f"vlkernels: {message}")
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        self._buffered_inputs = None if self.unwrapped_models[0].training else self._buffered_inputs  # frees its videos
+        if self.unwrapped_models[0].training:
+            self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
         media = Media(self.template, self.config.params_dtype)
         hooks = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
-        with replaced(self, _media=media, _samples=[], _packed=None), replaced(grpo_trainer, **hooks):
-            with media.decoding_once():
-                return super()._generate_and_score_completions(inputs)
+        state = replaced(self, _media=media, _samples=[], _packed=None)
+        with state, replaced(grpo_trainer, **hooks), media.decoding_once():
+            return super()._generate_and_score_completions(inputs)
 
     def _generate_completions(self, samples: list[Any]) -> Any:
         if self._media is not None and self.args.vllm_max_model_len:
@@ -121,7 +119,7 @@ class PackedGRPOTrainer(_Stock):
 
     def _pack_bounds(self, samples: int) -> list[range]:
         group = self.num_generations if self.unwrapped_models[0].training else self.num_generations_eval
-        return pack_bounds(samples, self._per_step, group, self.micro_batch_size, pending.pack_samples())
+        return pack_bounds(samples, self._per_step, group, self.micro_batch_size, environment.pack_samples())
 
     def _group(self, bounds: range) -> Group:
         args, size = self.args, self.micro_batch_size
