@@ -17,6 +17,12 @@ def pytest_collection_finish(session):
     ranks.preload("tests.hosts.trainers.host", "tests.conftest", *sorted(modules))
 
 
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        if errors := [error for _, error in report.user_properties]:
+            terminalreporter.write_line(f"largest error {max(errors):.1e}: {report.nodeid.rpartition('/')[2]}")
+
+
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """Checkpoints and datasets for ms-swift."""
