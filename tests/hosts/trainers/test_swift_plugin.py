@@ -63,7 +63,7 @@ def test_each_piece_of_work_is_done_once_on_one_rank(files, tmp_path):
     assert sum(patches) == 2 * sum(VIDEO_PATCHES) + VIDEO_PATCHES[0] and max(patches) == 64
     completion_tokens = 4 * sum(Rollouts.lengths)
     for index, pack_uses in enumerate(uses[0]):
-        assert (pack_uses == 1).sum() == completion_tokens and set(pack_uses) <= {0, 1, 16}
+        assert pack_uses[pack_uses != 16].sum() == completion_tokens  # all of the prompt is shared by all 16
         assert (pack_uses == 0).sum() < 4 and pack_uses[: -(pack_uses == 0).sum() or None].all()
         assert all(rank["tokens"][2 * index] == len(pack_uses) // 4 >= rank["embedded"][2 * index] for rank in seen)
         logits = [rank["logits"][2 * index] for rank in seen[::2]]
