@@ -24,7 +24,10 @@ def serve(connection, folder, plugin, flags, completion_tokens):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     run = Run(folder, plugin, Rollouts((completion_tokens,)), **flags)
     while connection.recv():
-        connection.send(run.step()["loss"])
+        loss = run.step()["loss"]
+        if plugin:
+            print("prompt tokens:", (run.micro_batches()[0]["packed"].group.pack.uses == GROUP).sum(), flush=True)
+        connection.send(loss)
 
 
 def save_files(folder, frames):
@@ -34,7 +37,7 @@ def save_files(folder, frames):
     from tests.hosts.trainers.swift_run import save_dataset, save_model, save_video
 
     save_model(folder / "model", width=128)
-    video = save_video(folder / "video", frames, (160, 288), seed=0)
+    video = save_video(folder / "video", frames, (192, 256), seed=0)  # ms-swift keeps multiples of 64
     save_dataset(folder / "data.jsonl", [("<video>What happens?", {"videos": [video]})])
 
 
@@ -51,7 +54,7 @@ def test_step(compare, sized, tmp_path, monkeypatch):
 
         def trainer(plugin):
             near, far = context.Pipe()
-            # The prompt has about 4,900 tokens, so 15 are 0.3% of it.
+            # The prompt has about 5,200 tokens, so 15 are 0.3% of it.
             process = context.Process(target=serve, args=(far, tmp_path, plugin, flags, 15))
             process.start()
             far.close()
