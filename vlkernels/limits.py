@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 MAX_TOKENS = 2**24
+BACKENDS = ("triton", "torch", "cudnn", "flash")
 MAX_FRAMES = 100_000
 MAX_RANKS = 4096
 MAX_GPU_GIB = 2**14

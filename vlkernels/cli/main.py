@@ -11,7 +11,7 @@ from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
-from vlkernels.limits import MAX_FRAMES
+from vlkernels.limits import BACKENDS, MAX_FRAMES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,10 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--group", type=count(1, 4096), default=16, help="completions of the prompt (default: 16)")
     demo.add_argument("--cp", type=count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
+    demo.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="as for patch (default: auto)")
     demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
     demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
-    summary = 'check and time every kernel on this device, and save the winners for backend="auto"'
+    summary = 'check and time every kernel on this device, and save the findings for backend="auto"'
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.set_defaults(command=_doctor)
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")

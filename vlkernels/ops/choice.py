@@ -10,11 +10,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from vlkernels.limits import BACKENDS
 from vlkernels.ops import findings, library_cudnn, library_flash, library_torch
 from vlkernels.ops.backend import Backend
 from vlkernels.ops.sliced import Library, SlicedBackend, cached_slices
 
-BACKENDS = ("triton", "torch", "cudnn", "flash")
 TRITON_HEAD_SIZES = range(16, 257)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MANY_SLICES = 128  # each slice is a call from Python; beyond this many, one Triton launch is the better bet
