@@ -33,7 +33,7 @@ def run_demo(options: Namespace, device: torch.device) -> None:
     completion_tokens = sum(map(len, group.completions))
 
     progress(f"Patched: all {options.group} completions at once" + (f", on {ranks} ranks" if ranks > 1 else ""))
-    vlk.patch(model, dist.group.WORLD if ranks > 1 else None)
+    vlk.patch(model, dist.group.WORLD if ranks > 1 else None, backend=options.backend)
     memory = peak_bytes(lambda: patched_update(model, group), device)  # also the warm-up
     logprobs, seconds = timed(lambda: patched_update(model, group), device)
     gradient = _gradient(model)
