@@ -11,7 +11,7 @@ import av
 import numpy as np
 from einops import rearrange
 
-from vlkernels.video.video import Outline, Video, describe, even_sample, fitted_size, frame_buffer
+from vlkernels.video.video import Choose, Outline, Resize, Video, describe, frame_buffer
 
 _SLACK_SECONDS = 0.5  # how much shorter than its header says a whole file may be
 
@@ -28,13 +28,13 @@ class _Index:
     stated_fps: float
 
 
-def read_container(path: Path, wanted: int, max_pixels: int | None) -> Video:
+def read_container(path: Path, choose: Choose, resize: Resize | None) -> Video:
     try:
         index = _index_packets(path)
         try:
-            return _read(path, index, wanted, max_pixels, _frames_by_seeking)
+            return _read(path, index, choose, resize, _frames_by_seeking)
         except _UnreliableIndex:
-            return _read(path, _index_frames(path, index), wanted, max_pixels, _frames_in_order)
+            return _read(path, _index_frames(path, index), choose, resize, _frames_in_order)
     except av.FFmpegError as error:
         raise _damaged(path, error.strerror) from error
 
@@ -44,12 +44,7 @@ def probe_container(path: Path) -> Outline:
     try:
         index = _index_packets(path)
         index = index if index.ticks else _index_frames(path, index)
-        with _open(path) as container:
-            if (frame := next(container.decode(_video_stream(container, path)), None)) is None:
-                raise _damaged(path, "no frame can be decoded")
-            return Outline(
-                _upright_size(frame), len(index.ticks), float((index.ticks[-1] - index.ticks[0]) * index.tick)
-            )
+        return _outline(path, index)
     except av.FFmpegError as error:
         raise _damaged(path, error.strerror) from error
 
@@ -143,31 +138,38 @@ def _frames_in_order(container: Any, stream: Any, index: _Index, numbers: list[i
     return (frame for number, frame in enumerate(container.decode(stream)) if number in wanted)
 
 
-def _read(path: Path, index: _Index, wanted: int, max_pixels: int | None, pick: Any) -> Video:
+def _read(path: Path, index: _Index, choose: Choose, resize: Resize | None, pick: Any) -> Video:
     import torch
 
     if not index.ticks:
         raise _UnreliableIndex
-    numbers = even_sample(len(index.ticks), wanted)
+    outline = _outline(path, index)
+    chosen, size = choose(outline)
+    numbers = sorted(set(chosen))
+    frames = frame_buffer(len(chosen), *size, path)
     with _open(path) as container:
         decoded = pick(container, _video_stream(container, path), index, numbers)
-        for slot, frame in zip(range(len(numbers)), decoded, strict=True):
+        for number, frame in zip(numbers, decoded, strict=True):
             if frame.is_corrupt:
-                raise _damaged(path, f"frame {numbers[slot]} has errors")
-            if slot == 0:
-                transposed, flips = _orientation(frame)
-                size = fitted_size(*_upright_size(frame), max_pixels)
-                height, width = size[::-1] if transposed else size
-                frames = frame_buffer(len(numbers), *size, path)
-            pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC")
-            frames[slot] = rearrange(
-                torch.from_numpy(pixels), "h w c -> c w h" if transposed else "h w c -> c h w"
-            ).flip(flips)
+                raise _damaged(path, f"frame {number} has errors")
+            transposed, flips = _orientation(frame)
+            height, width = (frame.height, frame.width) if resize else size[::-1] if transposed else size
+            rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC", threads=1)
+            pixels = rearrange(torch.from_numpy(rgb), "h w c -> c w h" if transposed else "h w c -> c h w").flip(flips)
+            frames[[slot for slot, other in enumerate(chosen) if other == number]] = (
+                resize(pixels[None], size) if resize else pixels
+            )
 
-    timestamps = [float((index.ticks[number] - index.ticks[0]) * index.tick) for number in numbers]
-    return Video(
-        frames, timestamps, describe(frames, numbers, timestamps, len(index.ticks), index.stated_fps), max_pixels
-    )
+    timestamps = [outline.times[number] for number in chosen]
+    return Video(frames, timestamps, describe(frames, list(chosen), timestamps, outline.frames, outline.fps))
+
+
+def _outline(path: Path, index: _Index) -> Outline:
+    with _open(path) as container:
+        if (frame := next(container.decode(_video_stream(container, path)), None)) is None:
+            raise _damaged(path, "no frame can be decoded")
+        times = [(tick - index.ticks[0]) * index.tick.numerator / index.tick.denominator for tick in index.ticks]
+        return Outline(_upright_size(frame), times, index.stated_fps)
 
 
 def _upright_size(frame: Any) -> tuple[int, int]:

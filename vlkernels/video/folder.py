@@ -7,7 +7,7 @@ import numpy as np
 from einops import rearrange
 from PIL import Image, ImageOps
 
-from vlkernels.video.video import Outline, Video, describe, even_sample, fitted_size, frame_buffer
+from vlkernels.video.video import Choose, Outline, Resize, Video, describe, frame_buffer
 
 _SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
@@ -21,17 +21,16 @@ def _frame_files(folder: Path) -> list[Path]:
 
 def probe_folder(folder: Path, fps: float) -> Outline:
     files = _frame_files(folder)
-    return Outline(_open(files[0]).size[::-1], len(files), (len(files) - 1) / fps)
+    return Outline(_open(files[0]).size[::-1], [number / fps for number in range(len(files))], fps)
 
 
-def read_folder(folder: Path, wanted: int, max_pixels: int | None, fps: float) -> Video:
+def read_folder(folder: Path, choose: Choose, resize: Resize | None, fps: float) -> Video:
     import torch
 
     files = _frame_files(folder)
-    numbers = even_sample(len(files), wanted)
+    numbers, (height, width) = choose(probe_folder(folder, fps))
 
     original = _open(files[0]).size
-    height, width = fitted_size(original[1], original[0], max_pixels)
     frames = frame_buffer(len(numbers), height, width, folder)
     for frame, number in zip(frames, numbers, strict=True):
         image = _open(files[number])
@@ -40,10 +39,11 @@ def read_folder(folder: Path, wanted: int, max_pixels: int | None, fps: float) -
                 f"{files[number]} is {image.width}x{image.height}, but {files[0].name} is {original[0]}x{original[1]}; "
                 "keep only one clip's frames in the folder"
             )
-        pixels = np.array(image.resize((width, height), Image.Resampling.BICUBIC))
-        frame.copy_(rearrange(torch.from_numpy(pixels), "h w c -> c h w"))
+        rgb = np.array(image if resize else image.resize((width, height), Image.Resampling.BICUBIC))
+        pixels = rearrange(torch.from_numpy(rgb), "h w c -> c h w")
+        frame.copy_(resize(pixels[None], (height, width))[0] if resize else pixels)
     timestamps = [number / fps for number in numbers]
-    return Video(frames, timestamps, describe(frames, numbers, timestamps, len(files), fps), max_pixels)
+    return Video(frames, timestamps, describe(frames, list(numbers), timestamps, len(files), fps))
 
 
 def _natural_order(file: Path) -> tuple[list[int | str], str]:

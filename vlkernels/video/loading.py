@@ -2,11 +2,13 @@
 
 import math
 import os
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from vlkernels.limits import MAX_FRAMES, whole_number
-from vlkernels.video.video import TOKEN_SIDE, Outline, Video
+from vlkernels.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video, even_sample, fitted_size
 
 
 def load_video(
@@ -31,14 +33,31 @@ def load_video(
         max_pixels = whole_number(max_pixels, "max_pixels", least=TOKEN_SIDE**2)
     if not isinstance(fps, Real) or not 0 < fps < math.inf:
         raise ValueError(f"fps must be a positive number, got {fps!r}")
-    source = _existing(path)
+
+    def choose(clip: Outline) -> tuple[list[int], tuple[int, int]]:
+        return even_sample(clip.frames, frames), fitted_size(*clip.size, max_pixels)
+
+    return replace(read_clip(path, choose, fps=float(fps)), max_pixels=max_pixels)
+
+
+def read_clip(source: Any, choose: Choose, *, fps: float = 2.0, resize: Resize | None = None) -> Video:
+    """The frames that the caller picks, contiguous, with little memory beyond them. Threads may call it at once.
+
+    Args:
+        source: anything that `load_video` reads.
+        choose: from the clip's `.frames`, `.fps`, `.size` and `.times`, gives the frame numbers, in any order and with
+            repeats, and the (height, width) to make them. It is called again if decoding corrects those facts.
+        fps: the rate of frames that have no times of their own.
+        resize: takes one whole frame, uint8 [1, 3, h, w], and that size, in place of the decoder's bicubic scaling.
+    """
+    source = _existing(source)
     if source.is_dir():
         from vlkernels.video.folder import read_folder
 
-        return read_folder(source, frames, max_pixels, float(fps))
+        return read_folder(source, choose, resize, fps)
     from vlkernels.video.container import read_container
 
-    return read_container(source, frames, max_pixels)
+    return read_container(source, choose, resize)
 
 
 def probe_video(path: str, fps: float) -> Outline:

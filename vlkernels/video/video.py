@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -40,8 +41,21 @@ class Outline:
     """What is known of a clip before its frames are read."""
 
     size: tuple[int, int]  # height and width, upright
-    frames: int
-    seconds: float  # from the first frame to the last
+    times: list[float]  # each frame's, in seconds from the first
+    fps: float  # the average rate
+
+    @property
+    def frames(self) -> int:
+        return len(self.times)
+
+    @property
+    def seconds(self) -> float:
+        """From the first frame to the last."""
+        return self.times[-1]
+
+
+Choose = Callable[[Outline], tuple[Sequence[int], tuple[int, int]]]
+Resize = Callable[["Tensor", tuple[int, int]], "Tensor"]
 
 
 def even_sample(total: int, wanted: int) -> list[int]:
