@@ -35,7 +35,7 @@ class Report:
 def agree(peers: Peers, report: Report | Exception) -> list[int]:
     """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
     words = _encode(report)
-    if "fake" in dist.get_backend(peers.group):  # a trace: there is no one to ask
+    if "fake" in peers.backends.values():  # a trace: there is no one to ask
         everyone = np.tile(words, (peers.size, 1))
         everyone[:, _NODE] = np.arange(peers.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
     else:
@@ -84,9 +84,7 @@ def _digest(fact: Any) -> int:
 
 
 def _all_gather(words: Ints, peers: Peers) -> Ints:
-    # NCCL also needs a collective of the whole group before any batch of sends that some rank sits out.
-    on_gpu = "nccl" in dist.get_backend(peers.group)
-    mine = to_device(words, torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu")
+    mine = to_device(words, peers.device)
     everyone = [torch.empty_like(mine) for _ in range(peers.size)]
     dist.all_gather(everyone, mine, group=peers.group)
     return to_numpy(torch.stack(everyone))

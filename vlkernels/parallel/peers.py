@@ -44,6 +44,24 @@ class Peers:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Peers":
         return self  # a copied model, such as a reference policy, runs on the same ranks
 
+    @property
+    def backends(self) -> dict[str, str]:
+        """By device type. `get_backend` would say "undefined" of a group that was made without naming one."""
+        return dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
+
+    @property
+    def device(self) -> torch.device:
+        """Where host data goes for a collective: the accelerator if it has a backend of its own, else the CPU.
+
+        So "cpu:gloo,cuda:nccl" gives the GPU. NCCL needs a collective of the whole group before any batch of sends
+        that some rank sits out, and one over gloo would not count.
+        """
+        backends = self.backends
+        for kind, backend in backends.items():
+            if backend != backends.get("cpu"):
+                return self.group.bound_device_id or torch.device(kind)
+        return torch.device("cpu")
+
     def post(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         """Start at most one message to and from each peer, by NCCL's rules: one batch, no tags, nothing empty."""
         return Transfer(
