@@ -1,62 +1,58 @@
-"""A folder of images as a video."""
+"""Which files of a folder are frames, and in what order."""
 
+import mimetypes
 import re
+from decimal import Decimal
 from pathlib import Path
 
-import numpy as np
-from einops import rearrange
-from PIL import Image, ImageOps
+from PIL import Image, UnidentifiedImageError
 
-from vlkernels.video.video import Choose, Outline, Resize, Video, describe, frame_buffer
+_NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF")  # formats that Pillow lists
+_OTHER_PICTURES = (".dng", ".exr", ".hdr", ".heic", ".heif", ".jxl")  # an error names these, unless a plugin reads them
+# A minus is a sign only where it cannot be a hyphen. Three dotted numbers are a date or a time of day.
+_INTEGER = r"(?:(?<![^_= ])-)?\d+"
+_DECIMAL = rf"(?<!\d[.,]){_INTEGER}[.,]\d+(?![.,]?\d)"
 
-_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
-
-def _frame_files(folder: Path) -> list[Path]:
-    files = [file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")]
+def frame_files(folder: Path) -> list[Path]:
+    formats = Image.registered_extensions()
+    files = [file for file in folder.iterdir() if not file.name.startswith(".") and _is_image(file, formats)]
     if not files:
-        raise ValueError(f"{folder} holds no images ({', '.join(_SUFFIXES)}); pass a folder of frames or a video file")
-    return sorted(files, key=_natural_order)
+        raise ValueError(f"{folder} holds no images; pass a folder of frames or a video file")
+    stems = {file: (file.name if file.suffix[1:].isdigit() else file.stem).lower() for file in files}
+    number = re.compile(f"({_INTEGER})" if _are_counters(list(stems.values())) else f"({_DECIMAL}|{_INTEGER})")
+
+    def order(file: Path) -> tuple[list[Decimal | str], str]:
+        parts = number.split(stems[file])
+        return [Decimal(part.replace(",", ".")) if index % 2 else part for index, part in enumerate(parts)], file.name
+
+    return sorted(files, key=order)
 
 
-def probe_folder(folder: Path, fps: float) -> Outline:
-    files = _frame_files(folder)
-    return Outline(_open(files[0]).size[::-1], [number / fps for number in range(len(files))], fps)
+def _are_counters(stems: list[str]) -> bool:
+    """In 1.9, 1.10, 1.11 the dot parts two counters: a fraction ends in 0 only when all are padded to one width."""
+    for column in zip(*(re.findall(_DECIMAL, stem) for stem in stems), strict=False):
+        tails = {re.split("[.,]", number)[1] for number in column}
+        long = [tail for tail in tails if len(tail) > 1]
+        padded = len(set(map(len, tails))) == 1 or any(tail.startswith("0") for tail in long)
+        if not padded and any(tail.endswith("0") for tail in long):
+            return True
+    return False
 
 
-def read_folder(folder: Path, choose: Choose, resize: Resize | None, fps: float) -> Video:
-    import torch
-
-    files = _frame_files(folder)
-    numbers, (height, width) = choose(probe_folder(folder, fps))
-
-    original = _open(files[0]).size
-    frames = frame_buffer(len(numbers), height, width, folder)
-    for frame, number in zip(frames, numbers, strict=True):
-        image = _open(files[number])
-        if image.size != original:
-            raise ValueError(
-                f"{files[number]} is {image.width}x{image.height}, but {files[0].name} is {original[0]}x{original[1]}; "
-                "keep only one clip's frames in the folder"
-            )
-        rgb = np.array(image if resize else image.resize((width, height), Image.Resampling.BICUBIC))
-        pixels = rearrange(torch.from_numpy(rgb), "h w c -> c h w")
-        frame.copy_(resize(pixels[None], (height, width))[0] if resize else pixels)
-    timestamps = [number / fps for number in numbers]
-    return Video(frames, timestamps, describe(frames, list(numbers), timestamps, len(files), fps))
-
-
-def _natural_order(file: Path) -> tuple[list[int | str], str]:
-    parts = re.split(r"(\d+)", file.stem.lower())
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
-
-
-def _open(file: Path) -> Image.Image:
+def _is_image(file: Path, formats: dict[str, str]) -> bool:
+    if file.is_dir():
+        return False
+    if (suffix := file.suffix.lower()) in formats:
+        return formats[suffix] not in _NO_PICTURES
+    if suffix in _OTHER_PICTURES:
+        return True
+    if kind := mimetypes.guess_type(file.name)[0]:
+        return kind.startswith("image/")
+    if not file.is_file():
+        return False
     try:
-        with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Pillow would clip these to white, not scale them
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB")
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{file} cannot be read as an image ({error}); replace or remove it") from error
+        with Image.open(file) as image:
+            return image.format not in _NO_PICTURES
+    except UnidentifiedImageError:
+        return False

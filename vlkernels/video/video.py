@@ -1,20 +1,20 @@
-"""A sampled video, and the rules for which frames it takes and at what size."""
+"""A sampled video, and what is known of a clip before it is sampled."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import psutil
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 TOKEN_SIDE = 32  # pixels along one side of a vision token: patches of 16, merged 2 x 2
+SAME_TIME = 1e-3  # seconds; Matroska and FLV round their times to this
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,7 @@ class Outline:
     size: tuple[int, int]  # height and width, upright
     times: list[float]  # each frame's, in seconds from the first
     fps: float  # the average rate
+    duration: float  # to the end of the last frame
 
     @property
     def frames(self) -> int:
@@ -58,28 +59,38 @@ Choose = Callable[[Outline], tuple[Sequence[int], tuple[int, int]]]
 Resize = Callable[["Tensor", tuple[int, int]], "Tensor"]
 
 
-def even_sample(total: int, wanted: int) -> list[int]:
-    """Frame numbers from the first to the last, none of them twice."""
-    return np.linspace(0, total - 1, min(wanted, total)).round().astype(int).tolist()
+def gather(
+    clip: Outline,
+    numbers: Sequence[int],
+    size: tuple[int, int],
+    decoded: Iterable[tuple[int, Tensor]],
+    resize: Resize | None,
+) -> Video:
+    """`decoded` gives each of `numbers` once, with its [3, height, width] pixels, which only `resize` still scales."""
+    slots = defaultdict(list)
+    for slot, number in enumerate(numbers):
+        slots[number].append(slot)
+    if not slots or min(slots) < 0 or max(slots) >= clip.frames:
+        raise ValueError(f"choose at least one frame, and only from 0 to {clip.frames - 1}")
+    frames = _frame_buffer(len(numbers), *size)
+    for number, pixels in decoded:
+        pixels = resize(pixels[None], size)[0] if resize else pixels
+        for slot in slots[number]:
+            frames[slot] = pixels
+    timestamps = [clip.times[number] for number in numbers]
+    metadata = describe(frames, [int(number) for number in numbers], timestamps, clip.frames, clip.fps)
+    if abs(clip.duration - metadata["duration"]) > 2 * SAME_TIME:
+        metadata["duration"] = clip.duration
+    return Video(frames, timestamps, metadata)
 
 
-def fitted_size(height: int, width: int, max_pixels: int | None) -> tuple[int, int]:
-    """The size itself if it fits. If not, the processor's rule: whole tokens, in the same proportions."""
-    if max_pixels is None or height * width <= max_pixels:
-        return height, width
-    shrink = math.sqrt(height * width / max_pixels)
-    rows, columns = (max(1, math.floor(side / shrink / TOKEN_SIDE)) for side in (height, width))
-    tokens = max_pixels // TOKEN_SIDE**2  # a very thin frame has been widened to one token, so its length gives way
-    return min(rows, tokens) * TOKEN_SIDE, min(columns, tokens) * TOKEN_SIDE
-
-
-def frame_buffer(count: int, height: int, width: int, source: object) -> Tensor:
+def _frame_buffer(count: int, height: int, width: int) -> Tensor:
     import torch
 
     size, memory = count * 3 * height * width, psutil.virtual_memory().total
     if size > memory:
         raise ValueError(
-            f"{count:,} frames of {source} at {width}x{height} take {size / 2**30:,.0f} GiB, more than this machine's "
+            f"{count:,} frames at {width}x{height} take {size / 2**30:,.0f} GiB, more than this machine's "
             f"{memory / 2**30:.0f}; lower frames or max_pixels"
         )
     return torch.empty((count, 3, height, width), dtype=torch.uint8, device="cpu")
@@ -87,7 +98,7 @@ def frame_buffer(count: int, height: int, width: int, source: object) -> Tensor:
 
 def describe(frames: Tensor, numbers: list[int], timestamps: list[float], total: int, fps: float) -> dict[str, Any]:
     """The processor dates a frame as its index over `fps`. Where the rate varies, indices are fractions to suit."""
-    steady = all(abs(number / fps - time) < 1e-3 for number, time in zip(numbers, timestamps, strict=True))
+    steady = all(abs(number / fps - time) < SAME_TIME for number, time in zip(numbers, timestamps, strict=True))
     return {
         "total_num_frames": total,
         "fps": fps,

@@ -1,0 +1,51 @@
+"""Opening a file's video stream with PyAV."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+from av.stream import Discard, Disposition
+
+from vlkernels.video.sources import File
+
+_THREADED_ABOVE = 640 * 480  # pixels; with fewer, handing frames between threads adds a fifth to the CPU time
+
+
+def damaged(file: File, sign: object) -> ValueError:
+    return ValueError(f"{file.name} is cut off, damaged or not a video ({sign}); copy or encode it again")
+
+
+@contextmanager
+def open_container(file: File) -> Iterator[Any]:
+    with ExitStack() as stack:
+        # An absolute path cannot be taken for a URL. A playlist on disk may name local files, and one in memory none.
+        on_disk = isinstance(file.content, Path)
+        target = str(file.content.absolute()) if isinstance(file.content, Path) else stack.enter_context(file.reading())
+        options = {"protocol_whitelist": "file" if on_disk else "none", "flv_full_metadata": "1"}
+        yield stack.enter_context(av.open(target, "r", container_options=options, metadata_errors="ignore"))
+
+
+@contextmanager
+def open_stream(file: File) -> Iterator[Any]:
+    """FFmpeg's best video stream, with the demuxer told to pass over the others."""
+    with open_container(file) as container:
+        ranked = [container.streams.best("video"), *container.streams.video]
+        stream = next((s for s in ranked if s is not None and not s.disposition & Disposition.attached_pic), None)
+        if stream is None or stream.codec_context is None:
+            raise ValueError(f"{file.name} has no video stream that can be decoded; pass a video file")
+        for other in container.streams:
+            other.discard = Discard.default if other is stream else Discard.all
+        small = stream.codec_context.height * stream.codec_context.width <= _THREADED_ABOVE
+        stream.thread_type, stream.thread_count = "AUTO", 1 if small else 0  # 0: as FFmpeg sees fit
+        yield stream
+
+
+def packets_of(stream: Any) -> Iterator[Any]:
+    return (packet for packet in stream.container.demux(stream) if packet.size)
+
+
+def has_loose_clock(container: Any) -> bool:
+    """Whether the format is a bare sequence of packets, such as MPEG-TS: its clock may jump, and it has no header."""
+    return bool(container.format.flags & (av.format.Flags.ts_discont.value | av.format.Flags.no_timestamps.value))
