@@ -2,26 +2,47 @@
 
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from unicodedata import normalize
 
 from vlkernels.limits import MAX_GPU_GIB
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_GROUPED = re.compile(
+    r"(?P<whole>[1-9]\d{0,2}(?P<mark>[,._ '\u2019])\d{3}((?P=mark)\d{3})*)((?!(?P=mark))[.,](?P<fraction>\d+))?"
+)
 _NAMED_SIZES = {"vga": (480, 640), "hd": (720, 1280), "fhd": (1080, 1920), "4k": (2160, 3840), "8k": (4320, 7680)}
 _MOST_SIDE = 2**15
 
 
-def _with_unit(text: str, units: dict[str, float]) -> float | None:
-    parts = re.fullmatch(rf"{_NUMBER}([a-z%]*)", re.sub(r"[,_ ]", "", text.lower()))
-    return float(parts[1]) * units[parts[2]] if parts and parts[2] in units else None
+def _with_unit(text: str, units: dict[str, float], wholes: Container[str] = ()) -> float | None:
+    parts = re.fullmatch(r"\+?(.*?\d\.?)\s*([a-z%]*)", normalize("NFKC", text).strip().lower())
+    if not parts or parts[2] not in units or (number := _number(parts[1], parts[2] in wholes, text)) is None:
+        return None
+    return number * units[parts[2]]
+
+
+def _number(digits: str, is_whole: bool, text: str) -> float | None:
+    """A comma or a point may mark the fraction, or part the thousands. Only a whole number leaves no doubt of 1,024."""
+    if not is_whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
+        raise ArgumentTypeError(
+            f"{text} could mean {digits.replace(',', '')} or {digits.replace(',', '.')}; write it without the comma"
+        )
+    if is_whole and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", digits):
+        raise ArgumentTypeError(
+            f"{text} could mean {digits.replace('.', '')} or a fraction; write it without the point"
+        )
+    plain = re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", digits)
+    if not plain and (grouped := _GROUPED.fullmatch(digits)):
+        return float(f"{grouped['whole'].replace(grouped['mark'], '')}.{grouped['fraction'] or 0}")
+    return float(digits.replace(",", ".")) if plain or re.fullmatch(r"\d*,\d+", digits) else None
 
 
 def count(least: int, most: int) -> Callable[[str], int]:
     """32k is 32,768, as in a context length."""
 
     def parse(text: str) -> int:
-        number = _with_unit(text, {"": 1, "k": 2**10, "m": 2**20})
-        if number is None or not least <= number <= most or (number % 1 and text[-1].isdigit()):
+        number = _with_unit(text, {"": 1, "k": 2**10, "m": 2**20}, wholes=[""])
+        if number is None or not least <= number <= most or (number % 1 and text.strip()[-1].isdigit()):
             raise ArgumentTypeError(f"expected a whole number from {least:,} to the limit of {most:,}, got {text}")
         return round(number)
 
@@ -31,7 +52,8 @@ def count(least: int, most: int) -> Callable[[str], int]:
 def gibibytes(text: str) -> float:
     """GB is read as GiB, as GPUs are labelled."""
     scales = {"m": 2**-10, "g": 1, "t": 2**10}
-    size = _with_unit(text, {"": 1} | {unit + end: scale for unit, scale in scales.items() for end in ("", "b", "ib")})
+    units = {unit + end: scale for unit, scale in scales.items() for end in ("", "b", "ib")}
+    size = _with_unit(text, {"": 1} | units, wholes=["m", "mb", "mib"])
     if size is None or not 0 < size <= MAX_GPU_GIB:
         raise ArgumentTypeError(f"expected the memory of one GPU, such as 80, 80GB or 81559MiB, got {text}")
     return size
@@ -53,7 +75,7 @@ def rate(text: str) -> float:
 
 def resolution(text: str) -> tuple[int, int]:
     """Height and width, from WIDTHxHEIGHT, or from a 16:9 name such as 720p."""
-    name = text.lower().replace(" ", "")
+    name = re.sub(r"\s", "", normalize("NFKC", text).lower())
     size = _NAMED_SIZES.get(name, (0, 0))
     if sides := re.fullmatch(r"(\d+)[x*\u00d7](\d+)", name):
         size = int(sides[2]), int(sides[1])
