@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 _MODULES = {
     "layout.mask": ("Mask",),
     "layout.partition": ("partition",),
-    "models": ("completion_logprobs", "patch", "sample_group", "unpatch", "video_prompt"),
+    "models": ("chat_prompt", "completion_logprobs", "patch", "sample_group", "unpatch", "video_prompt"),
     "ops.attention": ("attention",),
     "ops.pack_frames": ("pack_frames",),
     "parallel.attention": ("ring_attention",),
@@ -24,7 +24,7 @@ _IS_COMMAND = PurePath(sys.orig_argv[-len(sys.argv)] if _program == "-m" else _p
 if TYPE_CHECKING or not _IS_COMMAND:
     from vlkernels.layout.mask import Mask
     from vlkernels.layout.partition import partition
-    from vlkernels.models import completion_logprobs, patch, sample_group, unpatch, video_prompt
+    from vlkernels.models import chat_prompt, completion_logprobs, patch, sample_group, unpatch, video_prompt
     from vlkernels.ops.attention import attention
     from vlkernels.ops.pack_frames import pack_frames
     from vlkernels.parallel.attention import ring_attention
@@ -45,6 +45,7 @@ else:
 __all__ = [
     "Mask",
     "attention",
+    "chat_prompt",
     "check_rollout",
     "completion_logprobs",
     "load_video",

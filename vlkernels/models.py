@@ -76,6 +76,25 @@ def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = F
     return prompts.video_prompt(processor, text, video, keep_size)
 
 
+def chat_prompt(
+    processor: Any, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, keep_size: bool = False
+) -> Any:
+    """What the processor gives for one conversation with any number of videos and images, with the pixels left uint8.
+
+    Args:
+        processor: a Qwen3VLProcessor.
+        messages: dicts of `role` and `content`, which is a string or a list of parts, such as `{"type": "video",
+            "video": "clip.mp4", "fps": 1}`. A video is a `load_video` result or anything that it reads, with
+            qwen-vl-utils' keys: `fps`, `nframes`, `max_pixels`, `video_start`, `video_end` and others. An image is a
+            file in any of those forms, a Pillow image or a uint8 array.
+        add_generation_prompt: end with the start of the assistant's turn.
+        keep_size: only round the sides to multiples of 32, and ignore the processor's pixel budgets.
+    """
+    from vlkernels.integrations.hf import chats
+
+    return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size)
+
+
 def completion_logprobs(
     model: nn.Module,
     prompts: Sequence[Mapping[str, Any]],
@@ -89,7 +108,7 @@ def completion_logprobs(
 
     Args:
         model: a patched model, as the trainer holds it.
-        prompts: one processor output or `video_prompt` per prompt. Its tensors may stay on the host.
+        prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Its tensors may stay on the host.
         completions: `completions[i]` is a list of 1-D token tensors for prompt i, without padding.
         temperature: divides the logits.
         return_entropy: also return each position's entropy, in the same shape.
@@ -120,7 +139,7 @@ def sample_group(
 
     Args:
         model: a patched model, as the trainer holds it. Its generation config supplies nothing but stop tokens.
-        prompt: one processor output or `video_prompt`.
+        prompt: one processor output, `video_prompt` or `chat_prompt`.
         temperature: divides the logits. 0 takes the likeliest token, and reports log-probs at temperature 1.
         top_k: sample among this many of the likeliest tokens.
         top_p: and then among the fewest that make up this much of the probability.

@@ -1,6 +1,7 @@
-"""A video's pixels while they are still uint8."""
+"""Videos' and images' pixels while they are still uint8."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from vlkernels.ops.pack_frames import pack_frames
 class Frames(Tensor):
     """uint8 [frames, 3, height, width] that stands in for `pixel_values_videos`, and knows its normalisation.
 
+    Several clips, whose sizes may differ, are held flat and end to end. An image is a clip of one frame.
+
     The packed path expands it a chunk at a time. Casting it to a float dtype, which is the first thing that the
     stock model does, expands all of it, so a prompt that holds one is right for an unpatched model too. Moving or
     copying it keeps it what it is; any other operation gives a plain tensor.
@@ -19,6 +22,8 @@ class Frames(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     normalisation: dict[str, tuple[float, ...]]
+    shapes: tuple[tuple[int, ...], ...] = ()  # of each clip, if there are several
+    metadata: tuple[dict[str, Any], ...] = ()  # of each video, for an engine that writes the timestamps itself
 
     @classmethod
     def of(cls, pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> "Frames":
@@ -26,11 +31,26 @@ class Frames(Tensor):
         frames.normalisation = {"mean": tuple(mean), "std": tuple(std)}
         return frames
 
+    @classmethod
+    def joined(cls, clips: Sequence[Tensor], mean: Sequence[float], std: Sequence[float]) -> "Frames":
+        if len(clips) == 1:
+            return cls.of(clips[0], mean, std)
+        frames = cls.of(torch.cat([clip.reshape(-1) for clip in clips]), mean, std)
+        frames.shapes = tuple(tuple(clip.shape) for clip in clips)
+        return frames
+
+    def clips(self) -> list["Frames"]:
+        if not self.shapes:
+            return [self]
+        parts = zip(Tensor.split(self, [prod(shape) for shape in self.shapes]), self.shapes, strict=True)
+        return [Frames.of(part.view(shape), **self.normalisation) for part, shape in parts]
+
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         wanted = Tensor.to(self[:0], *args, **kwargs)
         moved = Tensor.to(self, wanted.device)
         if wanted.is_floating_point():
-            return expand(moved, wanted.dtype, self.normalisation)
+            rows = [expand(clip, wanted.dtype, self.normalisation) for clip in self._like(moved).clips()]
+            return torch.cat(rows) if self.shapes else rows[0]
         return self._like(moved) if wanted.dtype == torch.uint8 else moved.to(wanted.dtype)
 
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +75,11 @@ class Frames(Tensor):
         return self.clone()
 
     def _like(self, pixels: Tensor) -> Tensor:
-        return self if pixels is self else Frames.of(pixels, **self.normalisation)
+        if pixels is self:
+            return self
+        frames = Frames.of(pixels, **self.normalisation)
+        frames.shapes, frames.metadata = self.shapes, self.metadata
+        return frames
 
 
 def expand(pixels: Tensor, dtype: torch.dtype, normalisation: dict[str, Any]) -> Tensor:

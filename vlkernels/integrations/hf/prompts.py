@@ -1,6 +1,10 @@
-"""`video_prompt`: the stock processor's ids and grid, without its fp32 pixels."""
+"""The stock processor's ids and grids, without its fp32 pixels."""
 
+import re
 import warnings
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,45 +20,81 @@ _RESIZE_FRAMES = 8  # at a time
 
 
 def video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> Any:
-    videos = _checked_video_processor(processor)
+    check_processor(processor)
     if not isinstance(video, Video):
         raise TypeError(f"video must be the result of vlkernels.load_video, got {type(video).__name__}")
-    text = video_chat(processor, text)
+    return media_prompt(processor, video_chat(processor, text), [sized_video(processor, video, keep_size)], [])
 
-    # On meta tensors the processor works out the size, the grid and the timestamps, and touches no pixel.
-    inputs = video.processor_inputs()
-    inputs.update(do_rescale=False, do_normalize=False)
-    inputs["videos"] = [inputs["videos"][0].to("meta")]
-    inputs.pop("size", None)
-    if keep_size:
-        inputs |= {"size": {"shortest_edge": 1, "longest_edge": 2**62}, "cap_pixels_per_frame": False}
+
+def media_prompt(processor: Any, text: str, videos: Sequence[Video], images: Sequence[Tensor]) -> Any:
+    """The processor's output for videos and [1, 3, height, width] images that already have their final sizes."""
+    # On meta tensors the processor works out the grids and the timestamps, and touches no pixel.
+    inputs: dict[str, Any] = {"do_resize": False, "do_rescale": False, "do_normalize": False}
+    if videos:
+        each = [video.processor_inputs() for video in videos]
+        metadata = tuple(one["video_metadata"][0] for one in each)
+        inputs |= {"videos": [one["videos"][0].to("meta") for one in each], "video_metadata": list(deepcopy(metadata))}
+        inputs |= {"do_sample_frames": False, "cap_pixels_per_frame": False}
+    if images:  # which a processor that works through Pillow must be able to read
+        inputs["images"] = [image[0] for image in images]
     prompt = processor(text=[text], return_tensors="pt", **inputs)
     prompt.pop("video_metadata", None)
-    height, width = (side * PATCH for side in prompt["video_grid_thw"][0, 1:].tolist())
-    if (
-        video.max_pixels is not None
-        and min(video.frames.shape[2] - height, video.frames.shape[3] - width) >= PATCH * MERGE
-    ):
-        warnings.warn(
-            f"vlkernels: the processor's budget for a whole clip shrinks these frames from {video.frames.shape[3]}x"
-            f"{video.frames.shape[2]} to {width}x{height}; pass keep_size=True to keep them as they were loaded",
-            stacklevel=3,
-        )
-    mean, std = (torch.tensor(values).expand(3).tolist() for values in (videos.image_mean, videos.image_std))
-    prompt["pixel_values_videos"] = Frames.of(_resized(video.frames, height, width, videos), mean, std)
+    if videos:
+        prompt["pixel_values_videos"] = _frames([video.frames for video in videos], processor.video_processor)
+        prompt["pixel_values_videos"].metadata = metadata
+    if images:
+        prompt["pixel_values"] = _frames(images, processor.image_processor)
     return prompt
+
+
+def _frames(clips: Sequence[Tensor], settings: Any) -> Frames:
+    mean, std = (torch.tensor(values).expand(3).tolist() for values in (settings.image_mean, settings.image_std))
+    return Frames.joined(clips, mean, std)
+
+
+def video_size(processor: Any, frames: int, size: tuple[int, int], keep_size: bool) -> tuple[int, int]:
+    """The height and width that the processor gives to so many frames of this size."""
+    options = {"size": {"shortest_edge": 1, "longest_edge": 2**62}, "cap_pixels_per_frame": False} if keep_size else {}
+    blank = torch.empty((max(frames, PAIR), 3, *size), dtype=torch.uint8, device="meta")
+    grid = processor.video_processor(
+        videos=[blank], do_sample_frames=False, do_rescale=False, do_normalize=False, return_tensors="pt", **options
+    )["video_grid_thw"]
+    return int(grid[0, 1]) * PATCH, int(grid[0, 2]) * PATCH
+
+
+def sized_video(processor: Any, video: Video, keep_size: bool) -> Video:
+    count, _, was_high, was_wide = video.frames.shape
+    height, width = video_size(processor, count, (was_high, was_wide), keep_size)
+    if video.max_pixels is not None and min(was_high - height, was_wide - width) >= PATCH * MERGE:
+        warnings.warn(
+            f"vlkernels: the processor's budget for a whole clip shrinks these frames from {was_wide}x{was_high} "
+            f"to {width}x{height}; pass keep_size=True to keep them as they were loaded",
+            stacklevel=4,
+        )
+    return replace(video, frames=resized(video.frames, (height, width), processor.video_processor))
+
+
+def check_text(text: str) -> None:
+    """Datasets for other trainers mark a medium's place with a tag, which this processor takes as plain words."""
+    if tag := re.search("<(video|image)>", text):
+        warnings.warn(
+            f"vlkernels: the text holds a literal {tag[0]}, which the model reads as words and not as the {tag[1]}; "
+            f"remove it, and to place a {tag[1]} inside the text, give chat_prompt a part of its own for each",
+            stacklevel=4,
+        )
 
 
 def video_chat(processor: Any, text: str) -> str:
     """A chat with one video placeholder, from such a chat or from a bare question."""
     if not isinstance(text, str):
         raise TypeError(f"text must be one string, got {type(text).__name__}; call video_prompt once for each prompt")
+    check_text(text)
     if processor.video_token not in text and "<|im_start|>" not in text:
         text = chat_text(processor, text)
     if (count := text.count(processor.video_token)) != 1 or processor.image_token in text:
         raise ValueError(
             f"text holds {count} {processor.video_token} and {text.count(processor.image_token)} "
-            f"{processor.image_token}, but must hold one video and no image; use the processor itself for more"
+            f"{processor.image_token}, but must hold one video and no image; use chat_prompt for more"
         )
     return text
 
@@ -64,24 +104,25 @@ def chat_text(processor: Any, question: str) -> str:
     return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 
-def _checked_video_processor(processor: Any) -> Any:
+def check_processor(processor: Any, kind: str = "video") -> None:
     videos = getattr(processor, "video_processor", None)
     if not hasattr(processor, "video_token") or not type(videos).__name__.startswith("Qwen3VL"):
         raise TypeError(f"processor must be a Qwen3VLProcessor, got {type(processor).__name__}")
+    settings = getattr(processor, f"{kind}_processor")
     published = {"patch_size": PATCH, "merge_size": MERGE, "temporal_patch_size": PAIR}
     for name, value in (published | {"do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}).items():
-        if getattr(videos, name) != value:
+        if getattr(settings, name) != value:
             raise ValueError(
-                f"video_prompt needs the published {name} of {value}, but the processor has {getattr(videos, name)}; "
-                "call the processor itself"
+                f"uint8 pixels need the published {name} of {value}, but the {kind} processor has "
+                f"{getattr(settings, name)}; call the processor itself"
             )
-    return videos
 
 
-def _resized(frames: Tensor, height: int, width: int, videos: Any) -> Tensor:
-    if frames.shape[2:] == (height, width):
+def resized(frames: Tensor, size: tuple[int, int], videos: Any) -> Tensor:
+    """As the video processor `videos` scales them, but a few at a time."""
+    if frames.shape[2:] == size:
         return frames
-    resized = frames.new_empty((len(frames), 3, height, width))
-    for part, place in zip(frames.split(_RESIZE_FRAMES), resized.split(_RESIZE_FRAMES), strict=True):
-        place.copy_(BaseVideoProcessor.resize(videos, part, SizeDict(height=height, width=width), videos.resample))
-    return resized
+    scaled = frames.new_empty((len(frames), 3, *size))
+    for part, place in zip(frames.split(_RESIZE_FRAMES), scaled.split(_RESIZE_FRAMES), strict=True):
+        place.copy_(BaseVideoProcessor.resize(videos, part, SizeDict(height=size[0], width=size[1]), videos.resample))
+    return scaled

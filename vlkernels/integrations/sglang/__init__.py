@@ -32,17 +32,23 @@ def enable(vision_chunk: int | None = None) -> None:
     environment.switch_on(plugin.install, vision_chunk)
 
 
-def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:
-    """Keywords for `Engine.generate` with the ids and pixels of `vlkernels.video_prompt` on the same arguments."""
+def video_request(
+    processor: Any, text: Any, video: "Video | None" = None, *, keep_size: bool = False
+) -> dict[str, Any]:
+    """Keywords for `Engine.generate` with the ids and pixels of `vlkernels.video_prompt` on the same arguments.
+
+    In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
+    """
     import torch
 
-    from vlkernels.models import video_prompt
+    from vlkernels.integrations.hf.chats import request_prompt
 
-    prompt = video_prompt(processor, text, video, keep_size=keep_size)
-    processed = {
-        "format": "processor_output",
-        "input_ids": prompt["input_ids"],
-        "pixel_values_videos": prompt["pixel_values_videos"].to(torch.float32),
-        "video_grid_thw": prompt["video_grid_thw"],
-    }
-    return {"input_ids": prompt["input_ids"][0].tolist(), "video_data": [processed]}
+    prompt = request_prompt(processor, text, video, keep_size)
+    request = {"input_ids": prompt["input_ids"][0].tolist()}
+    processed = {"format": "processor_output", "input_ids": prompt["input_ids"]}
+    for pixels, grids in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")):
+        if pixels in prompt:
+            processed |= {pixels: prompt[pixels].to(torch.float32), grids: prompt[grids]}
+    if "pixel_values_videos" in prompt or "pixel_values" in prompt:  # SGLang takes one such item, which holds them all
+        request["video_data" if "pixel_values_videos" in prompt else "image_data"] = [processed]
+    return request

@@ -31,8 +31,13 @@ def enable(vision_chunk: int | None = None) -> None:
     environment.switch_on(plugin.install, vision_chunk)
 
 
-def video_request(processor: Any, text: str, video: "Video", *, keep_size: bool = False) -> dict[str, Any]:
-    """The prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments."""
+def video_request(
+    processor: Any, text: Any, video: "Video | None" = None, *, keep_size: bool = False
+) -> dict[str, Any]:
+    """The prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments.
+
+    In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
+    """
     from vlkernels.integrations.vllm import request
 
     return request.video_request(processor, text, video, keep_size)

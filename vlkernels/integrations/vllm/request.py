@@ -1,22 +1,47 @@
-"""A request that leaves vLLM nothing to decide: no frames to sample, no size to pick, one placeholder to expand."""
+"""A request that leaves vLLM nothing to decide: no frames to sample, no size to pick, one placeholder for each clip."""
 
+import re
+import warnings
+from copy import deepcopy
 from typing import Any
 
-from vlkernels.integrations.hf.prompts import video_chat, video_prompt
+from vlkernels.integrations.hf.chats import request_prompt
 from vlkernels.video.video import Video
 
 
-def video_request(processor: Any, text: str, video: Video, keep_size: bool) -> dict[str, Any]:
-    prompt, chat = video_prompt(processor, text, video, keep_size), video_chat(processor, text)
-    # Some processors drop the chat template's marks around the video, and vLLM may keep them. A bare placeholder is
-    # expanded alike by all.
-    if (prompt["input_ids"] == processor.vision_start_token_id).sum() == prompt["video_grid_thw"][0, 0]:
-        marked = processor.vision_start_token + processor.video_token + processor.vision_end_token
-        chat = chat.replace(marked, processor.video_token)
-    frames, (metadata,) = prompt["pixel_values_videos"], video.processor_inputs()["video_metadata"]
+def video_request(processor: Any, text: Any, video: Video | None, keep_size: bool) -> dict[str, Any]:
+    prompt, media = request_prompt(processor, text, video, keep_size), {}
+    if "pixel_values" in prompt:
+        media["image"] = [image[0].permute(1, 2, 0).cpu().numpy() for image in prompt["pixel_values"].clips()]
+    if (frames := prompt.get("pixel_values_videos")) is not None:
+        videos = [_video(clip, metadata) for clip, metadata in zip(frames.clips(), frames.metadata, strict=True)]
+        media["video"] = videos if len(videos) > 1 else videos[0]
+    request = {"prompt_token_ids": _unexpanded(processor, prompt)}
+    return request | ({"multi_modal_data": media, "mm_processor_kwargs": {"do_resize": False}} if media else {})
+
+
+def _video(frames: Any, metadata: dict[str, Any]) -> Any:
     frames = frames.expand(len(metadata["frames_indices"]), -1, -1, -1)  # a single frame is listed twice
-    return {
-        "prompt_token_ids": processor.tokenizer(chat)["input_ids"],
-        "multi_modal_data": {"video": (frames.permute(0, 2, 3, 1).numpy(), metadata | {"do_sample_frames": False})},
-        "mm_processor_kwargs": {"do_resize": False},
-    }
+    return frames.permute(0, 2, 3, 1).cpu().numpy(), deepcopy(metadata) | {"do_sample_frames": False}
+
+
+def _unexpanded(processor: Any, prompt: Any) -> list[int]:
+    """Some processors drop the template's marks around a video, and vLLM may keep them. All expand a bare one alike."""
+    tokenizer, ids = processor.tokenizer, prompt["input_ids"][0].tolist()
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    start, video, image, end = (
+        re.escape(getattr(processor, f"{name}_token")) for name in ("vision_start", "video", "image", "vision_end")
+    )
+    pieces = []  # the text before each video, the video, and at last the rest
+    for pairs in prompt["video_grid_thw"][:, 0].tolist() if "video_grid_thw" in prompt else ():
+        *both, text = re.split(rf"((?:<[\d.]+ seconds>{start}(?:{video})+{end}){{{pairs}}})", text, maxsplit=1)
+        pieces += both
+    tokens = tokenizer([*pieces, text], add_special_tokens=False)["input_ids"]
+    if sum(map(len, tokens)) != len(ids) or [token for piece in tokens for token in piece] != ids:
+        warnings.warn(
+            "vlkernels: the text before a video shares a token with its first timestamp, which vLLM tokenises apart, "
+            "so the engine's ids will differ from the trainer's there; end that text with a newline",
+            stacklevel=4,
+        )
+    around = [re.sub(f"(?:{image})+", processor.image_token, piece) for piece in [*pieces[::2], text]]
+    return tokenizer(processor.video_token.join(around), add_special_tokens=False)["input_ids"]
