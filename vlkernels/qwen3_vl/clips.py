@@ -91,7 +91,11 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
     grids = _checked_grids(read_integers(grids, grids_name), geometry, grids_name)
     pixels = pixels if isinstance(pixels, Tensor) else torch.as_tensor(np.asarray(pixels))
     if isinstance(pixels, Frames):
-        return [_frames_clip(pixels, grids, geometry, grids_name)]
+        if len(clips := pixels.clips()) != len(grids):
+            raise ValueError(
+                f"{pixels_name} holds {len(clips)} clips and {grids_name} {len(grids)}; pass the prompt as it was made"
+            )
+        return [_frames_clip(clip, grid[None], geometry, grids_name) for clip, grid in zip(clips, grids, strict=True)]
     patches = grids.prod(axis=1)
     if pixels.shape != (patches.sum(), geometry.row_width):
         raise ValueError(
