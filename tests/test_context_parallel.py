@@ -1,11 +1,13 @@
 """The patched model on real ranks, bare and under DDP and FSDP2, against the stock model in one process."""
 
 import copy
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +29,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import recorder, run_ranks
+from vlkernels.integrations.hf import decoder
 from vlkernels.qwen3_vl import head
 
 new_model = partial(models.new_model, device="cpu")
@@ -136,7 +139,7 @@ def shard(model, mesh, fine, **options):
 
 
 def wrapped(rank, wrapper, lora, moe, context, batches):
-    head._CHUNK_ROWS = 4
+    head._CHUNK_ROWS, decoder._MLP_TILE_VALUES = 4, 192 * 64
     mesh = init_device_mesh("cpu", (len(batches), context), mesh_dim_names=("data", "context"))
     model = vlk.patch(trainable(lora, moe), mesh["context"], vision_chunk=24)
     if lora:
@@ -228,9 +231,12 @@ def test_pixel_gradients_with_fewer_pairs_than_ranks():
 def given_different_batches(rank):
     model = vlk.patch(new_model(), dist.group.WORLD)
     question, group = prompt(video()), completions(4, 3)
+    marked = question["pixel_values_videos"].clone()
+    marked[37, 5] += 1e-3
     good = {"prompts": [question], "completions": [group]}
     for mistake, message in [
         ({"prompts": [prompt(video(seed=1))]}, "different pixels"),
+        ({"prompts": [question | {"pixel_values_videos": marked}]}, "different pixels"),
         ({"prompts": [prompt(video(8))]}, "different grids"),
         ({"completions": [completions(4, 3, seed=1)]}, "different token ids"),
         ({"temperature": 0.5}, "different options"),
@@ -250,6 +256,45 @@ def test_every_rank_raises_when_one_has_another_batch():
     expected = stock_group_logprobs(new_model(), [prompt(video())], [completions(4, 3)])
     for logprobs in run_ranks(3, given_different_batches):
         assert_same({"": logprobs}, {"": expected})
+
+
+def set_up_differently(rank):
+    def checkpointing(model, reentrant=False):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    def wrap_a_layer(model):
+        layers = model.base_model.model.model.language_model.layers
+        layers[2] = checkpoint_wrapper(layers[2])
+
+    batch = [prompt(video(2))], [completions(2)]
+    for first, second, message in [
+        (lambda m: m.bfloat16(), lambda m: m.half(), r"precision \(on this one: weights in torch.b?float16"),
+        (id, lambda m: m.lm_head.double(), "precision"),
+        (id, lambda m: stack.enter_context(torch.autocast("cpu")), "precision"),
+        (id, checkpointing, "checkpointing"),
+        (checkpointing, partial(checkpointing, reentrant=True), "checkpointing"),
+        (checkpointing, lambda m: (checkpointing(m), m.eval()), "checkpointing"),
+        (id, wrap_a_layer, "checkpointing"),
+        (id, lambda m: m.base_model.model.model.visual.requires_grad_(), "trained parameters"),
+        (id, lambda m: m.enable_input_require_grads(), "trained parameters"),
+        (id, lambda m: stack.enter_context(m.disable_adapter()), "adapters"),
+        (id, lambda m: stack.enter_context(torch.no_grad()), "gradient modes"),
+    ]:
+        model = vlk.patch(with_lora(new_model()), dist.group.WORLD)
+        with ExitStack() as stack:
+            (first, second)[rank](model)
+            with pytest.raises(ValueError, match=f"ranks 0 and 1 were given different .*{message}"):
+                vlk.completion_logprobs(model, *batch)
+    if rank:
+        checkpointing(model)
+    with torch.no_grad():  # where it does no harm
+        assert_same(
+            {"": vlk.completion_logprobs(model, *batch)}, {"": stock_group_logprobs(with_lora(new_model()), *batch)}
+        )
+
+
+def test_every_rank_names_how_the_models_differ():
+    run_ranks(2, set_up_differently)
 
 
 def invalid_in_another_replica(rank):

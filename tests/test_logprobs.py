@@ -209,7 +209,7 @@ def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient():
     model.gradient_checkpointing_enable({"use_reentrant": True})
     logprobs = vlk.completion_logprobs(model, [prompt()], [completions(3, 3)])
     vlk.unpatch(model)
-    with pytest.raises((TypeError, AttributeError)):
+    with pytest.raises((RuntimeError, TypeError, AttributeError)):
         logprobs.sum().backward()
     assert not any("layers" in name for name in gradients(model))
 

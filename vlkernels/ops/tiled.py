@@ -5,21 +5,30 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from vlkernels.ops.module_state import ModuleState
+
 
 @torch.compiler.disable
-def tiled(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Sequence[Tensor], tiles: int) -> Tensor:
+def tiled(
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    tiles: int,
+    modules: Sequence[nn.Module] = (),
+) -> Tensor:
     """`function(x)` for [batch, tokens, width] in and out, keeping only `x`. Backward runs each tile again.
 
-    `parameters` are all that `function` trains. Each gets its gradient once, as DDP and FSDP expect.
+    `parameters` are all that `function` trains. Each gets its gradient once, as DDP and FSDP expect. `modules`
+    are those that it calls.
 
     Saving and computing are separate steps, in that order. A checkpoint around the layer stops at the last thing
     saved, so its second run skips the compute, and tiling costs no more FLOPs than that checkpoint alone.
     """
-    handle = _SaveAndDifferentiate.apply(function, tiles, x, *parameters)
+    handle = _SaveAndDifferentiate.apply(function, tiles, ModuleState(*modules), x, *parameters)
     return _Compute.apply(function, tiles, x.detach(), handle)
 
 
@@ -39,8 +48,11 @@ class _Compute(torch.autograd.Function):
 
 class _SaveAndDifferentiate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[[Tensor], Tensor], tiles: int, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, function: Callable[[Tensor], Tensor], tiles: int, state: ModuleState, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(x)
+        ctx.state = state
         ctx.function, ctx.tiles, ctx.parameters, ctx.conditions = function, tiles, parameters, _Conditions(x)
         return x.new_zeros(()).expand_as(x)  # only its gradient matters
 
@@ -50,7 +62,7 @@ class _SaveAndDifferentiate(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         dx = x.new_empty(x.shape)
         totals: list[Tensor | None] = [None] * len(ctx.parameters)
-        with ctx.conditions.same_random_numbers():
+        with ctx.state.restored(), ctx.conditions.same_random_numbers():
             for tile, dtile, place in zip(*(t.tensor_split(ctx.tiles, dim=1) for t in (x, dout, dx)), strict=True):
                 inputs = [tile.detach().requires_grad_(), *ctx.parameters]
                 with torch.enable_grad(), ctx.conditions.same_autocast():
@@ -59,7 +71,7 @@ class _SaveAndDifferentiate(torch.autograd.Function):
                 first, *rest = torch.autograd.grad(out, inputs, dtile, allow_unused=True)
                 place.copy_(first)
                 totals = [_add(total, part) for total, part in zip(totals, rest, strict=True)]
-        return None, None, dx, *totals
+        return None, None, None, dx, *totals
 
 
 class _Conditions:

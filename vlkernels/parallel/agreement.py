@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +17,8 @@ from vlkernels.layout.spans import Ints
 from vlkernels.parallel.peers import Peers
 
 # One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
-_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 7), slice(7, 15), slice(15, 64)
+# Its message stands in the place of the facts.
+_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 7), slice(7, 64), slice(7, 64)
 
 _nodes: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
@@ -48,12 +48,16 @@ def agree(peers: Peers, report: Report | Exception) -> list[int]:
         if theirs[_FAILED]:
             message = theirs[_MESSAGE].tobytes().rstrip(b"\0").decode(errors="ignore")
             raise ValueError(f"rank {rank} refused its input: {message}")
-    for name, digests in zip(chain(report.facts, repeat("arguments")), everyone[:, _FACTS].T, strict=False):
-        if others := np.flatnonzero(digests != digests[everyone[:, _LEADER]]).tolist():
-            raise ValueError(
-                f"ranks {everyone[others[0], _LEADER]} and {others[0]} were given different {name}; "
-                "every rank of a context-parallel group must make the same call with the same batch"
-            )
+    names = [*report.facts, "arguments"]
+    differs = everyone[:, _FACTS] != everyone[everyone[:, _LEADER], _FACTS]
+    if differs.any():
+        first, rank = np.argwhere(differs.T)[0].tolist()
+        name = names[min(first, len(names) - 1)]
+        here = f" (on this one: {fact})" if isinstance(fact := report.facts.get(name), str) else ""
+        raise ValueError(
+            f"ranks {everyone[rank, _LEADER]} and {rank} were given different {name}{here}; every rank of a "
+            "context-parallel group must set the model up alike, and make the same call with the same batch"
+        )
     return everyone[:, _COUNTS].max(axis=0)[: len(report.counts)].tolist()
 
 

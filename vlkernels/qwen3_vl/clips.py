@@ -1,7 +1,9 @@
 """Images and videos as the tower sees them, with each distinct one kept once."""
 
-from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from vlkernels.host_data import has_values, to_device, to_numpy, upload
-from vlkernels.layout.spans import Ints, offsets_of
+from vlkernels.host_data import has_values, to_numpy, upload
+from vlkernels.layout.spans import Ints
 from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
+from vlkernels.qwen3_vl.digests import Digests
 from vlkernels.qwen3_vl.frames import Frames, expand
-
-_SAMPLES = 1024  # pixels in a clip's fingerprint: several from each frame pair of a long video
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,16 @@ class Geometry:
 class Clip:
     """One image or video. An image is a clip of one frame pair."""
 
-    def __init__(self, grid: tuple[int, int, int], pixels: Tensor, fingerprint: bytes) -> None:
+    def __init__(self, grid: tuple[int, int, int], pixels: Tensor, digest: bytes | Callable[[], bytes]) -> None:
         self.grid = grid  # frame pairs, patch rows, patch columns
         self.pixels = pixels
-        self.fingerprint = fingerprint
+        self._digest = digest
         self._version = _version_of(pixels)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """A digest of all the pixels, which are read when it is first asked for."""
+        return self._digest if isinstance(self._digest, bytes) else self._digest()
 
     @property
     def pair_patches(self) -> int:
@@ -54,7 +60,7 @@ class Clip:
             return False
         if mine.requires_grad or theirs.requires_grad:  # each copy is owed a gradient of its own
             return False
-        if mine.untyped_storage() is theirs.untyped_storage() and _place_of(mine) == _place_of(theirs):
+        if _place_of(mine) == _place_of(theirs):
             return True
         with unset_fake_temporarily():
             return has_values(mine) and has_values(theirs) and torch.equal(mine, theirs)
@@ -67,22 +73,37 @@ class ClipSet:
         self.geometry = geometry
         self.clips: list[Clip] = []
         self._features = 0
-        self._known: dict[bytes, list[tuple[Clip, int]]] = defaultdict(list)
+        self._by_place: dict[tuple[Any, ...], Clip] = {}
+        self._by_digest: dict[tuple[Any, ...], Clip] = {}
+        self._first_features: dict[Clip, int] = {}
+
+    def first_like(self, clip: Clip) -> Clip:
+        """The earliest clip with these pixels. Pixels that are given again in the same memory are not read again."""
+        pixels = clip.pixels
+        if pixels.requires_grad:  # each copy is owed a gradient of its own
+            return clip
+        form = clip.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None))
+        place = form, _place_of(pixels), _version_of(pixels)
+        if place in self._by_place:
+            return self._by_place[place]
+        known = self._by_digest.setdefault((form, clip.fingerprint), clip)
+        if known is not clip and clip.same_as(known):
+            return known
+        self._by_place[place] = clip  # held, so that the storage's id stays its own
+        return clip
 
     def add(self, clip: Clip) -> int:
         """The number of the clip's first feature."""
-        candidates = self._known[clip.fingerprint]
-        for known, first_feature in candidates:
-            if clip.same_as(known):
-                return first_feature
-        candidates.append((clip, self._features))
-        self.clips.append(clip)
-        self._features += clip.grid[0] * clip.pair_patches // self.geometry.merge**2
-        return candidates[-1][1]
+        clip = self.first_like(clip)
+        if clip not in self._first_features:
+            self._first_features[clip] = self._features
+            self.clips.append(clip)
+            self._features += clip.grid[0] * clip.pair_patches // self.geometry.merge**2
+        return self._first_features[clip]
 
 
 def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, grids_name: str) -> list[Clip]:
-    """Cut a processor's patch rows into clips. The device is read twice, however many clips and frames there are."""
+    """Cut a processor's patch rows into clips. The device is read once for the grids, and once for all digests."""
     if pixels is None and grids is None:
         return []
     if pixels is None or grids is None:
@@ -104,8 +125,8 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
         )
     with unset_fake_temporarily():
         parts = pixels.split(patches.tolist()) if len(grids) else ()
-        samples = _sample_pixels(pixels, patches)
-    return [Clip(tuple(grid), part, sample) for grid, part, sample in zip(grids.tolist(), parts, samples, strict=True)]
+    digests = Digests(pixels, patches.tolist())
+    return [Clip(tuple(grid), parts[index], partial(digests.of, index)) for index, grid in enumerate(grids.tolist())]
 
 
 def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:
@@ -115,18 +136,27 @@ def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: st
             f"{grids_name} is {grids.tolist()} and the tower takes rows of {geometry.row_width}; "
             "pass video_prompt's result as it is"
         )
-    with unset_fake_temporarily():
-        (sample,) = _sample_pixels(frames, np.array([len(frames)]))
-    return Clip(grid_of(frames), frames, sample + repr(frames.normalisation).encode())
+    return Clip(
+        grid_of(frames), frames, partial(Digests(frames, [len(frames)], repr(frames.normalisation).encode()).of, 0)
+    )
+
+
+def count_tokens(values: Any) -> int:
+    """How many there are, without copying them. Of positions with 3 or 4 axes, those of one."""
+    if hasattr(values, "shape"):
+        return prod(values.shape) // (max(1, min(4, len(values))) if len(values.shape) > 2 else 1)
+    if not isinstance(values, Sequence) or isinstance(values, str):
+        return 1
+    return len(values) if not values or isinstance(values[0], int) else sum(map(count_tokens, values))
 
 
 def read_integers(values: Any, name: str) -> Ints:
+    check_token_count(count_tokens(values))
     if isinstance(values, Tensor):
         if not has_values(values):
             raise ValueError(
                 f"{name} has no values, but the pack is planned from them; pass a real tensor when tracing"
             )
-        check_token_count(values.shape[-2:].numel())
         values = to_numpy(values.float() if values.dtype == torch.bfloat16 else values)  # numpy has no bfloat16
     array = np.asarray(values)
     if array.dtype.kind not in "iubf" or (array.dtype.kind == "f" and (array != array.round()).any()):
@@ -144,21 +174,12 @@ def _checked_grids(grids: Ints, geometry: Geometry, name: str) -> Ints:
             )
         if 2 * grid[0] > MAX_FRAMES:
             raise ValueError(f"{name} holds {2 * grid[0]:,} frames, over the limit of {MAX_FRAMES:,}; sample fewer")
+    check_token_count(sum(map(prod, grids.tolist())) // geometry.merge**2)
     return grids
 
 
-def _sample_pixels(pixels: Tensor, lengths: Ints) -> list[bytes]:
-    """A few pixels from across each clip: equal clips give equal bytes, and different ones seldom do."""
-    if not has_values(pixels):
-        return [b""] * len(lengths)
-    rows = offsets_of(lengths)[:-1, None] + np.arange(_SAMPLES) * lengths[:, None] // _SAMPLES
-    within = np.unravel_index(np.arange(_SAMPLES) * 104_729 % pixels.shape[1:].numel(), pixels.shape[1:])
-    picked = pixels.detach()[tuple(to_device(index, pixels.device) for index in (rows, *within))]
-    return [sample.tobytes() for sample in to_numpy(picked.float())]
-
-
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _version_of(tensor: Tensor) -> int:

@@ -1,12 +1,12 @@
 """Log-probs from hidden states, a chunk of logits at a time in both directions."""
 
-from collections.abc import Callable
 from math import ceil
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlkernels.ops.logprob import token_logprobs
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.qwen3_vl.memory import recomputed
 
 _CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
@@ -18,7 +18,7 @@ def head_calls(rows: int, vocabulary: int) -> int:
 
 
 def score_tokens(
-    head: Callable[[Tensor], Tensor],
+    head: nn.Module,
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
@@ -32,4 +32,5 @@ def score_tokens(
         return token_logprobs(head(hidden), targets, temperature, entropy, backend)
 
     chunks = zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)
-    return torch.cat([score(*chunk) if calls == 1 else recomputed(score, *chunk) for chunk in chunks])
+    state = ModuleState(head)
+    return torch.cat([score(*chunk) if calls == 1 else recomputed(score, *chunk, state=state) for chunk in chunks])

@@ -1,6 +1,8 @@
 """Two ways not to keep activations on the device."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
 
@@ -9,19 +11,32 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from vlkernels.ops.module_state import ModuleState
+
 Result = TypeVar("Result")
+_NON_REENTRANT = partial(checkpoint, use_reentrant=False)
 
 
-def recomputed(function: Callable[..., Result], *inputs: Any) -> Result:
-    """Run now without keeping activations, and again in backward.
+def recomputed(
+    function: Callable[..., Result],
+    *inputs: Any,
+    state: ModuleState | None = None,
+    using: Callable[..., Any] = _NON_REENTRANT,
+) -> Result:
+    """Run now without keeping activations, and again in backward, with the modules as `state` has them.
 
     An input must be a tensor on the compute device: that is whose random state and autocast are restored. The
-    second run goes to the end, so that FSDP's hooks stay in pairs.
+    second run goes to the end, so that FSDP's hooks stay in pairs. `using` is the checkpoint function.
     """
     if not torch.is_grad_enabled():
         return function(*inputs)
+
+    def run(*inputs: Any) -> Result:
+        with state.restored() if state else nullcontext():
+            return function(*inputs)
+
     with set_checkpoint_early_stop(False):
-        return checkpoint(function, *inputs, use_reentrant=False)
+        return using(run, *inputs)
 
 
 def offloading(hidden: Tensor) -> saved_tensors_hooks:

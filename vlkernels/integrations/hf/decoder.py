@@ -1,7 +1,6 @@
 """The decoder over a pack, on the host's own layers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from math import ceil
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlkernels.integrations.hf.job import Job, Step
 from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.rotary import norm_rotate, rotate
 from vlkernels.ops.tiled import tiled
@@ -34,14 +34,15 @@ def decoder_forward(
     if isinstance(vlk_job, Step):
         return (_decode(call.module, vlk_job),)
     text, shard = call.module, vlk_job.shard
-    hidden = text.embed_tokens(shard.text_ids)
+    hidden = text.embed_tokens(shard.text_ids[None]).squeeze(0)  # its hooks expect [batch, length, width]
     if vlk_features:
         hidden = shard.embed(hidden, vlk_features[0])
     hidden = hidden[None]
     rotation = text.rotary_emb(hidden, shard.positions[:, None])
 
-    with _recording_routers(text.layers if vlk_job.request.router_logits else ()) as router_logits:
+    with recording_routers(vlk_job.request.router_logits) as router_logits:
         for level, layer in enumerate(text.layers, start=1):
+            vlk_job.remember(layer)
             # The job goes where the mask would. If the model were unpatched before a checkpointed layer is run
             # again, the stock attention would fail on it rather than give a wrong gradient.
             with offloading(hidden) if call.settings.offload else nullcontext():
@@ -52,7 +53,7 @@ def decoder_forward(
 
 
 def _decode(text: Any, step: Step) -> Tensor:
-    hidden = text.embed_tokens(step.tokens)[None]
+    hidden = text.embed_tokens(step.tokens[None])
     rotation = text.rotary_emb(hidden, torch.full_like(step.tokens, step.position).expand(3, 1, -1))
     for layer in text.layers:
         hidden = layer(hidden, attention_mask=step, position_embeddings=rotation)
@@ -66,9 +67,11 @@ def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Tensor:
     layer = call.module
 
     def run(hidden: Tensor) -> Tensor:
-        hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
-        may_tile = isinstance(job, Job) and job.settings.tile_mlp and not job.request.router_logits
-        return _feed_forward(layer, hidden, may_tile)
+        # Any checkpoint around the layer comes through here again in backward. A compiled graph repeats itself.
+        with job.restored(layer) if isinstance(job, Job) and not torch.compiler.is_compiling() else nullcontext():
+            hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
+            may_tile = isinstance(job, Job) and job.settings.tile_mlp and not job.request.router_logits
+            return _feed_forward(layer, hidden, may_tile)
 
     if _CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         return layer._gradient_checkpointing_func(run, *args)
@@ -88,7 +91,7 @@ def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
     trained = list({p: None for part in parts for p in part.parameters() if p.requires_grad})
     if any(parameter._backward_hooks for parameter in trained):  # they would be run on every tile's gradient too
         return run(hidden)
-    return tiled(run, hidden, trained, tiles)
+    return tiled(run, hidden, trained, tiles, parts)
 
 
 def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
@@ -109,15 +112,3 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     q, k = rotated(heads(module.q_proj), module.q_norm), rotated(heads(module.k_proj), module.k_norm)
     attended = job.attend(q, k, heads(module.v_proj), module.scaling, module.layer_idx)
     return module.o_proj(attended.flatten(1)[None]), None
-
-
-@contextmanager
-def _recording_routers(layers: Any) -> Iterator[list[Tensor]]:
-    recorded: list[Tensor] = []
-    routers = [layer.mlp.gate for layer in layers if hasattr(layer.mlp, "gate")]
-    hooks = [router.register_forward_hook(lambda _, __, output: recorded.append(output[0])) for router in routers]
-    try:
-        yield recorded
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -50,4 +50,7 @@ def model_obstacle(model: Any, base: Any) -> str | None:
         return "attention dropout"
     if getattr(base.config.text_config, "is_causal", True) is False:
         return "is_causal=False"
+    embedding = base.language_model.embed_tokens
+    if embedding.training and getattr(embedding, "neftune_noise_alpha", None):
+        return "NEFTune"  # each row has noise of its own, scaled by the padded length
     return adapter_obstacle(model)

@@ -13,8 +13,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.fallback import call_obstacle, is_decoding, model_obstacle
-from vlkernels.integrations.hf.inputs import PackedBatch, pack_batch, vocabulary_of
-from vlkernels.integrations.hf.job import Job, NeedsStockPath, Request, Step, plan_job
+from vlkernels.integrations.hf.inputs import NeedsStockPath, PackedBatch, pack_batch, vocabulary_of
+from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.sampling import Rollout
@@ -135,13 +135,12 @@ def _head_request(call: Replacement, inputs: Mapping[str, Any], batch: PackedBat
     host, keep = call.module, inputs.get("logits_to_keep")
     keeps_all = keep is None or (isinstance(keep, int) and keep == 0)
     rows = batch.rows if keeps_all else _kept_rows(batch.rows, keep)
+    size = rows.size * host.config.text_config.vocab_size * host.dtype.itemsize
     if inputs.get("labels") is not None:
         targets, counted = _targets(inputs, rows, host.config)
-        wants_logits = call.settings.keep_logits or inputs.get("skip_logits") is False
-        if keeps_all and not wants_logits and host.loss_function is ForCausalLMLoss:
+        if keeps_all and host.loss_function is ForCausalLMLoss and not _wants_logits(call, inputs, size):
             return Request(batch.pack, np.where(counted, rows, NO_ROW), targets)
 
-    size = rows.size * host.config.text_config.vocab_size * host.dtype.itemsize
     if size > _HUGE_LOGITS:
         call.settings.warn_once(
             f"this call asks for {size / 2**30:,.1f} GiB of logits, and as much again for their gradient. Pass "
@@ -149,6 +148,26 @@ def _head_request(call: Replacement, inputs: Mapping[str, Any], batch: PackedBat
             topic="huge logits",
         )
     return Request(batch.pack, rows)
+
+
+def _wants_logits(call: Replacement, inputs: Mapping[str, Any], size: int) -> bool:
+    """Beside the loss. An evaluation loop hands them to its metrics."""
+    if call.settings.keep_logits or inputs.get("skip_logits") is False:
+        return True
+    if (
+        call.settings.keep_logits is False
+        or inputs.get("skip_logits")
+        or call.module.training
+        or torch.is_grad_enabled()
+    ):
+        return False
+    if size > _HUGE_LOGITS:
+        call.settings.warn_once(
+            f"this evaluation gets its loss without its {size / 2**30:,.1f} GiB of logits. If its metrics need them, "
+            "call vlkernels.patch(model, keep_logits=True); False silences this.",
+            topic="logits left out",
+        )
+    return size <= _HUGE_LOGITS
 
 
 def _kept_rows(rows: Ints, keep: Any) -> Ints:

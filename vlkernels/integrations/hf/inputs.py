@@ -11,9 +11,15 @@ from torch import Tensor
 
 from vlkernels.integrations.hf.replacement import Settings
 from vlkernels.layout.spans import Ints
-from vlkernels.qwen3_vl.clips import ClipSet, Geometry, read_clips, read_integers
+from vlkernels.limits import check_token_count
+from vlkernels.qwen3_vl.clips import Clip, ClipSet, Geometry, count_tokens, read_clips, read_integers
 from vlkernels.qwen3_vl.pack import NO_ROW, Pack, pack_groups, pack_sequences
-from vlkernels.qwen3_vl.tokens import POSITION, Sequences, Vocabulary, describe_tokens
+from vlkernels.qwen3_vl.placeholders import Sequences, Vocabulary, masked_shares, warn_of_vision_spans
+from vlkernels.qwen3_vl.tokens import POSITION, describe_tokens
+
+
+class NeedsStockPath(ValueError):
+    """A valid call that the packed path cannot serve."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,8 @@ def geometry_of(vision: Any) -> Geometry:
 
 
 def vocabulary_of(config: Any) -> Vocabulary:
-    return Vocabulary(
-        config.text_config.vocab_size, config.image_token_id, config.video_token_id, config.vision_start_token_id
-    )
+    marks = config.image_token_id, config.video_token_id, config.vision_start_token_id, config.vision_end_token_id
+    return Vocabulary(config.text_config.vocab_size, *marks)
 
 
 def pack_batch(batch: Mapping[str, Any], config: Any, settings: Settings) -> PackedBatch:
@@ -49,6 +54,7 @@ def pack_completions(prompts: Any, completions: Any, config: Any, settings: Sett
             "prompts must be a list with one processor output per prompt, each with input_ids; "
             "put a single prompt in brackets"
         )
+    check_token_count(count_tokens([prompt["input_ids"] for prompt in prompts]) + count_tokens(completions))
     groups = _read_completions(completions, vocabulary_of(config))
     if len(groups) != len(prompts):
         raise ValueError(
@@ -91,6 +97,7 @@ def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Int
         groups.append([read_integers(ids, f"completions[{index}]") for ids in parts])
         for number, tokens in enumerate(groups[-1]):
             vocabulary.check(tokens, f"completion {number} of prompt {index}")
+            warn_of_vision_spans(tokens, True, vocabulary)
     return groups
 
 
@@ -117,14 +124,36 @@ def _read_sequences(
         "pixel_values_videos",
         "video_grid_thw",
     )
-    sequences = Sequences(name, ids[real], starts, None if types is None else types[real], images, videos)
-    tokens = describe_tokens(sequences, vocabulary_of(config), clips)
+    vocabulary, row_starts = vocabulary_of(config), np.arange(ids.size) % max(ids.shape[1], 1) == 0
+    padded = Sequences(name, ids.ravel(), row_starts, None if types is None else types.ravel(), images, videos)
+    seen = [_unmasked_clips(padded, real.ravel(), kind, vocabulary, clips) for kind in ("image", "video")]
+    sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen)
+    tokens = describe_tokens(sequences, vocabulary, clips)
     if positions is not None:
         tokens[:, POSITION] = positions[:, real].T
     elif not images and not videos:  # without pixels the stock model counts columns, gaps in the mask included
         columns = np.nonzero(real)[1]
         tokens[:, POSITION] = (columns - columns[starts][np.cumsum(starts) - 1])[:, None]
     return np.split(tokens, np.flatnonzero(starts))[1:], real
+
+
+def _unmasked_clips(
+    padded: Sequences, real: NDArray[np.bool_], kind: str, vocabulary: Vocabulary, clips: ClipSet
+) -> list[Clip]:
+    """Collators put a dummy under a zero mask so that the tower runs. It still does, and its gradients are zeros."""
+    seen = []
+    shares = masked_shares(padded, real, kind, vocabulary, clips.geometry.merge)
+    for clip, masked in zip(padded.media(kind), shares, strict=True):
+        if masked == 0:
+            seen.append(clip)
+        elif masked == 1:
+            clips.add(clip)
+        else:
+            raise NeedsStockPath(
+                f"the packed path does not serve an attention_mask that hides a part of one {kind} of {padded.name}; "
+                "mask all of its placeholders or none"
+            )
+    return seen
 
 
 def _read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:

@@ -1,6 +1,7 @@
 """Planning one packed forward on the host, with every rank's consent, before any kernel starts."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,16 @@ import torch.distributed as dist
 from torch import Tensor, is_grad_enabled, nn
 
 from vlkernels.host_data import usable_beside
+from vlkernels.integrations.hf.inputs import NeedsStockPath
 from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf.setup_facts import setup_facts
 from vlkernels.integrations.hf.tower import TowerWork, is_trained
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.attention_ops import attention_forward
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.parallel.agreement import Report, agree, nodes_of
 from vlkernels.parallel.all_to_all import best_team_size
 from vlkernels.parallel.attention import ShardedAttention
@@ -23,10 +27,6 @@ from vlkernels.qwen3_vl.chunks import plan_chunks
 from vlkernels.qwen3_vl.head import head_calls
 from vlkernels.qwen3_vl.pack import Pack
 from vlkernels.qwen3_vl.shard import Selection, Shard
-
-
-class NeedsStockPath(ValueError):
-    """A valid call that the packed path cannot serve."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,14 @@ class Job:
         self.tower = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
         self.head_calls = head_calls(self.selection.count, self.config.text_config.vocab_size)
         self._sharded: ShardedAttention | None = None
+        self._layer_states: dict[int, ModuleState] = {}
+
+    def remember(self, layer: Any) -> None:
+        self._layer_states[layer.self_attn.layer_idx] = ModuleState(layer)
+
+    def restored(self, layer: Any) -> AbstractContextManager[None]:
+        """`layer` may be the one inside the wrapper that was remembered."""
+        return self._layer_states[layer.self_attn.layer_idx].restored()
 
     def connect(self) -> None:
         if (peers := self.shard.peers) is not None:
@@ -81,15 +89,17 @@ class Job:
 
     def facts(self) -> dict[str, Any]:
         request, pack = self.request, self.request.pack
+        pixels = [clip.pixels for clip in pack.clips.clips]
         return {
             "grids or arguments": [clip.grid for clip in pack.clips.clips],
+            "dtypes or devices of the pixels": [(part.dtype, part.device.type) for part in pixels],
             "pixels": [clip.fingerprint for clip in pack.clips.clips],
             "token ids or positions": pack.tokens,
             "sequence lengths": spans_of(pack.mask),
             "padding or logits_to_keep": request.rows,
             "labels": request.targets,
             "options": (request.temperature, request.entropy, request.router_logits, self.settings.all_to_all),
-            "gradient modes": is_grad_enabled(),
+            "trained pixels": is_grad_enabled() and [part.requires_grad for part in pixels],
         }
 
 
@@ -103,9 +113,11 @@ def plan_job(
 ) -> Job:
     """Plan what `read` asks for. An error on one rank, or a need for the stock path, reaches all that move in step."""
     groups = _groups_in_step(model, settings.peers)
-    job, failure = None, None
+    job, failure, facts = None, None, {}
     fallback = NeedsStockPath("another rank's call cannot be served by the packed path")
     try:
+        if settings.peers:
+            facts = setup_facts(model, base)
         job = kind(read(), base, settings)
     except NeedsStockPath as reason:
         fallback = reason
@@ -117,7 +129,7 @@ def plan_job(
         report = Report({}, counts)
         if index == 0 and settings.peers:
             leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.peers.group, 0))
-            report = Report(job.facts() if job else {"arguments": str(fallback)}, counts, leader)
+            report = Report(facts | (job.facts() if job else {"arguments": str(fallback)}), counts, leader)
         try:
             counts = agree(group, failure or report)
         except Exception as error:

@@ -4,6 +4,7 @@ import math
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vlkernels.integrations.hf.fallback import model_obstacle
@@ -30,7 +31,9 @@ def completion_logprobs(
 
     # Planned out here, so that bad input never leaves DDP or FSDP halfway through a forward.
     result = model(vlk_job=plan_job(read, model, host.model, host.lm_head, settings))
-    answers = [*result["scores"].float().unbind(-1), *([result["aux_loss"]] if aux_loss else [])]
+    # Copies, because autograd forbids editing one of several views in place.
+    answers = [part.to(torch.float32, copy=True) for part in result["scores"].unbind(-1)]
+    answers += [result["aux_loss"]] if aux_loss else []
     return answers[0] if len(answers) == 1 else tuple(answers)
 
 

@@ -1,6 +1,6 @@
 """`patch` and `unpatch`: finding the model, checking that it can be served, and replacing its forwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import transformers
@@ -16,6 +16,7 @@ from vlkernels.parallel.peers import Peers
 
 OLDEST_TRANSFORMERS, NEWEST_TESTED_TRANSFORMERS = (5, 17), (5, 27)
 _HOSTS = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
+_ROUTERS = ("Qwen3VLMoeTextTopKRouter",)
 
 
 def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
@@ -37,6 +38,9 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
+    for module in host.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
+        if isinstance(forward := vars(module).get("forward"), Replacement) and forward.settings.active:
+            forward.settings = settings
     reclaim_forward(host, settings)
     host._vlkernels = settings
 
@@ -72,7 +76,7 @@ def unpatch(model: nn.Module) -> None:
 def find_host(model: Any) -> Any:
     """The Qwen3-VL inside whatever wraps it."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    hosts = [module for module in modules if any(base.__name__ in _HOSTS for base in type(module).__mro__)]
+    hosts = [module for module in modules if _is_a(module, _HOSTS)]
     if len(hosts) != 1:
         found = f", which holds {len(hosts)}" if hosts else ""
         raise TypeError(
@@ -109,35 +113,52 @@ def _check_model(host: Any) -> None:
 
 
 def _seams(host: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    from vlkernels.integrations.hf import decoder, forward  # these need a supported transformers
+    from vlkernels.integrations.hf import decoder, forward, routers  # these need a supported transformers
 
-    text = host.model.language_model
+    texts = _copies([host.model.language_model])
+    layers = _unwrapped([layer for text in texts for layer in text.layers], "self_attn")
     for module, function in [
         (host, forward.causal_lm_forward),
         (host.model, forward.base_model_forward),
-        (text, decoder.decoder_forward),
-        *((_unwrapped(layer, "self_attn"), decoder.layer_forward) for layer in text.layers),
-        *((layer.self_attn, decoder.attention_forward) for layer in text.layers),
+        *((text, decoder.decoder_forward) for text in texts),
+        *((layer, decoder.layer_forward) for layer in layers),
+        *((attention, decoder.attention_forward) for attention in _copies(layer.self_attn for layer in layers)),
         *_tower_seams(host.model.visual),
     ]:
         _check_forward_is_stock(module)
         yield module, function
+    yield from ((module, routers.router_forward) for module in host.modules() if _is_a(module, _ROUTERS))
 
 
 def _tower_seams(visual: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
     from vlkernels.integrations.hf import tower, vision_block
 
+    towers = _copies([visual])
+    blocks = _unwrapped([block for copy in towers for block in copy.blocks], "attn")
     return [
-        (visual, tower.tower_forward),
-        (visual.patch_embed, vision_block.patch_embed_forward),
-        *((_unwrapped(block, "attn"), vision_block.block_forward) for block in visual.blocks),
-        *((block.attn, vision_block.attention_forward) for block in visual.blocks),
+        *((copy, tower.tower_forward) for copy in towers),
+        *((embed, vision_block.patch_embed_forward) for embed in _copies(copy.patch_embed for copy in towers)),
+        *((block, vision_block.block_forward) for block in blocks),
+        *((attention, vision_block.attention_forward) for attention in _copies(block.attn for block in blocks)),
     ]
 
 
-def _unwrapped(layer: nn.Module, child: str) -> nn.Module:
-    """The layer itself, inside any wrapper for checkpointing or compilation."""
-    return next(module for module in layer.modules() if child in module._modules)
+def _copies(modules: Iterable[Any]) -> list[Any]:
+    """Each module or, where PEFT saves it whole, the original and every adapter's copy."""
+    found = []
+    for module in modules:
+        saved = "modules_to_save" in module._modules
+        found += _copies([module.original_module, *module.modules_to_save.values()]) if saved else [module]
+    return found
+
+
+def _unwrapped(layers: Iterable[nn.Module], child: str) -> list[Any]:
+    """The layers themselves, inside any wrapper for checkpointing or compilation."""
+    return [next(module for module in copy.modules() if child in module._modules) for copy in _copies(layers)]
+
+
+def _is_a(module: nn.Module, class_names: tuple[str, ...]) -> bool:
+    return any(base.__name__ in class_names for base in type(module).__mro__)
 
 
 def reclaim_forward(host: Any, settings: Settings) -> None:

@@ -21,7 +21,7 @@ class Settings:
     backend: str = "auto"
     all_to_all: int | None = None
     offload: bool = False
-    keep_logits: bool = False
+    keep_logits: bool | None = None  # None: only in evaluation
     tile_mlp: bool = True
     active: bool = True
     warned: set[str] = field(default_factory=set)

@@ -1,7 +1,6 @@
 """The vision tower in chunks, on the host's own blocks and mergers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,11 +12,13 @@ from torch.nn.functional import embedding
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from vlkernels.host_data import to_device
+from vlkernels.integrations.hf.block_checkpoints import BlockRunner
 from vlkernels.integrations.hf.inputs import geometry_of
 from vlkernels.integrations.hf.outputs import build_output, wants_recordings
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import Mask
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.parallel.agreement import Report, agree
 from vlkernels.qwen3_vl.chunks import Chunk, encode_chunks, pairs_of, patches_in, plan_chunks, spare_chunk
 from vlkernels.qwen3_vl.clips import read_clips
@@ -73,17 +74,23 @@ def _encode(visual: Any, work: TowerWork, with_last_hidden: bool) -> list[Tensor
     with torch.set_grad_enabled(is_trained(visual) or (torch.is_grad_enabled() and pixels_trained)):
         learned = visual.pos_embed(torch.arange(visual.config.num_position_embeddings, device=device))
         tables_for = cache(partial(_grid_tables, visual, learned))
+        state, blocks = ModuleState(visual), [BlockRunner(block) for block in visual.blocks]
 
         def encode(chunk: Chunk) -> list[Tensor]:
             tables = [tables_for(*piece.clip.grid[1:]) for piece in chunk]
-            run = partial(_encode_chunk, visual, chunk, tables, with_last_hidden)
-            return run(learned) if work.calls == 1 else recomputed(run, learned)
+            run = partial(_encode_chunk, visual, blocks, chunk, tables, with_last_hidden)
+            return run(learned) if work.calls == 1 else recomputed(run, learned, state=state)
 
         return encode_chunks(work.chunks, encode, spare_chunk(geometry_of(visual.config), device), work.calls)
 
 
 def _encode_chunk(
-    visual: Any, chunk: Chunk, tables: list[_GridTables], with_last_hidden: bool, learned: Tensor
+    visual: Any,
+    blocks: list[BlockRunner],
+    chunk: Chunk,
+    tables: list[_GridTables],
+    with_last_hidden: bool,
+    learned: Tensor,
 ) -> list[Tensor]:
     """`learned` gives the tower's device and dtype."""
 
@@ -100,32 +107,11 @@ def _encode_chunk(
     config = visual.config
     activations = patches_in(chunk) * config.depth * (10 * config.hidden_size + 2 * config.intermediate_size)
     deepstack = []
-    for index, block in enumerate(visual.blocks):
-        # The tables are inputs: in a closure, every chunk's would stay alive until backward.
-        run, inputs = partial(_run_block, block, mask), (hidden, *rotation)
-        hidden = recomputed(run, *inputs) if activations > _CHUNK_ACTIVATIONS or _checkpoints(block) else run(*inputs)
+    for index, block in enumerate(blocks):
+        hidden = block(mask, hidden, rotation, must_recompute=activations > _CHUNK_ACTIVATIONS)
         if index in visual.deepstack_visual_indexes:
             deepstack.append(visual.deepstack_merger_list[visual.deepstack_visual_indexes.index(index)](hidden))
     return [visual.merger(hidden), *deepstack, *([hidden] if with_last_hidden else [])]
-
-
-def _run_block(block: Any, mask: Mask, hidden: Tensor, *rotation: Tensor) -> Tensor:
-    with _own_checkpointing_off(block) if block.gradient_checkpointing else nullcontext():
-        return block(hidden, cu_seqlens=mask, position_embeddings=rotation)
-
-
-def _checkpoints(block: Any) -> bool:
-    return block.training and block.gradient_checkpointing
-
-
-@contextmanager
-def _own_checkpointing_off(block: Any) -> Iterator[None]:
-    """The host's may be reentrant, which would hand DDP each parameter's gradient once per chunk."""
-    block.gradient_checkpointing = False
-    try:
-        yield
-    finally:
-        block.gradient_checkpointing = True
 
 
 def _grid_tables(visual: Any, learned: Tensor, rows: int, columns: int) -> _GridTables:

@@ -32,6 +32,8 @@ def check_wrappers(host: Any) -> None:
 def adapter_obstacle(model: nn.Module) -> str | None:
     """The PEFT method in use that works on whole rows of a batch, and so not on a pack."""
     for module in model.modules():
+        if any("adapter_names" in getattr(hook, "keywords", ()) for hook in module._forward_pre_hooks.values()):
+            return "adapter_names"  # PEFT takes the argument out of the call, and hands it to its layers by hooks
         for config in (vars(module).get("peft_config") or vars(module).get("_peft_config") or {}).values():
             if config.is_prompt_learning:
                 return "PEFT prompt learning"

@@ -1,0 +1,162 @@
+"""Which placeholder ids take a clip's features, which the policy sampled, and why ids and pixels do not match."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlkernels.layout.spans import Ints, enumerate_runs
+from vlkernels.qwen3_vl.clips import Clip
+
+_SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
+_TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    image: int
+    video: int
+    vision_start: int
+    vision_end: int
+
+    def placeholder(self, kind: str) -> int:
+        return self.image if kind == "image" else self.video
+
+    def check(self, ids: Ints, name: str) -> None:
+        if len(outside := ids[(ids < 0) | (ids >= self.size)]):
+            raise ValueError(
+                f"{name} holds the token id {outside[0]}, outside the vocabulary of {self.size}; "
+                "use this model's tokenizer, and drop padding values such as -100"
+            )
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences laid end to end, without padding."""
+
+    name: str  # for errors: "the batch", "prompt 3"
+    ids: Ints
+    starts: NDArray[np.bool_]  # True on the first token of each sequence
+    types: Ints | None  # the processor's mm_token_type_ids: 1 on image placeholders, 2 on video ones
+    images: Sequence[Clip]
+    videos: Sequence[Clip]
+
+    def media(self, kind: str) -> Sequence[Clip]:
+        return self.images if kind == "image" else self.videos
+
+
+class _Runs:
+    """The unbroken runs among some places of the sequences."""
+
+    def __init__(self, where: Ints, ids: Ints, starts: NDArray[np.bool_], vocabulary: Vocabulary) -> None:
+        heads = np.flatnonzero((np.diff(where, prepend=-2) > 1) | starts[where])
+        self.first, self.lengths = where[heads], np.diff(heads, append=len(where))
+        stop = self.first + self.lengths
+        at_start, at_end = starts[self.first], np.append(starts, True)[stop]
+        self.opened = ~at_start & (ids[self.first - 1] == vocabulary.vision_start)
+        self.whole = self.opened & ~at_end & (ids[stop % max(len(ids), 1)] == vocabulary.vision_end)
+        self.at_edge = at_start | at_end
+
+    def places(self, chosen: NDArray[np.bool_]) -> Ints:
+        run, within = enumerate_runs(self.lengths[chosen])
+        return self.first[chosen][run] + within
+
+
+def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, merge: int) -> Ints:
+    """Where the features of one kind go: a run for each frame pair. Ids that the policy sampled are left as text."""
+    token, media = vocabulary.placeholder(kind), sequences.media(kind)
+    marked = sequences.ids == token
+    if sequences.types is not None:
+        if (strays := (sequences.types == _TYPES[kind]) & ~marked).any():
+            raise ValueError(
+                f"mm_token_type_ids marks {strays.sum()} tokens of {sequences.name} as {kind} placeholders, but their "
+                f"ids are not {token}; pad and truncate it together with input_ids"
+            )
+        marked &= sequences.types == _TYPES[kind]
+    runs, sizes = _Runs(np.flatnonzero(marked), sequences.ids, sequences.starts, vocabulary), _pair_sizes(media, merge)
+    if (where := _matching(runs, sizes)) is not None:
+        return where
+
+    found = f"{sequences.name} has {marked.sum()} {kind} placeholders"
+    if not media:
+        raise ValueError(f"{found}, but no {kind} pixels; pass the processor's whole output")
+    grids = ", ".join(str(clip.grid) for clip in media[:6]) + (", ..." if len(media) > 6 else "")
+    if marked.sum() == sizes.sum():
+        raise ValueError(
+            f"{found}, but they do not come in one run per frame pair of the grids {grids}; "
+            "pass the grids in the order of the rows, from the processor call that made the ids"
+        )
+    gives = f"its grid {grids} gives" if len(media) == 1 else f"its grids {grids} give"
+    raise ValueError(f"{found}, but {gives} {sizes.sum()}; {_cause(sequences, kind, token, runs, sizes)}")
+
+
+def masked_shares(
+    padded: Sequences, real: NDArray[np.bool_], kind: str, vocabulary: Vocabulary, merge: int
+) -> NDArray[np.float64]:
+    """[clips] how much of each lies under a zero mask. `padded` still has its padding, where types mean nothing."""
+    media, marked = padded.media(kind), padded.ids == vocabulary.placeholder(kind)
+    if padded.types is not None:
+        marked &= (padded.types == _TYPES[kind]) | ~real
+    if media and (marked & ~real).any():
+        runs = _Runs(np.flatnonzero(marked), padded.ids, padded.starts, vocabulary)
+        if (where := _matching(runs, _pair_sizes(media, merge))) is not None:
+            counts = np.array([clip.grid[0] * clip.pair_patches // merge**2 for clip in media])
+            return np.bincount(enumerate_runs(counts)[0], weights=~real[where]) / counts
+    return np.zeros(len(media))
+
+
+def warn_of_vision_spans(ids: Ints, is_text: NDArray[np.bool_] | bool, vocabulary: Vocabulary) -> None:
+    """A whole span that is read as text is more likely a later screenshot than something that the policy sampled."""
+    where = np.flatnonzero(((ids == vocabulary.image) | (ids == vocabulary.video)) & is_text)
+    if len(where) and _Runs(where, ids, np.arange(len(ids)) == 0, vocabulary).whole.any():
+        warnings.warn(
+            "vlkernels: a whole vision span (a vision start, placeholders and a vision end) has no pixels, and is "
+            "read as text. If it is a later image, such as a screenshot in a completion, put it in the prompt with "
+            "its pixels: score each turn as a completion of all that came before it, or pass the processor's output "
+            "for the whole conversation to the model.",
+            stacklevel=1,  # one place, so that Python shows it once
+        )
+
+
+def _pair_sizes(media: Sequence[Clip], merge: int) -> Ints:
+    sizes = np.array([clip.pair_patches // merge**2 for clip in media], dtype=np.int64)
+    return np.repeat(sizes, np.array([clip.grid[0] for clip in media], dtype=np.int64))
+
+
+def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
+    """Types that are absent, or read off the ids, mark sampled ids too. Those do not look like a frame's span."""
+    like_a_frame = runs.whole & ((runs.lengths >= _SMALLEST_FRAME) | np.isin(runs.lengths, sizes))
+    for chosen in (np.ones_like(runs.whole), like_a_frame, runs.opened):
+        if np.array_equal(runs.lengths[chosen], sizes):
+            return runs.places(chosen)
+    return None
+
+
+def _cause(sequences: Sequences, kind: str, token: int, runs: _Runs, sizes: Ints) -> str:
+    marked = runs.lengths.sum()
+    if marked > sizes.sum():
+        return (
+            "pass the ids and the pixels of one processor call, with every row's pixels, and expand the ids once. "
+            "If the policy sampled the extra ones, give them 0 in mm_token_type_ids"
+        )
+    if (present := np.count_nonzero(sequences.ids == token)) >= sizes.sum():
+        return f"mm_token_type_ids is not {_TYPES[kind]} on {present - marked} more of them; pass the processor's own"
+    if not marked:
+        return f"the text has no place for the {kind}, or lost it; put it in the messages, and pass them whole"
+    if (runs.at_edge & ~runs.whole).any():
+        return "it was truncated, so raise max_length or sample fewer frames"
+    if (runs.lengths == 1).all() and (sizes > 1).any():
+        return "they were not expanded; make the ids with the processor, not with its tokenizer alone"
+    if not np.isin(runs.lengths, sizes).all():
+        return (
+            f"the ids have {np.setdiff1d(runs.lengths, sizes)[0]} for a frame, so they were made for another frame "
+            "size; pass the ids and the pixels of one processor call"
+        )
+    units = "images" if kind == "image" else "frame pairs"
+    return (
+        f"the ids have room for {len(runs.lengths)} of its {len(sizes)} {units}; the pixels are for more {units} or "
+        "rows than the ids, or the ids were truncated between two"
+    )
