@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -266,11 +268,20 @@ def set_up_differently(rank):
         layers = model.base_model.model.model.language_model.layers
         layers[2] = checkpoint_wrapper(layers[2])
 
+    def accelerate(_):
+        Accelerator(mixed_precision="bf16", cpu=True)
+        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
+
+    def fsdp(dtype):
+        return partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(dtype))
+
     batch = [prompt(video(2))], [completions(2)]
     for first, second, message in [
         (lambda m: m.bfloat16(), lambda m: m.half(), r"precision \(on this one: weights in torch.b?float16"),
         (id, lambda m: m.lm_head.double(), "precision"),
         (id, lambda m: stack.enter_context(torch.autocast("cpu")), "precision"),
+        (id, accelerate, "precision"),
+        (fsdp(torch.bfloat16), fsdp(torch.float16), "precision.*FSDP in"),
         (id, checkpointing, "checkpointing"),
         (checkpointing, partial(checkpointing, reentrant=True), "checkpointing"),
         (checkpointing, lambda m: (checkpointing(m), m.eval()), "checkpointing"),

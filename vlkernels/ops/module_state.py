@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from typing import Any
 from weakref import ref
 
@@ -56,7 +55,7 @@ class ModuleState:
                 for name, value in switches.items():
                     if (current := attributes.get(name, value)) is not value and not _equal(current, value):
                         undo.callback(attributes.__setitem__, name, current)
-                        attributes[name] = copy(value)
+                        attributes[name] = value if type(value) in _SCALARS else value.copy()
             yield
 
 
@@ -79,7 +78,7 @@ class _Weight:
 
 def _switches(module: nn.Module) -> dict[str, Any]:
     return {
-        name: value if type(value) in _SCALARS else copy(value)
+        name: value if type(value) in _SCALARS else value.copy()
         for name, value in vars(module).items()
         if type(value) in _SCALARS or (name in _CONTAINERS and isinstance(value, list | dict))
     }
