@@ -18,12 +18,12 @@ os.environ.pop("TRITON_INTERPRET", None)  # one process cannot both interpret an
 import torch
 
 import vlkernels as vlk
-from benchmarks.offline_compiler import SHARED_MEMORY, compiling_for, describe
+from benchmarks.offline_compiler import SHARED_MEMORY, compiling_for, describe, has_atomics
 from vlkernels.doctor.cases import decode_case, fused_cases
 from vlkernels.kernels.attention_tiles import TUNED
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import backend_triton
 from vlkernels.ops.backend import empty_softmax, zero_gradient
+from vlkernels.ops.backend_triton import TritonBackend
 from vlkernels.ops.rows import RowMap, place_rows
 
 
@@ -43,9 +43,12 @@ def run_attention(dim: int, dtype: torch.dtype, ring: bool = False, tokens: int 
     else:
         q, k, v = (torch.zeros(tokens, heads, dim, dtype=dtype) for heads in (32, 8, 8))
     spans = spans_of(vlk.Mask.causal([tokens])).tobytes()
-    _, lse = backend_triton.forward(q, k, v, spans, 1.0, empty_softmax(q) if ring else None)
+    _, lse = TritonBackend().forward(q, k, v, spans, 1.0, empty_softmax(q) if ring else None)
+    if ring:  # and the rest of a split
+        TritonBackend().forward(q, k, v, spans, 1.0, empty_softmax(q, dtype))
     into = (zero_gradient(q), zero_gradient(k), zero_gradient(v)) if ring else None
-    backend_triton.backward(q, q, k, v, q, lse, spans, 1.0, into)
+    for atomic in (False, True):
+        TritonBackend(atomic).backward(q, q, k, v, q, lse, spans, 1.0, into)
 
 
 def launches(architecture: int) -> Iterator[Launch]:
@@ -56,7 +59,7 @@ def launches(architecture: int) -> Iterator[Launch]:
         (128, torch.float16, False),
         *((dim, torch.float32, False) for dim in (16, 128, 256)),
     ]:
-        name = f"{str(dtype).removeprefix('torch.')}, head size {dim}" + ", ring step" * ring
+        name = f"{str(dtype).removeprefix('torch.')}, head size {dim}" + ", accumulating" * ring
         tuned = (architecture, dim) in TUNED and dtype != torch.float32
         yield Launch("attention", name, tuned, partial(run_attention, dim, dtype, ring))
 
@@ -81,14 +84,21 @@ def report(architecture: int, tuned_only: bool = False) -> list[dict[str, Any]]:
                 launch.run()
             about = {"op": launch.op, "configuration": launch.configuration, "tuned": launch.tuned}
             rows += [
-                {"kernel": b.name, **about, "shared_bytes": b.shared_bytes, **describe(b.cubin)} for b in driver.loaded
+                {
+                    "kernel": b.name + " with dQ" * has_atomics(b.cubin),
+                    **about,
+                    "shared_bytes": b.shared_bytes,
+                    **describe(b.cubin),
+                }
+                for b in driver.loaded
             ]
     return rows
 
 
 def faults(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     def lacks_wgmma(row: dict[str, Any]) -> bool:
-        return (row["op"] == "attention" or row["kernel"] == "decode_kernel") and row["matmul"] != "wgmma"
+        multiplies = row["op"] == "attention" or row["kernel"] == "decode_kernel"
+        return multiplies and row["kernel"] != "attention_delta_kernel" and row["matmul"] != "wgmma"
 
     return [row for row in rows if row["tuned"] and (row["spill_bytes"] or lacks_wgmma(row))]
 

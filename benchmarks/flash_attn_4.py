@@ -25,9 +25,9 @@ def their_forward_kernels(folder: Path) -> dict[str, bytes]:
     os.environ.update(FLASH_ATTENTION_ARCH="sm_90", CUTE_DSL_ARCH="sm_90a", FLASH_ATTENTION_NUM_SMS="132")
     os.environ.update(CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=str(folder))
     found = library_flash.installed(9)
-    if found is None or found[0] != 4:
+    if not found or found[0].generation != 4:
         sys.exit("flash-attn-4 is not installed; run pip install '.[flash]'")
-    backend, kernels = SlicedBackend(library_flash.FlashLibrary(*found), merge_on="torch"), {}
+    backend, kernels = SlicedBackend(found[0], merge_on="torch"), {}
     for name, mask in {"causal": vlk.Mask.causal([4096]), "dense": vlk.Mask.bidirectional([4096])}.items():
         with FakeTensorMode():
             q, k = (torch.empty(4096, heads, 128, dtype=torch.bfloat16, device="cuda") for heads in (32, 8))

@@ -1,7 +1,8 @@
 """Everything that needs a GPU, offline, from the checkout, within nine minutes.
 
 Run: python -m benchmarks.gpu [--out FOLDER] [--smoke]
-Each stage writes its results as it goes. Time that a stage leaves over passes to the later ones.
+The headline comes first. Each stage is a process of its own and writes its results as it goes. Time that a stage
+leaves over passes to the later ones.
 """
 
 import argparse
@@ -12,25 +13,25 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from benchmarks.report import headline
+
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-GPU_TESTS = [
-    "attention",
-    "gpu",
-    "fused_kernels",
-    "rows",
-    "pack_frames",
-    "logprobs",
-    "forward",
-    "tiled_mlp",
-    "decode",
-    "sample_group",
-]
+GPU_TESTS = ["attention", "atomic_backward", "split", "fused_kernels", "checks", "rows", "pack_frames", "logprobs"]
+GPU_TESTS += ["forward", "tiled_mlp", "decode", "sample_group"]
+# Every kernel in bf16, which takes attention through wgmma and TMA, accumulating and not.
+SANITIZED = "tests/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
+OUR_KERNELS = (
+    "^(attention|add_layer_norm|rotary|gelu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
+)
+REPORT = "vlkernels-gpu-report.json"
+_LOG_TAIL = 20_000  # characters of each stage's log that go into the report
 
 
 @dataclass(frozen=True)
@@ -39,36 +40,45 @@ class Stage:
     command: list[str] | None  # None if its tool is absent
     ends_by: int  # seconds from the start
     may_run_out: bool = False  # what it has written by then is enough
-    interpreted: bool = False  # in a smoke run
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 def stages(out: Path, smoke: bool) -> list[Stage]:
-    flags = ["--smoke"] if smoke else []
-    workers = ["-n", str(max(1, min(8, (os.cpu_count() or 1) // 2)))]
-    tests = [*PYTEST, *(f"tests/test_{name}.py" for name in GPU_TESTS)]
-    kernel_tests = [
-        *tests,
-        "-k",
-        "head_sizes and 72-triton or within_twice_pytorchs_error_in_both and dtype1 or same_bits_as and native "
-        "or unshared and 72-2-triton",
-    ]
+    flags, interpreted = (["--smoke"], {"TRITON_INTERPRET": "1"}) if smoke else ([], {})
+    workers = [] if smoke else ["-n", str(max(1, min(8, (os.cpu_count() or 1) // 2)))]
     sanitizer = None if smoke else shutil.which("compute-sanitizer")
 
-    def suite(name: str, *files: str) -> list[str]:
-        return [*PYTEST, *(f"benchmarks/test_{file}.py" for file in files), f"--results={out / name}.json", *flags]
+    def tests(*files: str, in_smoke: str) -> list[str]:
+        return [*PYTEST, *(f"tests/test_{file}.py" for file in files), *workers, *["-k", in_smoke] * smoke]
 
+    def suite(name: str, ends_by: int, *files: str, only: str = "", may_run_out: bool = True) -> Stage:
+        paths = [f"benchmarks/test_{file}.py" for file in files]
+        return Stage(name, [*PYTEST, *paths, "-k", only, f"--results={out / name}.json", *flags], ends_by, may_run_out)
+
+    def sanitized(tool: str, ends_by: int) -> Stage:
+        options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", f"regex={OUR_KERNELS}"]
+        command = [*PYTEST, SANITIZED, "tests/test_pack_frames.py::test_same_bits_as_the_processor"]
+        # Without the allocator's cache, or an overrun lands in its own block.
+        return Stage(
+            tool, sanitizer and [sanitizer, *options, *command], ends_by, True, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        )
+
+    # Its findings would steer the later stages, which are to show the defaults.
+    doctors = {"VLKERNELS_CACHE_DIR": str(out / "doctor")} | interpreted
+    sweep = [sys.executable, "-m", "benchmarks.sweep", f"--results={out}/sweep.json", *flags]
     return [
-        Stage("build", [sys.executable, "csrc/build.py"], 30),
-        Stage("tests", kernel_tests if smoke else [*tests, *workers], 150),
-        Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 200, interpreted=True),
-        Stage("model", suite("model", "tower", "update"), 340),
-        Stage("kernels", suite("kernels", "decode", "attention", "packing", "ring", "sampling"), 450, may_run_out=True),
-        Stage(
-            "sanitizer", [sanitizer, "--error-exitcode=1", *kernel_tests] if sanitizer else None, 490, may_run_out=True
-        ),
-        Stage(
-            "sweep", [sys.executable, "-m", "benchmarks.sweep", f"--results={out}/sweep.json", *flags], 530, True, True
-        ),
+        Stage("correctness", tests("gpu", "one_device", in_smoke="reference_group and auto"), 80),
+        suite("group", 115, "attention", only="group and not flex", may_run_out=False),
+        suite("update", 205, "update", may_run_out=False),
+        suite("lengths", 250, "attention", "first_use", only="not group and not flex"),
+        Stage("build", [sys.executable, "csrc/build.py"], 270),
+        Stage("tests", tests(*GPU_TESTS, in_smoke="head_sizes and 72-triton or same_bits_as and native"), 360),
+        Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 390, True, doctors),
+        sanitized("memcheck", 415),
+        sanitized("racecheck", 440),
+        suite("others", 480, "tower", "decode", "packing", "ring", "sampling"),
+        Stage("sweep", sweep, 505, True, interpreted),
+        suite("flex", 530, "attention", only="flex"),
     ]
 
 
@@ -76,14 +86,11 @@ def run(stage: Stage, out: Path, seconds: float | None, smoke: bool) -> str:
     if stage.command is None:
         return "absent"
     environment = os.environ | {"VLKERNELS_CACHE_DIR": str(out), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    if stage.name == "sanitizer":
-        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # or an overrun lands in the allocator's own block
     if smoke:
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": str(int(stage.interpreted))}
-    with open(out / "log.txt", "a") as log:
-        print(f"\n==== {stage.name}", file=log, flush=True)
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    with open(out / f"{stage.name}.log", "w") as log:
         process = subprocess.Popen(
-            stage.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+            stage.command, cwd=ROOT, env=environment | stage.environment, stdout=log, stderr=log, start_new_session=True
         )
     try:
         return "passed" if process.wait(seconds) == 0 else "failed"
@@ -93,6 +100,26 @@ def run(stage: Stage, out: Path, seconds: float | None, smoke: bool) -> str:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)  # the stage's own session, with its workers
             process.wait()
+
+
+def run_stages(chosen: list[Stage], out: Path, smoke: bool, start: float) -> dict[str, dict[str, Any]]:
+    """Each stage's status, time, results and log. The report is rewritten after each."""
+    report: dict[str, dict[str, Any]] = {}
+    for stage in chosen:
+        results, log, began = out / f"{stage.name}.json", out / f"{stage.name}.log", time.monotonic()
+        for earlier in (results, log):
+            earlier.unlink(missing_ok=True)
+        status = run(stage, out, None if smoke else stage.ends_by - (began - start), smoke)
+        report[stage.name] = {
+            "status": status,
+            "is_fault": status == "failed" or (status == "ran out of time" and not stage.may_run_out),
+            "seconds": round(time.monotonic() - began),
+            **(json.loads(results.read_text()) if results.exists() else {}),
+            "log": log.read_text(errors="replace")[-_LOG_TAIL:] if log.exists() else "",
+        }
+        (out / REPORT).write_text(json.dumps(report, indent=1))
+        print(f"{stage.name}: {status} ({report[stage.name]['seconds']} s)", flush=True)
+    return report
 
 
 def main() -> None:
@@ -105,20 +132,12 @@ def main() -> None:
         sys.exit("there is no CUDA device here; add --smoke to check the stages on the CPU")
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    (out / "log.txt").write_text("")
 
-    summary, failed = {}, []
-    for stage in stages(out, options.smoke):
-        began = time.monotonic()
-        status = run(stage, out, None if options.smoke else stage.ends_by - (began - start), options.smoke)
-        summary[stage.name] = {"status": status, "seconds": round(time.monotonic() - began)}
-        (out / "summary.json").write_text(json.dumps(summary, indent=2))
-        print(f"{stage.name}: {status} ({summary[stage.name]['seconds']} s)", flush=True)
-        if status == "failed" or (status == "ran out of time" and not stage.may_run_out):
-            failed.append(stage.name)
-    if failed:
-        sys.exit(f"{', '.join(failed)} did not pass; see {out / 'log.txt'}")
-    print(f"The results are in {out}")
+    report = run_stages(stages(out, options.smoke), out, options.smoke, start)
+    print("\n" + headline([row for name in ("group", "update", "lengths") for row in report[name].get("rows", [])]))
+    print(f"\nTo share these results, send {out / REPORT}")
+    if faults := [name for name, stage in report.items() if stage["is_fault"]]:
+        sys.exit(f"{', '.join(faults)} did not pass; each stage's log is in {out}")
 
 
 if __name__ == "__main__":

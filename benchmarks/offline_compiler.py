@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
+from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -55,13 +57,24 @@ class CompileOnlyDriver:
 
 
 @contextmanager
+def kernels_that_do_not_run() -> Iterator[None]:
+    """They take tensors of any device, and leave no results to check."""
+    with (
+        patch("vlkernels.kernels.runtime.obstacle", return_value=None),
+        patch("vlkernels.ops.checks.passes", return_value=True),
+    ):
+        yield
+
+
+@contextmanager
 def compiling_for(architecture: int) -> Iterator[CompileOnlyDriver]:
     """Inside, launching a kernel compiles it. A kernel that this process has compiled before is not loaded again."""
     config = triton.runtime.driver
     before, driver = config._active, CompileOnlyDriver(architecture)
     config.set_active(driver)
     try:
-        yield driver
+        with kernels_that_do_not_run():
+            yield driver
     finally:
         config.set_active(before)
 
@@ -79,6 +92,10 @@ def describe(cubin: bytes) -> dict[str, Any]:
         "matmul": kinds[-1] if kinds else "none",  # the slowest kind present
         "loop_instructions": len(inner_loop(code)),
     }
+
+
+def has_atomics(cubin: bytes) -> bool:
+    return any(opcode.startswith(("ATOMG", "REDG")) or opcode == "RED" for opcode in count_opcodes(machine_code(cubin)))
 
 
 def machine_code(cubin: bytes) -> list[tuple[int, str]]:
@@ -106,6 +123,7 @@ def inner_loop(code: list[tuple[int, str]]) -> list[tuple[int, str]]:
     )
 
 
+@lru_cache(maxsize=4)
 def _cuobjdump(cubin: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import vlkernels as vlk
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops import library_flash
-from vlkernels.ops.choice import obstacle
+from vlkernels.ops.attention_choice import obstacle
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -65,18 +66,25 @@ def _batched(shape: Shape, attend: Attend) -> Attend:
     return lambda q, k, v: attend(*(x.unflatten(0, (shape.count, -1)) for x in (q, k, v))).reshape(q.shape)
 
 
-def sdpa(kernel: SDPBackend, shape: Shape, q: Tensor, k: Tensor) -> Attend:
+def sdpa(kernel: SDPBackend | None, shape: Shape, q: Tensor, k: Tensor) -> Attend:
     if kernel == SDPBackend.CUDNN_ATTENTION:
         require("torch", q)
 
     def attend(*qkv: Tensor) -> Tensor:
-        with sdpa_kernel(kernel):
+        with nullcontext() if kernel is None else sdpa_kernel(kernel):
             heads_first = (x.transpose(1, 2) for x in qkv)
             return scaled_dot_product_attention(
                 *heads_first, is_causal=shape.kind == "causal", enable_gqa=True
             ).transpose(1, 2)
 
     return _batched(shape, attend)
+
+
+def stock_sdpa(shape: Shape, q: Tensor, k: Tensor) -> Attend:
+    """With the kernel that PyTorch picks. Of a group it runs the first sample, and gives only that one's rows."""
+    rows = shape.length + shape.completion if shape.kind == "shared_prefix" else len(q)
+    attend = sdpa(None, Shape("causal", rows) if shape.kind == "shared_prefix" else shape, q, k)
+    return lambda *qkv: attend(*(qkv if rows == len(q) else (x[:rows] for x in qkv)))
 
 
 def flex(shape: Shape, q: Tensor, k: Tensor) -> Attend:
@@ -100,7 +108,8 @@ def flex(shape: Shape, q: Tensor, k: Tensor) -> Attend:
 def flash_attn(shape: Shape, q: Tensor, k: Tensor) -> Attend:
     if reason := obstacle("flash", q):
         raise Unavailable(reason)
-    _, module = library_flash.installed(torch.cuda.get_device_capability()[0])
+    best = library_flash.installed(torch.cuda.get_device_capability()[0])[0]
+    module = require(library_flash.GENERATIONS[best.generation][0])
 
     def attend(*qkv: Tensor) -> Tensor:
         result = module.flash_attn_func(*qkv, causal=shape.kind == "causal")
@@ -137,6 +146,7 @@ def _heads_first(x: Tensor) -> Tensor:
 
 IMPLEMENTATIONS: dict[str, Callable[[Shape, Tensor, Tensor], Attend]] = {
     **{f"vlkernels {backend}": partial(ours, backend) for backend in ("auto", "triton", "torch", "cudnn", "flash")},
+    "stock SDPA": stock_sdpa,
     "SDPA flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
     "SDPA cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "FlexAttention": flex,

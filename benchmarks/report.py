@@ -20,6 +20,22 @@ def table(rows: list[dict[str, Any]]) -> str:
     return "\n".join([*lines, "", *(f"Skipped {name}: {'; '.join(reasons)}" for name, reasons in skipped.items())])
 
 
+def headline(rows: list[dict[str, Any]]) -> str:
+    """For each case, the default against its baseline, and against the fastest peer."""
+    lines = ["| Case | vlkernels (ms) | TFLOP/s | Against | Speed-up | Fastest peer | Speed-up |", "|---" * 7 + "|"]
+    timed = [row for row in rows if "seconds" in row]
+    for row in timed:
+        if row["name"] in ("vlkernels", "vlkernels auto") and "speedup" in row and not row["case"].endswith("forward"):
+            seconds = row["seconds"]["median"]
+            peers = [peer for peer in timed if peer["case"] == row["case"] and not peer["name"].startswith("vlkernels")]
+            best = min(peers, key=lambda peer: peer["seconds"]["median"])
+            rate = f"{row['flops'] / seconds / 1e12:.3g}" if "flops" in row else ""
+            cells = [row["case"].removesuffix(", both directions"), f"{1e3 * seconds:,.1f}", rate, row["baseline"]]
+            cells += [f"{row['speedup']['median']:.2f}x", best["name"], f"{best['seconds']['median'] / seconds:.2f}x"]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def draw(rows: list[dict[str, Any]], device: str, path: Path) -> None:
     import matplotlib
 

@@ -4,6 +4,7 @@ import argparse
 import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,17 +12,18 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.peers import Shape
 from benchmarks.results import DEVICE, Results, quantiles
-from vlkernels.kernels.attention_tiles import TUNED, Tile, Tiles, tiles_for
+from vlkernels.kernels.attention_tiles import Tile, Tiles, tiles_for
 from vlkernels.kernels.runtime import architecture
 from vlkernels.layout.mask import spans_of
 from vlkernels.measure import timed
-from vlkernels.ops import backend_triton
+from vlkernels.ops.backend_triton import TritonBackend
 
 # (queries, keys, warps, stages), the likeliest first, since the sweep may run out of time.
 CANDIDATES = {
     "forward": [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (64, 128, 4, 2)],
     "dq": [(128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 3), (128, 32, 8, 4), (128, 128, 8, 2), (64, 64, 4, 2)],
     "dkv": [(64, 128, 8, 3), (32, 128, 8, 3), (64, 128, 8, 2), (64, 64, 4, 2), (32, 128, 8, 5), (32, 64, 4, 3)],
+    "dqkv": [(32, 128, 8, 3), (64, 128, 8, 2), (64, 64, 8, 2), (64, 128, 8, 3), (64, 64, 4, 2), (32, 128, 8, 5)],
 }
 
 
@@ -31,7 +33,7 @@ def trials(smoke: bool) -> Iterator[tuple[int, str, Tile]]:
             yield dim, kernel, Tile(*CANDIDATES[kernel][place], tma)
 
 
-def try_tiles(dim: int, tiles: Tiles, backward: bool, smoke: bool) -> list[float]:
+def try_tiles(dim: int, tiles: Tiles, kernel: str, smoke: bool) -> list[float]:
     """Seconds per call. The backward time is that of both its kernels, of which only one is varied."""
     shape = (
         Shape("causal", 260 if smoke else 16_384)
@@ -42,23 +44,16 @@ def try_tiles(dim: int, tiles: Tiles, backward: bool, smoke: bool) -> list[float
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
     q, k, v = (torch.randn(len(shape.mask), count, dim, device=DEVICE).to(dtype) for count in heads)
     arguments = spans_of(shape.mask).tobytes(), dim**-0.5
-    out, lse = backend_triton.forward(q, k, v, *arguments)
+    out, lse = TritonBackend().forward(q, k, v, *arguments)
 
-    def run() -> tuple[torch.Tensor, ...]:
-        return (
-            backend_triton.backward(q, q, k, v, out, lse, *arguments)
-            if backward
-            else backend_triton.forward(q, k, v, *arguments)
-        )
+    def run(backend: TritonBackend) -> tuple[torch.Tensor, ...]:
+        if kernel == "forward":
+            return backend.forward(q, k, v, *arguments)
+        return backend.backward(q, q, k, v, out, lse, *arguments)
 
-    key, expected, shipped = (architecture(), dim), run(), dict(TUNED)
-    TUNED[key] = tiles
-    try:
-        torch.testing.assert_close(run(), expected, atol=0.03, rtol=0.03)
-        return [timed(run, DEVICE)[1] for _ in range(1 if smoke else 11)]
-    finally:
-        TUNED.clear()
-        TUNED.update(shipped)
+    tried = partial(run, TritonBackend(kernel == "dqkv", tiles))
+    torch.testing.assert_close(tried(), run(TritonBackend()), atol=0.03, rtol=0.03)
+    return [timed(tried, DEVICE)[1] for _ in range(1 if smoke else 11)]
 
 
 def main() -> None:
@@ -69,13 +64,15 @@ def main() -> None:
     results = Results(options.results, options.smoke)
     for dim, kernel, tile in trials(options.smoke):
         shipped = tiles_for(architecture(), dim, 2)
-        row = {"case": f"{kernel}, head size {dim}", "tile": asdict(tile), "shipped": getattr(shipped, kernel) == tile}
+        row = {
+            "case": f"{kernel}, head size {dim}",
+            "tile": asdict(tile),
+            "shipped": tile == (getattr(shipped, kernel) or shipped.dkv),
+        }
         try:
             results.add(
                 **row,
-                seconds=quantiles(
-                    try_tiles(dim, replace(shipped, **{kernel: tile}), kernel != "forward", options.smoke)
-                ),
+                seconds=quantiles(try_tiles(dim, replace(shipped, **{kernel: tile}), kernel, options.smoke)),
             )
         except OutOfResources as error:
             results.add(**row, skipped=str(error))

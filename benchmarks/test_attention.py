@@ -20,6 +20,8 @@ SHAPES = {
         "cpu": Shape("bidirectional", 1856, 4),
         "gpu": Shape("bidirectional", 1856, 4),
     },
+    "short prompt": {"smoke": None, "cpu": None, "gpu": Shape("shared_prefix", 7608, 16, 24)},
+    "long prompt": {"smoke": None, "cpu": None, "gpu": Shape("shared_prefix", 62_000, 16, 124)},
     "group": {
         "smoke": Shape("shared_prefix", 200, 4, 14),
         "cpu": Shape("shared_prefix", 4800, 16, 14),
@@ -28,9 +30,17 @@ SHAPES = {
 }
 
 
+# FlexAttention compiles for each shape, so it can be left for last.
+PEERS = {
+    "kernels": [name for name in IMPLEMENTATIONS if name != "FlexAttention"],
+    "flex": ["vlkernels auto", "FlexAttention"],
+}
+
+
+@pytest.mark.parametrize("peers", PEERS)
 @pytest.mark.parametrize("direction", ["forward", "both directions"])
 @pytest.mark.parametrize("shapes", SHAPES)
-def test_attention(shapes, direction, compare, sized):
+def test_attention(shapes, direction, peers, compare, sized):
     if (shape := sized(**SHAPES[shapes])) is None:
         pytest.skip("a size for GPUs")
     tower, backward, mask = shape.kind == "bidirectional", direction != "forward", shape.mask
@@ -42,12 +52,15 @@ def test_attention(shapes, direction, compare, sized):
     ]
 
     def prepare(implementation):
-        attend, dout = implementation(shape, q, k), torch.randn_like(q)
-        torch.testing.assert_close(attend(q, k, v), vlk.attention(q, k, v, mask, backend="torch"), atol=0.02, rtol=0.02)
-        return lambda: torch.autograd.grad(attend(q, k, v), inputs, dout) if backward else attend(q, k, v)
+        attend = implementation(shape, q, k)
+        out = attend(q, k, v).detach()
+        torch.testing.assert_close(out, vlk.attention(q, k, v, mask, backend="torch")[: len(out)], atol=0.02, rtol=0.02)
+        return lambda: torch.autograd.grad(attend(q, k, v), inputs, out) if backward else attend(q, k, v)
 
     flops = (14 if backward else 4) * visible_pairs(spans_of(mask)) * heads * dim
-    entries = {name: partial(prepare, implementation) for name, implementation in IMPLEMENTATIONS.items()}
-    baseline = "PrefixGrouper" if shape.kind == "shared_prefix" else "SDPA flash"
+    entries = {name: partial(prepare, IMPLEMENTATIONS[name]) for name in PEERS[peers]}
+    is_group = shape.kind == "shared_prefix"
+    baseline = sized(smoke="stock SDPA", cpu="PrefixGrouper" if is_group else "SDPA flash", gpu="stock SDPA")
     case = f"attention, {shape.kind}, {len(mask):,} tokens, {direction}"
-    compare(case, entries, baseline, rounds=sized(smoke=1, cpu=11, gpu=7), flops=flops)
+    rounds, scales = sized(smoke=1, cpu=11, gpu=7), {"stock SDPA": shape.count} if is_group else {}
+    compare(case, entries, "FlexAttention" if peers == "flex" else baseline, rounds, scales, flops=flops)

@@ -65,7 +65,7 @@ def as_an_engine_runs_it(call, expected):
     with torch.cuda.graph(graph):
         for _ in range(LAYERS):
             call()
-    return graph.replay
+    return lambda call=call: graph.replay()  # the graph holds only addresses, and `call` the tensors that are there
 
 
 @pytest.mark.parametrize(("groups", "samples"), [(1, 16), (2, 16), (16, 1)])

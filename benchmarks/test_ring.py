@@ -12,20 +12,33 @@ from benchmarks.peers import Unavailable, require
 from benchmarks.rank_pool import rank_pool
 
 
+def _results(attend, qkv):
+    qkv = [x.detach().requires_grad_() for x in qkv]
+    out = attend(*qkv)
+    return out.detach(), *torch.autograd.grad(out, qkv, qkv[0].detach())
+
+
 def attention_work(name, lengths, heads, kv_heads, device):
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     partition = vlk.partition(vlk.Mask.causal(lengths), ranks)
-    tokens, dtype = len(partition.indices(rank)), torch.bfloat16 if device.type == "cuda" else torch.float32
+    mine, dtype = partition.indices(rank), torch.bfloat16 if device.type == "cuda" else torch.float32
+    generator = torch.Generator().manual_seed(0)
+    whole = [
+        torch.randn(sum(lengths), n, 128, generator=generator).to(device, dtype) for n in (heads, kv_heads, kv_heads)
+    ]
     attend = partial(vlk.ring_attention, partition=partition, all_to_all=ranks if name == "vlkernels all-to-all" else 1)
     if name == "ring-flash-attention":
         function = require("ring_flash_attn", torch.empty(0, device=device)).zigzag_ring_flash_attn_varlen_func
         local = [2 * -(-length // (2 * ranks)) for length in lengths]  # it needs lengths padded to twice the ranks
         bounds = torch.tensor([0, *accumulate(local)], dtype=torch.int32, device=device)
         tokens, attend = sum(local), partial(function, cu_seqlens=bounds, max_seqlen=max(local), causal=True)
-    qkv = [
-        torch.randn(tokens, n, 128, dtype=dtype, device=device, requires_grad=True) for n in (heads, kv_heads, kv_heads)
-    ]
-    return lambda: torch.autograd.grad(attend(*qkv), qkv, qkv[0].detach())
+        qkv = [x.new_empty(tokens, *x.shape[1:]).normal_() for x in whole]
+    else:
+        qkv = [x[mine] for x in whole]
+        expected = _results(partial(vlk.attention, mask=partition.mask, backend="torch"), whole)
+        for ours, theirs in zip(_results(attend, qkv), expected, strict=True):
+            assert (ours - theirs[mine]).norm() <= (2e-2 if device.type == "cuda" else 1e-5) * theirs[mine].norm()
+    return partial(_results, attend, qkv)
 
 
 def test_ring(compare, sized):

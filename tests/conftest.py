@@ -1,7 +1,10 @@
+import json
 import os
 import tempfile
+from types import SimpleNamespace
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a device would spoil the forked ranks
 
 _cache = tempfile.TemporaryDirectory()  # the findings of a developer's own `doctor` run must not steer the tests
 os.environ["VLKERNELS_CACHE_DIR"] = _cache.name
@@ -15,6 +18,11 @@ if not torch.cuda.is_available():
     from tests.support import interpreter
 
     interpreter.install()
+
+from vlkernels.ops import checks, findings
+
+# The tests are of the kernels, and not of what would replace them. The `first_use` fixture brings the checks back.
+real_passes, checks.passes = checks.passes, lambda *_: True
 
 torch.backends.cudnn.allow_tf32 = False  # or the stock patch embedding is no fp32 reference
 torch.set_num_threads(1)  # the tests run side by side, on tiny tensors
@@ -42,3 +50,24 @@ def seeded_with_poisoned_buffers(monkeypatch):
         return buffer.fill_(torch.nan) if real and buffer.is_floating_point() else buffer
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture
+def first_use(tmp_path, monkeypatch):
+    """Kernels check themselves, as on a machine where nothing has run yet."""
+    folder = tmp_path / "cache"
+
+    def restart():
+        for memory in (checks._known, checks._warned):
+            memory.clear()
+        for function in (checks._stack_digest, findings.load):
+            function.cache_clear()
+
+    def stored():
+        return [json.loads(path.read_text()) for path in folder.glob("checks/*/*.json")]
+
+    monkeypatch.setenv("VLKERNELS_CACHE_DIR", str(folder))
+    monkeypatch.setattr(checks, "passes", real_passes)
+    restart()
+    yield SimpleNamespace(folder=folder, restart=restart, stored=stored)
+    restart()

@@ -49,7 +49,8 @@ def test_demo_table(capsys):
     assert main(["demo", *SMALL]) == 0
     shown = capsys.readouterr()
     assert all(
-        words in shown.out for words in ("Tokens", "Time", "Peak memory", "log-prob error", "weights, completions")
+        words in shown.out
+        for words in ("Attention", "Tokens", "Time", "Peak memory", "log-prob error", "weights, completions")
     )
     assert "3 of 3" in shown.err
 
@@ -60,6 +61,36 @@ def test_demo_on_a_saved_model_and_a_video(saved, capsys):
     assert (report["frames"], report["random_weights"]) == (9, False)
     assert report["max_logprob_error"] < (1e-4 if report["dtype"] == "float32" else 0.2)
     assert report["patched"]["peak_bytes"] > 0
+
+
+@pytest.mark.slow
+def test_demo_on_the_interpreted_triton_kernels(saved, tmp_path):
+    flags = (
+        "--backend",
+        "triton",
+        "--video",
+        saved[1],
+        "--frames",
+        "8",
+        "--max-pixels",
+        "16384",
+        "--group",
+        "3",
+        "--json",
+    )
+    environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLKERNELS_CACHE_DIR": str(tmp_path)}
+    result = run("-m", "vlkernels", "demo", *flags, **environment)
+    assert result.returncode == 0, result.stderr
+    print(report := json.loads(result.stdout))
+    ops = "attention", "add_layer_norm", "gelu", "logprob", "norm_rotary", "place_rows", "rotary"
+    assert report["kernels"] == dict.fromkeys(ops, "triton")
+    assert max(report["max_logprob_error"], report["max_gradient_error"]) < 1e-3
+
+
+def test_demo_names_the_kernel_that_served_in_place_of_a_failed_one(monkeypatch, capsys):
+    monkeypatch.setattr("vlkernels.ops.checks.passes", lambda kernel, *_: kernel == "attention/torch")
+    assert main(["demo", "--backend", "triton", "--frames", "1", "--group", "1", "--no-compare", "--json"]) == 0
+    assert set(json.loads(capsys.readouterr().out)["kernels"].values()) == {"torch"}
 
 
 def test_demo_without_comparing(capsys):

@@ -13,7 +13,8 @@ def test_tuned_kernels_use_wgmma_and_do_not_spill():
     assert result.returncode == 0, result.stderr
     rows = json.loads(result.stdout)
     assert {row["spill_bytes"] for row in rows} == {0}
-    attention = [row for row in rows if row["op"] == "attention"]
+    attention = [row for row in rows if row["op"] == "attention" and row["kernel"] != "attention_delta_kernel"]
+    assert "attention_dkv_kernel with dQ" in {row["kernel"] for row in attention}
     assert {row["matmul"] for row in attention} == {"wgmma"}
     assert {"bfloat16, head size 72", "bfloat16, head size 128"} <= {row["configuration"] for row in attention}
 

@@ -8,10 +8,11 @@ import vlkernels as vlk
 from benchmarks.counts import attention_flops_issued, block_bytes
 from tests.support.attention import DEVICE, Case, assert_all_close, dense_results, random_inputs
 from tests.support.models import assert_bfloat16_within_twice_stocks_error, completions, new_model, prompt, video
-from vlkernels.doctor.cases import error_ratio, fused_cases
+from vlkernels.doctor.cases import fused_cases
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops import library_torch
 from vlkernels.ops.backend import empty_softmax
+from vlkernels.ops.checks import error_ratio
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rotary import norm_rotate, rotate
 from vlkernels.ops.sliced import SlicedBackend
@@ -28,7 +29,19 @@ def case_for(kernel, dtype, tokens=19):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_within_twice_pytorchs_error_in_both_directions(kernel, dtype):
-    assert error_ratio(case_for(kernel, dtype), "triton") <= 2
+    case = case_for(kernel, dtype)
+    assert error_ratio(case.run("triton"), case.run("torch"), case.run("torch", torch.float64)) <= 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_form_that_replaces_a_failed_kernel_is_as_exact(kernel, dtype, monkeypatch):
+    case = case_for(kernel, dtype)
+    expected = case.run("triton")
+    monkeypatch.setattr("vlkernels.ops.checks.passes", lambda *_: False)
+    replaced = case.run("triton")
+    assert [(x.dtype, x.stride()) for x in replaced] == [(x.dtype, x.stride()) for x in expected]
+    assert error_ratio(replaced, case.run("torch"), case.run("torch", torch.float64)) <= 2
 
 
 @pytest.mark.parametrize("kernel", KERNELS[:-2])

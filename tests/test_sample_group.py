@@ -154,12 +154,16 @@ def test_a_checkpointed_lora_model_in_training_mode_under_autocast():
         ({"stop_tokens": [9999]}, "outside the vocabulary"),
         ({"prompt": [{}]}, "once for each prompt"),
         ({"prompt": {"input_ids": torch.ones(2, 3, dtype=torch.long)}}, "holds 2 sequences"),
-        ({"model": new_model()}, "sample_group needs a patched model"),
     ],
 )
 def test_bad_input_is_refused_by_name(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         vlk.sample_group(**{"model": patched(), "prompt": prompt(), "n": 2, "max_new_tokens": 2} | options)
+
+
+def test_an_unpatched_model_is_refused():
+    with pytest.raises(ValueError, match="sample_group needs a patched model"):
+        vlk.sample_group(new_model(), prompt(), 2, 2)
 
 
 def _context_parallel(rank):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import vlkernels as vlk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HERE = torch.device("cuda:0" if DEVICE == "cuda" else "cpu")
 
 
 @dataclass

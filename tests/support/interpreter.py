@@ -18,6 +18,7 @@ def install():
     _wrap(InterpreterBuilder, "create_dot", _dot)
     _wrap(InterpreterBuilder, "create_masked_load", _load)
     _wrap(InterpreterBuilder, "create_masked_store", _store)
+    _wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
     _wrap(GridExecutor, "_init_args_hst", _note_tensors)
     InterpreterBuilder.get_bf16 = lambda self, value: _narrow(np.array([value]))
     # Only debug builds act on this costly bookkeeping. An overflow shows up in the bounds check.
@@ -87,3 +88,8 @@ def _load(original, builder, pointers, mask, *rest, **keywords):
 def _store(original, builder, pointers, values, mask, *rest):
     _check_bounds(pointers, mask)
     return original(builder, pointers, values, mask, *rest)
+
+
+def _atomic(original, builder, operation, pointers, values, mask, *rest):
+    _check_bounds(pointers, mask)
+    return original(builder, operation, pointers, values, mask, *rest)

@@ -20,6 +20,7 @@ from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group
 from vlkernels.integrations.hf.loading import load_pretrained, stock_prompt, with_checkpointing, with_lora
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.measure import peak_bytes, timed
+from vlkernels.ops.choice import served
 
 # Frame size, completion length and LoRA rank. The small model keeps the real workload's ratio of prompt to completion.
 _SMALL = (46_080, 14, 8)
@@ -29,13 +30,16 @@ _PRETRAINED = (501_760, 124, 32)
 def run_demo(options: Namespace, device: torch.device) -> None:
     ranks, is_first = (dist.get_world_size(), dist.get_rank() == 0) if dist.is_initialized() else (1, True)
     progress = Console(stderr=True, quiet=not is_first, markup=False, highlight=False, soft_wrap=True).print
+    torch.backends.cudnn.allow_tf32 = False  # or stock's patch embedding would be the less exact of the two
     model, group, report = _prepare(options, device, progress)
     completion_tokens = sum(map(len, group.completions))
 
     progress(f"Patched: all {options.group} completions at once" + (f", on {ranks} ranks" if ranks > 1 else ""))
     vlk.patch(model, dist.group.WORLD if ranks > 1 else None, backend=options.backend)
     memory = peak_bytes(lambda: patched_update(model, group), device)  # also the warm-up
+    served.clear()
     logprobs, seconds = timed(lambda: patched_update(model, group), device)
+    report["kernels"] = {op: "+".join(sorted(kernels)) for op, kernels in sorted(served.items())}
     gradient = _gradient(model)
     if ranks > 1:
         dist.all_reduce(gradient)
@@ -80,7 +84,7 @@ def _prepare(
         with_checkpointing(model)
     else:
         processor = small_processor()
-        model = small_model(processor).to(device)
+        model = small_model(processor).to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     group = random_group(stock_prompt(processor, video, QUESTION), options.group, completion_tokens)
     context = model.config.text_config.max_position_embeddings
     if group.prompt_tokens + completion_tokens > context:
@@ -129,7 +133,10 @@ def _show(report: dict[str, Any]) -> None:
         table.add_row("Speed-up", "", f"{report['speedup']:.1f}x")
         table.add_row("Largest log-prob error", "", f"{report['max_logprob_error']:.1e}")
         table.add_row("Largest gradient error, relative", "", f"{report['max_gradient_error']:.1e}")
+    table.add_row("Attention", *("SDPA" if name == "stock" else report["kernels"]["attention"] for name in runs))
     console.print(table)
+    others = (f"{op} on {kernel}" for op, kernel in report["kernels"].items() if op != "attention")
+    console.print(f"Other kernels: {', '.join(others)}.")
     if report["stock"]:
         console.print("Stock runs one sample at a time, so its memory is that of one sample.")
     if report["cp"] > 1:

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import warnings
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -9,20 +10,26 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from vlkernels.doctor.examine import ALLOWED_ERROR_RATIO, Result, conclude, examine
+from vlkernels.doctor.examine import Result, conclude, examine
 from vlkernels.ops import findings
-from vlkernels.ops.choice import examining
+from vlkernels.ops.checks import ALLOWED_ERROR_RATIO
 
 
 def run_doctor(options: Namespace) -> int:
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    progress, results = Console(stderr=True), []
+    progress, results, unsaved = Console(stderr=True), [], None
+    with warnings.catch_warnings(action="ignore"):  # a stale file is about to be replaced
+        earlier = findings.load(device)
     torch.manual_seed(0)
-    with examining(), progress.status("Starting") as status:
+    with progress.status("Starting") as status:
         for result in examine(device):
             status.update(f"Checked {result.kernel}, {result.case}")
             results.append(result)
-    found = conclude(results)
+            found = conclude(results, earlier)
+            try:
+                findings.save(found, device)  # as it goes, since a kernel may hang or crash
+            except OSError as error:
+                unsaved = error
     report = {
         "device": findings.device_name(device),
         "versions": findings.versions(device) | {"python": platform.python_version()},
@@ -32,10 +39,9 @@ def run_doctor(options: Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         _show(findings.device_name(device), findings.versions(device), results, found)
-    try:
-        progress.print(f"Saved in {findings.save(found, device)}", markup=False, highlight=False, soft_wrap=True)
-    except OSError as error:
-        raise OSError(f"cannot save the findings ({error}); set VLKERNELS_CACHE_DIR to a writable folder") from error
+    if unsaved:
+        raise OSError(f"cannot save the findings ({unsaved}); set VLKERNELS_CACHE_DIR to a writable folder")
+    progress.print(f"Saved in {findings.path_for(device)}", markup=False, highlight=False, soft_wrap=True)
     return 1 if found.failed else 0
 
 
@@ -57,7 +63,9 @@ def _show(device: str, versions: dict[str, str], results: list[Result], found: f
             kernels_by_note.setdefault(result.note, {})[result.kernel] = None
     for note, kernels in kernels_by_note.items():
         console.print(f"{', '.join(kernels)}: {note}")
-    for case, names in sorted(found.fastest.items()):
-        console.print(f'"auto" uses {names[0]} for {case}')
+    for case, costs in sorted(found.costs.items()):
+        for name, cost in costs.items():
+            prices = f"{cost.tflops:.3g} TFLOP/s, {cost.call_ms:.2f} ms a call, {cost.plan_ms:.0f} ms a new shape"
+            console.print(f"{case}, {name}: {prices}")
     if found.failed:
         console.print(f"FAILED, and will not be used: {', '.join(found.failed)}", style="bold red")

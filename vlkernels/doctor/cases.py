@@ -13,9 +13,9 @@ from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode_plan import DecodePlanner
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.logprob import token_logprobs
+from vlkernels.ops.merge import merge
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.ops.sliced import merge
 from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
 
 
@@ -33,16 +33,6 @@ class Case:
             return outputs
         douts = [_pattern(out, place) for place, out in enumerate(outputs)]
         return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, inputs, douts)]
-
-
-def error_ratio(case: Case, backend: str, plain: str = "torch") -> float:
-    """The worst error against float64, over the error that the `plain` form makes in the same precision."""
-    ratios = []
-    for ours, theirs, exact in zip(case.run(backend), case.run(plain), case.run(plain, torch.float64), strict=True):
-        # Where plain PyTorch is nearly exact, the yardstick is a few roundings in fp32.
-        yardstick = torch.maximum((theirs - exact).abs().max(), 2e-6 * exact.abs().max())
-        ratios.append(((ours - exact).abs().max() / yardstick).nan_to_num(nan=torch.inf).item())
-    return max(ratios)
 
 
 def random_tensor(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,27 +1,30 @@
-"""The examination: each available kernel against its reference, and then against the clock."""
+"""The examination: each available kernel through its first-use check, and then against the clock."""
 
-import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlkernels.doctor.cases import Case, error_ratio, fused_cases, random_tensor
+from vlkernels.doctor.cases import fused_cases, random_tensor
 from vlkernels.layout.mask import Mask, spans_of
+from vlkernels.layout.spans import visible_pairs
+from vlkernels.limits import BACKENDS
 from vlkernels.measure import timed
 from vlkernels.native.libraries import library_for
 from vlkernels.ops import pack_frames
-from vlkernels.ops.attention import attention
-from vlkernels.ops.attention_ops import attention_backward, attention_forward
-from vlkernels.ops.choice import BACKENDS, obstacle
-from vlkernels.ops.findings import Findings, case_name
+from vlkernels.ops.attention_choice import Kernel, kernels_of, obstacle
+from vlkernels.ops.attention_costs import ATOMIC, PRODUCTS
+from vlkernels.ops.backend import Triple
+from vlkernels.ops.checks import Check, examining
+from vlkernels.ops.examples import dtype_name
+from vlkernels.ops.findings import Cost, Findings, case_name
 
-ALLOWED_ERROR_RATIO = 2.0
-_LAYERS = 36  # a new batch brings new lengths, and each then serves this many calls
+_LEAST_PLAN_MS = 10.0  # a new shape that adds less is within the noise of a single timing
 
 
 @dataclass(frozen=True)
@@ -33,142 +36,124 @@ class Result:
     error_ratio: float | None = None
     milliseconds: float | None = None
     reference_milliseconds: float | None = None
+    cost: Cost | None = None
 
 
 def examine(device: torch.device) -> Iterator[Result]:
-    dtypes = (torch.bfloat16, torch.float16) if device.type == "cuda" else (torch.float32,)
-    for dtype in dtypes:
-        for dim in (128, 72, 64) if device.type == "cuda" else (128, 72):
-            for backend in BACKENDS:
-                yield from _attention(backend, dtype, dim, device)
-    yield from _fused(dtypes[0], device)
-    yield _pack_frames(device)
+    """What a bf16 run needs comes first."""
+    on_gpu = device.type == "cuda"
+    dtypes = (torch.bfloat16, torch.float16) if on_gpu else (torch.float32,)
+    with examining(device) as done:
+        for dtype in dtypes:
+            for dim, direction in product((128, 72, 64) if on_gpu else (128, 72), PRODUCTS):
+                for name in (*BACKENDS, *[ATOMIC] * (direction == "backward")):
+                    yield from _attention(name, direction, dtype, dim, device, done)
+            if dtype == dtypes[0]:
+                yield from _fused(dtype, device, done)
+                yield from _pack_frames(device, done)
 
 
-def conclude(results: list[Result]) -> Findings:
-    failed = sorted({result.kernel for result in results if result.status == "failed"})
-    fastest: dict[str, list[str]] = {}
+def conclude(results: list[Result], earlier: Findings) -> Findings:
+    """What has not been examined yet stays as it was."""
+    failed = {result.kernel for result in results if result.status == "failed"}
+    failed |= set(earlier.failed) - {result.kernel for result in results}
+    costs: dict[str, dict[str, Cost]] = {}
     for result in sorted(results, key=lambda result: result.milliseconds or 0):
-        if result.kernel.startswith("attention/") and result.milliseconds and result.kernel not in failed:
-            fastest.setdefault(result.case, []).append(result.kernel.removeprefix("attention/"))
-    return Findings(fastest, failed)
+        if result.cost and result.kernel not in failed:
+            costs.setdefault(result.case, {})[result.kernel.removeprefix("attention/")] = result.cost
+    fastest = {case: list(kernels) for case, kernels in costs.items()}
+    return Findings(earlier.fastest | fastest, sorted(failed), earlier.costs | costs)
 
 
-def _attention(backend: str, dtype: torch.dtype, dim: int, device: torch.device) -> Iterator[Result]:
+def _attention(
+    name: str, direction: str, dtype: torch.dtype, dim: int, device: torch.device, done: list[Check]
+) -> Iterator[Result]:
     """Head size 128 is tried as the decoder uses it, and the others as the tower does."""
-    kernel, on_gpu, decoder = f"attention/{backend}", device.type == "cuda", dim == 128
-    forward, backward = (case_name(dtype, dim, direction) for direction in ("forward", "backward"))
+    on_gpu, decoder = device.type == "cuda", dim == 128
+    heads = ((32, 8) if decoder else (16, 16)) if on_gpu else (2, 1)
 
-    def inputs(mask: Mask, heads: int) -> list[Tensor]:
-        sizes = (heads, *[max(1, heads // 4) if decoder else heads] * 2)
-        return [random_tensor(mask.tokens, size, dim, dtype=dtype, device=device) for size in sizes]
+    def inputs(tokens: int) -> Triple:
+        q, k, v = (random_tensor(tokens, count, dim, dtype=dtype, device=device) for count in (*heads, heads[1]))
+        return q, k, v
 
-    def mask_of(length: int) -> Mask:
-        return (
-            Mask.shared_prefix([(length, [length // 16] * 14 + [1, 37])])
-            if decoder
-            else Mask.bidirectional([length // 4] * 4)
-        )
-
-    reason = _triton_obstacle(device) if backend == "triton" else None
-    if reason := reason or obstacle(backend, inputs(Mask.causal([0]), 1)[0]):
-        yield Result(kernel, forward.removesuffix("/forward"), "unavailable", reason)
+    qkv, case = inputs(2), case_name(dtype, dim, direction)
+    if reason := obstacle(name, qkv[0]):
+        yield Result(f"attention/{name}", case, "unavailable", reason)
         return
-    # On a GPU the check is long enough to reach the kernels that long inputs get.
-    small = Mask.bidirectional([1100, 1100, 45]) if on_gpu and not decoder else mask_of(1250 if on_gpu else 84)
-    case = Case(partial(_attend, small), inputs(small, 8 if on_gpu else 2))
-    if (checked := _checked(kernel, forward, device, lambda: error_ratio(case, backend, "dense"))).status == "failed":
-        yield checked
-        return
-    if backend == "triton" and not on_gpu:
-        yield Result(kernel, forward.removesuffix("/forward"), "ok", "interpreted, so not timed", checked.error_ratio)
-        return
-
-    def calls(length: int) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        mask = mask_of(length)
-        q, k, v = inputs(mask, (32 if decoder else 16) if on_gpu else 4)
-        arguments = (q, k, v, mask._table, dim**-0.5, backend)
-        out, lse = attention_forward(q, k, v, mask._table, dim**-0.5, "torch")
-        return lambda: attention_forward(*arguments), lambda: attention_backward(*arguments, q, out, lse)
-
-    def times(name: str, call: Callable[[], Any], new_shape: Callable[[], Any]) -> Result:
-        steady = milliseconds(call, device)
-        planning = max(0.0, _once(new_shape, device) - steady) if decoder else 0.0  # the tower's shapes repeat
-        note = f"{planning:.0f} ms more for each new shape, of which 1/{_LAYERS} is counted" * (planning > steady)
-        return Result(kernel, name, "ok", note, checked.error_ratio, steady + planning / _LAYERS)
-
-    length = (16_384 if decoder else 7424) if on_gpu else 1024
-    for name, *pair in zip((forward, backward), calls(length), calls(length + 4), strict=True):
-        yield _guarded(kernel, name, device, partial(times, name, *pair))
+    # The rest of a split accumulates its output in the inputs' dtype, and a ring step in fp32.
+    intos = [None, torch.float32, *[dtype] * (direction == "forward")] if decoder else [None]
+    for kernel in kernels_of(name, qkv[0]):
+        is_sound = all([kernel.passes(direction, qkv, into) for into in intos])  # noqa: C419, as each is to be shown
+        if is_sound:
+            break
+    for result in _drained(done):  # a generation of flash-attn that fails leaves the back end to the next
+        yield replace(result, status="unavailable") if is_sound and result.status == "failed" else result
+    if is_sound and (on_gpu or kernel.library is not None):  # the interpreter's time means nothing
+        longest = 16_384 if on_gpu else 1024
+        lengths = (longest, longest // 8, longest - 128)
+        masks = [Mask.causal([n]) if decoder else Mask.bidirectional([n // 8] * 8) for n in lengths]
+        yield _timed(kernel, direction, case, masks, inputs)
 
 
-def _attend(mask: Mask, backend: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    if backend != "dense":
-        return attention(q, k, v, mask, backend=backend)
-    visible = torch.zeros(mask.tokens, mask.tokens, dtype=torch.bool, device=q.device)
-    for k_start, k_stop, q_start, q_stop, causal in spans_of(mask).tolist():
-        block = visible[q_start:q_stop, k_start:k_stop].fill_(True)
-        block.copy_(block.tril() if causal else block)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q * q.shape[2] ** -0.5, k).masked_fill(~visible, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+def _timed(kernel: Kernel, direction: str, case: str, masks: list[Mask], inputs: Callable[[int], Triple]) -> Result:
+    """The rate and the cost of a call come from the first two masks, and the cost of a plan from the third."""
+
+    def prepared(mask: Mask) -> tuple[Callable[[], Any], float, torch.device]:
+        q, k, v = inputs(len(mask))
+        table = spans_of(mask).tobytes(), q.shape[2] ** -0.5
+        flops = 2.0 * PRODUCTS[direction] * visible_pairs(spans_of(mask)) * q.shape[1] * q.shape[2]
+        if direction == "forward":
+            return partial(kernel.backend.forward, q, k, v, *table), flops, q.device
+        lse = q.new_full((q.shape[1], len(q)), 10.0, dtype=torch.float32)  # the time does not depend on the values
+        return partial(kernel.backend.backward, q, q, k, v, q, lse, *table), flops, q.device
+
+    (long, long_flops, device), (short, short_flops, _), (new_shape, _, _) = map(prepared, masks)
+    long_ms, short_ms = milliseconds(long, device), milliseconds(short, device)
+    plan_ms = _once(new_shape, device) - long_ms
+    ms_per_flop = max(long_ms - short_ms, long_ms / 2) / (long_flops - short_flops)
+    cost = Cost(
+        1e-9 / ms_per_flop, max(0.0, short_ms - short_flops * ms_per_flop), plan_ms * (plan_ms > _LEAST_PLAN_MS)
+    )
+    return Result(f"attention/{kernel.name}", case, "ok", milliseconds=long_ms, cost=cost)
 
 
-def _fused(dtype: torch.dtype, device: torch.device) -> Iterator[Result]:
-    on_gpu, label = device.type == "cuda", str(dtype).removeprefix("torch.")
+def _fused(dtype: torch.dtype, device: torch.device, done: list[Check]) -> Iterator[Result]:
+    on_gpu = device.type == "cuda"
     for name, case in (fused_cases(7424, dtype, device) if on_gpu else fused_cases(5, dtype, device, 5000)).items():
-        if reason := _triton_obstacle(device):
-            yield Result(name, label, "unavailable", reason)
-        elif (
-            checked := _checked(name, label, device, partial(error_ratio, case, "triton"))
-        ).status == "failed" or not on_gpu:
-            yield checked
-        else:
+        if reason := obstacle("triton", torch.empty(0, 1, 16, device=device)):
+            yield Result(name, dtype_name(dtype), "unavailable", reason)
+            continue
+        case.run("triton")
+        results = _drained(done)
+        yield from results
+        if on_gpu and all(result.status == "ok" for result in results):
             ours, plain = (milliseconds(partial(case.run, backend), device) for backend in ("triton", "torch"))
-            yield Result(name, label, "ok", "both directions", checked.error_ratio, ours, plain)
+            yield Result(name, f"both directions, {dtype_name(dtype)}", "ok", "", None, ours, plain)
 
 
-def _pack_frames(device: torch.device) -> Result:
+def _pack_frames(device: torch.device, done: list[Check]) -> Iterator[Result]:
     if library_for(device.type) is None:
         compiler = "nvcc" if device.type == "cuda" else "a C++ compiler"
-        return Result("pack_frames", "bfloat16", "unavailable", f"PyTorch is in use; reinstall with {compiler} at hand")
-    frames = torch.randint(256, (7, 3, 512, 928), dtype=torch.uint8, device=device)
-    ours = partial(pack_frames.pack_frames, frames)
-    plain = partial(pack_frames.reference, frames, torch.bfloat16, [0.5] * 3, [0.5] * 3)
-    checked = _checked("pack_frames", "bfloat16", device, lambda: 1.0 if torch.equal(ours(), plain()) else torch.inf)
-    if checked.status == "failed":
-        return checked
-    note = f"the native {'CUDA' if device.type == 'cuda' else 'CPU'} library is in use"
-    return Result("pack_frames", "bfloat16", "ok", note, 1.0, milliseconds(ours, device), milliseconds(plain, device))
+        yield Result("pack_frames", "bfloat16", "unavailable", f"PyTorch is in use; reinstall with {compiler} at hand")
+        return
+    frames: Tensor = torch.randint(256, (7, 3, 512, 928), dtype=torch.uint8, device=device)
+    ours = milliseconds(partial(pack_frames.pack_frames, frames), device)
+    (result,) = _drained(done)
+    if result.status == "ok":
+        plain = milliseconds(partial(pack_frames.reference, frames, torch.bfloat16, [0.5] * 3, [0.5] * 3), device)
+        note = f"the native {'CUDA' if device.type == 'cuda' else 'CPU'} library is in use"
+        result = replace(result, note=note, milliseconds=ours, reference_milliseconds=plain)
+    yield result
 
 
-def _triton_obstacle(device: torch.device) -> str | None:
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        return "needs a GPU, or TRITON_INTERPRET=1"
-    return obstacle("triton", torch.empty(0, 1, 16))
-
-
-def _checked(kernel: str, case: str, device: torch.device, measure: Callable[[], float]) -> Result:
-    def judge() -> Result:
-        if (ratio := measure()) > ALLOWED_ERROR_RATIO:
-            return Result(kernel, case, "failed", f"its error is {ratio:.3g} times plain PyTorch's")
-        return Result(kernel, case, "ok", error_ratio=ratio)
-
-    return _guarded(kernel, case, device, judge)
-
-
-def _guarded(kernel: str, case: str, device: torch.device, step: Callable[[], Result]) -> Result:
-    try:
-        return step()
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernel, so it must not be held against it
-    except Exception as error:
-        failure = Result(kernel, case, "failed", f"{type(error).__name__}: {str(error).strip()[:200]}")
-    try:
-        torch.zeros(1, device=device).item()
-    except RuntimeError as error:  # every later kernel would be blamed for it
-        raise OSError(f"{kernel} crashed the device, so nothing was saved; do not use it ({failure.note})") from error
-    return failure
+def _drained(done: list[Check]) -> list[Result]:
+    """The checks that have run since the last call."""
+    results = [
+        Result(check.kernel, check.summary, "failed" if check.failure else "ok", check.failure, check.error_ratio)
+        for check in done
+    ]
+    done.clear()
+    return results
 
 
 def milliseconds(call: Callable[[], Any], device: torch.device) -> float:

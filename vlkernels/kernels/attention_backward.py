@@ -1,7 +1,8 @@
-"""Flash attention over a span table, backward.
+"""Flash attention over a span table, backward, in two forms.
 
-One kernel owns query tiles and writes dQ, the other owns key tiles and writes dK and dV. Every sum has one owner
-and one order, so there are no atomics and repeats are bit-identical.
+With seven matrix products, one kernel owns query tiles and writes dQ, and the other owns key tiles and writes dK and
+dV. Every sum has one owner and one order, so repeats are bit-identical. With five, the second kernel also adds its
+share of dQ, by atomics in any order.
 """
 
 import triton
@@ -10,6 +11,48 @@ import triton.language as tl
 from vlkernels.kernels import split_tile
 from vlkernels.kernels.attention_forward import LOG2_E, read_key_range, read_query_tile, visible_keys
 from vlkernels.kernels.runtime import device_function, runtime_range
+
+
+@device_function
+def _store_delta(
+    delta_rows: tl.tensor,
+    out_head: tl.tensor,
+    dout: tl.tuple,
+    q_start: tl.tensor,
+    q_stop: tl.tensor,
+    STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tl.tensor:
+    """Each row's dot product of the output and its gradient."""
+    out = split_tile.load(out_head, q_start, q_stop, STRIDE, QUERIES, DIM, MAIN, TAIL, True)
+    delta = tl.sum(out[0].to(tl.float32) * dout[0].to(tl.float32), 1)
+    if TAIL > 0:
+        delta += tl.sum(out[1].to(tl.float32) * dout[1].to(tl.float32), 1)
+    tl.store(delta_rows, delta, mask=tl.arange(0, QUERIES) < q_stop - q_start)
+    return delta
+
+
+@triton.jit(do_not_specialize=["queries"])
+def attention_delta_kernel(
+    out_ptr: tl.tensor,
+    dout_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    tiles: tl.tensor,
+    queries: tl.int64,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """For the five-product form, which has no dQ kernel to write delta."""
+    head, q_start, q_stop, _, _ = read_query_tile(tiles, 1)
+    dout = split_tile.load(dout_ptr + head * DIM, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, True)
+    delta_rows = delta_ptr + head * queries + q_start + tl.arange(0, QUERIES)
+    _store_delta(delta_rows, out_ptr + head * DIM, dout, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL)
 
 
 @device_function
@@ -80,18 +123,15 @@ def attention_dq_kernel(
     KEYS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """Also writes delta, each row's dot product of the output and its gradient, for the dK and dV kernel."""
+    """Also writes delta, for the dK and dV kernel."""
     head, q_start, q_stop, first_range, last_range = read_query_tile(tiles, GROUP)
     rows = q_start + tl.arange(0, QUERIES)
     k_head = k_ptr + head // GROUP * k_head_step * STEP
     v_head = v_ptr + head // GROUP * v_head_step * STEP
     q = split_tile.load(q_ptr + head * q_head_step * STEP, q_start, q_stop, Q_STRIDE, QUERIES, DIM, MAIN, TAIL, True)
     dout = split_tile.load(dout_ptr + head * DIM, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, True)
-    out = split_tile.load(out_ptr + head * DIM, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, True)
-    delta = tl.sum(out[0].to(tl.float32) * dout[0].to(tl.float32), 1)
-    if TAIL > 0:
-        delta += tl.sum(out[1].to(tl.float32) * dout[1].to(tl.float32), 1)
-    tl.store(delta_ptr + head * queries + rows, delta, mask=rows < q_stop)
+    delta_rows, out_head = delta_ptr + head * queries + rows, out_ptr + head * DIM
+    delta = _store_delta(delta_rows, out_head, dout, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL)
     lse_log2 = tl.load(lse_ptr + head * queries + rows, mask=rows < q_stop, other=0.0) * LOG2_E
 
     dq = split_tile.zeros(QUERIES, MAIN, TAIL)
@@ -122,12 +162,14 @@ def _sum_dkv(
     dout_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     delta_ptr: tl.tensor,
+    dq_ptr: tl.tensor,
     queries: tl.tensor,
     q_head_stride: tl.tensor,
     q_start: tl.tensor,
     q_stop: tl.tensor,
     first_query: tl.tensor,
-    scale_log2: tl.tensor,
+    is_key: tl.tensor,
+    scale: tl.tensor,
     Q_STRIDE: tl.constexpr,
     DOUT_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -137,6 +179,7 @@ def _sum_dkv(
     TAIL: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
+    scale_log2 = scale * LOG2_E
     # One loop over query tiles and the heads of the group: nested loops would spill, and restart the pipeline.
     steps = (q_stop - q_start + QUERIES - 1) // QUERIES * GROUP
     for step in runtime_range(steps, num_stages=1 if MASKED else None):
@@ -181,6 +224,12 @@ def _sum_dkv(
         dv = split_tile.add_weighted(dv, weights, dout, TAIL)
         dscores = weights * (split_tile.row_products(v, dout, TAIL) - delta[None, :])
         dk = split_tile.add_weighted(dk, dscores, q, TAIL)
+        if dq_ptr is not None:
+            # A key past the end scores 0, so its weight may overflow.
+            split_tile.add_atomically(
+                dq_ptr + (first_head + member) * DIM, tl.where(is_key[:, None], dscores, 0.0), k, scale, start, q_stop,
+                DOUT_STRIDE, QUERIES, DIM, MAIN, TAIL, MASKED,
+            )  # fmt: skip
     return dk, dv
 
 
@@ -192,6 +241,7 @@ def attention_dkv_kernel(
     lse_ptr: tl.tensor,
     dout_ptr: tl.tensor,
     delta_ptr: tl.tensor,
+    dq_ptr: tl.tensor,
     dk_ptr: tl.tensor,
     dv_ptr: tl.tensor,
     q_tma: tl.tensor,
@@ -215,6 +265,7 @@ def attention_dkv_kernel(
     KEYS: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
+    """Given `dq_ptr`, it also adds into that."""
     kv_head = tl.program_id(1).to(tl.int64)
     tile = tiles + tl.program_id(0) * 5
     k_start, k_stop = tl.load(tile), tl.load(tile + 1)
@@ -231,8 +282,9 @@ def attention_dkv_kernel(
     for masked in tl.static_range(2):
         dk, dv = _sum_dkv(
             dk, dv, k, v, q_tma, dout_tma, head.to(tl.int32), q_ptr + head * q_head_step * STEP, dout_ptr + head * DIM,
-            lse_ptr + head * queries, delta_ptr + head * queries, queries, q_head_step * STEP,
-            q_start if masked else full_start, full_start if masked else q_stop, first_query, scale * LOG2_E,
+            lse_ptr + head * queries, delta_ptr + head * queries, dq_ptr, queries, q_head_step * STEP,
+            q_start if masked else full_start, full_start if masked else q_stop, first_query,
+            tl.arange(0, KEYS) < k_stop - k_start, scale,
             Q_STRIDE, HEADS * DIM, GROUP, QUERIES, DIM, MAIN, TAIL, masked,
         )  # fmt: skip
 

@@ -117,6 +117,7 @@ def attention_fwd_kernel(
     total = tl.full((QUERIES,), 1.0, tl.float32)
     if ACCUMULATE:
         out = split_tile.load(out_head, q_start, q_stop, HEADS * DIM, QUERIES, DIM, MAIN, TAIL, True)
+        out = split_tile.widened(out, TAIL)
         peak = tl.load(lse_rows, mask=rows < q_stop, other=0.0) * LOG2_E
     else:
         out = split_tile.zeros(QUERIES, MAIN, TAIL)

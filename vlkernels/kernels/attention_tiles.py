@@ -17,11 +17,12 @@ class Tiles:
     forward: Tile
     dq: Tile
     dkv: Tile
+    dqkv: Tile | None = None  # of the five-product backward, where it differs from `dkv`
 
 
 # (architecture, head size), for 16-bit inputs. CI holds these to wgmma and to no spills.
 TUNED = {
-    (90, 72): Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    (90, 72): Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3), Tile(64, 128, 8, 3)),
     (90, 128): Tiles(Tile(128, 128, 8, 3, tma=True), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
 }
 

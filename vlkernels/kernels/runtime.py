@@ -30,35 +30,26 @@ def architecture() -> int:
     return arch if isinstance(arch, int) else 0
 
 
-def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """The context to launch in. Refuses tensors that Triton cannot reach, or would get wrong."""
-    if INTERPRETED:
-        if tensor.dtype == torch.bfloat16 and not _interpreter_knows_bfloat16():
-            raise ValueError(
-                "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 under TRITON_INTERPRET=1"
-            )
-    elif tensor.is_cuda:
-        return torch.cuda.device(tensor.device)
-    elif not _has_custom_driver():
-        raise ValueError(
-            f"the 'triton' back end needs CUDA tensors, got {tensor.device}; use backend='auto', "
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why Triton cannot reach this tensor, or would get it wrong."""
+    if not INTERPRETED and not tensor.is_cuda:
+        return (
+            f"needs CUDA tensors, got {tensor.device}; use backend='auto', "
             "or set TRITON_INTERPRET=1 before Python starts"
         )
-    return nullcontext()
+    if INTERPRETED and tensor.dtype == torch.bfloat16 and not _interpreter_knows_bfloat16():
+        return "is interpreted, and Triton's interpreter computes bfloat16 wrongly; use float32 or float16"
+    return None
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """On the device of the first argument."""
     with on_device_of(arguments[0]):
         kernel[grid](*arguments, **constants)
-
-
-def _has_custom_driver() -> bool:
-    """Compiling ahead of time puts in a driver that launches nothing, and so takes tensors of any device."""
-    try:
-        return not type(triton.runtime.driver.active).__module__.startswith("triton.")
-    except RuntimeError:
-        return False
 
 
 @triton.jit

@@ -107,6 +107,14 @@ def zeros(ROWS: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr) -> tl.tupl
 
 
 @device_function
+def widened(tile: tl.tuple, TAIL: tl.constexpr) -> tl.tuple:
+    main, tail = tile
+    if TAIL > 0:
+        tail = tail.to(tl.float32)
+    return main.to(tl.float32), tail
+
+
+@device_function
 def scaled(tile: tl.tuple, factor: tl.tensor, TAIL: tl.constexpr) -> tl.tuple:
     main, tail = tile
     if TAIL > 0:
@@ -132,3 +140,34 @@ def add_weighted(total: tl.tuple, weights: tl.tensor, rows: tl.tuple, TAIL: tl.c
     if TAIL > 0:
         tail = tl.dot(weights, rows[1], tail, input_precision="ieee")
     return main, tail
+
+
+@device_function
+def add_atomically(
+    head: tl.tensor,
+    weights: tl.tensor,
+    rows: tl.tuple,
+    scale: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Add scale * weights.T @ rows to the fp32 rows from `start` on. `weights` is [len(rows), ROWS]."""
+    weights = weights.to(rows[0].dtype)
+    inside = (tl.arange(0, ROWS) < stop - start)[:, None] if RAGGED else None
+    if ROWS < 64:  # wgmma needs 64 rows on the left
+        main = tl.trans(tl.dot(tl.trans(rows[0]), weights, input_precision="ieee"))
+    else:
+        main = tl.dot(tl.trans(weights), rows[0], input_precision="ieee")
+    tl.atomic_add(_pointers(head, start, STRIDE, ROWS, MAIN), main * scale, mask=inside, sem="relaxed")
+    if TAIL > 0:
+        wanted = (tl.arange(0, TAIL) < DIM - MAIN)[None, :]
+        if RAGGED:
+            wanted = wanted & inside
+        tail = tl.dot(tl.trans(weights), rows[1], input_precision="ieee")
+        tl.atomic_add(_pointers(head + MAIN, start, STRIDE, ROWS, TAIL), tail * scale, mask=wanted, sem="relaxed")

@@ -5,6 +5,7 @@ empty and no row of one is without keys, so it does not matter what a library re
 """
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from vlkernels.layout.spans import Ints
 @dataclass(frozen=True)
 class Slice:
     """`count` blocks of one shape, end to end in both queries and keys, so that they make one batched call."""
+
+    MAX_BATCH: ClassVar[int] = 65_535  # CUDA kernels put the batch on a grid axis of this size
 
     q_start: int
     q_length: int
@@ -31,6 +34,10 @@ class Slice:
     def keys(self) -> slice:
         return slice(self.k_start, self.k_start + self.count * self.k_length)
 
+    @property
+    def pairs(self) -> int:
+        return self.count * (self.q_length * self.k_length - self.causal * self.k_length * (self.k_length - 1) // 2)
+
 
 def slices_of(spans: Ints, queries: int) -> list[Slice]:
     triangles, rectangles = [], []
@@ -41,10 +48,13 @@ def slices_of(spans: Ints, queries: int) -> list[Slice]:
             q_start += keys
         if q_stop > q_start:
             rectangles.append(Slice(q_start, q_stop - q_start, k_start, keys, causal=False))
+    return marking_first_writers(_batched(triangles) + _batched(rectangles), queries)
 
+
+def marking_first_writers(pieces: list[Slice], queries: int) -> list[Slice]:
     touched = np.zeros(queries, dtype=bool)
     slices = []
-    for piece in _batched(triangles) + _batched(rectangles):
+    for piece in pieces:
         slices.append(replace(piece, first_for_queries=not touched[piece.queries].any()))
         touched[piece.queries] = True
     return slices
@@ -58,12 +68,9 @@ def _batched(pieces: list[Slice]) -> list[Slice]:
             last is not None
             and (last.q_length, last.k_length) == (piece.q_length, piece.k_length)
             and (last.queries.stop, last.keys.stop) == (piece.q_start, piece.k_start)
-            and last.count < _MAX_BATCH
+            and last.count < Slice.MAX_BATCH
         ):
             batches[-1] = replace(last, count=last.count + 1)
         else:
             batches.append(piece)
     return batches
-
-
-_MAX_BATCH = 65_535  # CUDA kernels put the batch on a grid axis of this size

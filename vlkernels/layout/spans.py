@@ -32,11 +32,15 @@ def enumerate_runs(counts: Ints) -> tuple[Ints, Ints]:
     return run, np.arange(len(run)) - offsets_of(counts)[run]
 
 
-def visible_pairs(spans: Ints) -> int:
-    """How many (query, key) pairs are visible."""
+def pairs_per_span(spans: Ints) -> Ints:
     k_start, k_stop, q_start, q_stop, causal = spans.T
     keys = k_stop - k_start
-    return int((keys * (q_stop - q_start) - causal * keys * (keys - 1) // 2).sum())
+    return keys * (q_stop - q_start) - causal * keys * (keys - 1) // 2
+
+
+def visible_pairs(spans: Ints) -> int:
+    """How many (query, key) pairs are visible."""
+    return int(pairs_per_span(spans).sum())
 
 
 def keys_per_query(spans: Ints, queries: int) -> Ints:

@@ -1,7 +1,6 @@
 """Loading and calling the C libraries."""
 
 import ctypes
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -34,10 +33,9 @@ def library_for(device_type: str) -> ctypes.CDLL | None:
         return None
 
 
-def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> bool:
-    """False if there is no library that runs on this device."""
-    if (library := library_for(frames.device.type)) is None:
-        return False
+def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> None:
+    library = library_for(frames.device.type)
+    assert library is not None
     frames = frames if frames.stride(3) == 1 else frames.contiguous()
     sizes = (frames.shape[0], *frames.shape[2:])
     job = PackJob(
@@ -51,13 +49,10 @@ def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviat
     )
     if not frames.is_cuda:
         library.vlk_pack_frames_cpu(ctypes.byref(job), torch.get_num_threads())
-        return True
+        return
     launch = library.vlk_pack_frames_cuda
     launch.restype = ctypes.c_char_p
     with torch.cuda.device(frames.device):
         error = launch(ctypes.byref(job), frames.device.index, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
     if error:  # most often a build by a newer nvcc than the driver knows
-        warnings.warn(
-            f"vlkernels: pack_frames runs on PyTorch, as its CUDA kernel failed: {error.decode()}", stacklevel=2
-        )
-    return not error
+        raise RuntimeError(error.decode())

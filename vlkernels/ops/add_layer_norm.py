@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.choice import checked, uses_kernel
 
 
 def add_layer_norm(
@@ -18,7 +19,25 @@ def add_layer_norm(
     return total, torch.nn.functional.layer_norm(total, weight.shape, weight, bias, eps)
 
 
+def _reference(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total, wide = (x + residual).contiguous(), sum_dtype(x.dtype)
+    normed = torch.nn.functional.layer_norm(total.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps)
+    return total, normed.to(x.dtype)
+
+
+def _reference_backward(
+    dtotal: Tensor, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    dnormed, x, weight = (tensor.to(sum_dtype(total.dtype)) for tensor in (dnormed, total, weight))
+    _, mean, rstd = torch.native_layer_norm(x, weight.shape, None, None, eps)
+    dx, *dparameters = torch.ops.aten.native_layer_norm_backward(
+        dnormed, x, weight.shape, mean, rstd, weight, weight, [True] * 3
+    )
+    return (dx + dtotal).to(total.dtype).contiguous(), torch.stack(dparameters)
+
+
 @torch.library.custom_op("vlkernels::add_layer_norm", mutates_args=())
+@checked("add_layer_norm", "forward", _reference)
 def _forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlkernels.kernels import add_layer_norm as kernel
 
@@ -26,6 +45,7 @@ def _forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: flo
 
 
 @torch.library.custom_op("vlkernels::add_layer_norm_backward", mutates_args=())
+@checked("add_layer_norm", "backward", _reference_backward)
 def _backward(dtotal: Tensor, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlkernels.kernels import add_layer_norm as kernel
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from vlkernels.host_data import usable_beside
 from vlkernels.layout.mask import Mask
+from vlkernels.ops.attention_choice import TRITON_HEAD_SIZES
 from vlkernels.ops.attention_ops import attention_forward
-from vlkernels.ops.choice import TRITON_HEAD_SIZES, check_backend_name
+from vlkernels.ops.choice import check_backend_name
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -22,8 +23,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
         v: like k.
         mask: which keys each query sees.
         scale: multiplies the scores; 1 / sqrt(dim) if None.
-        backend: "triton", "torch", "cudnn", "flash", or "auto": the fastest that `vlkernels doctor` found to be
-            right, or before that has run, Triton on a GPU and PyTorch elsewhere.
+        backend: "auto", "triton", "torch", "cudnn" or "flash". On a GPU, "auto" gives the bulk of a long pack to the
+            fastest library kernel and the ragged rest to Triton. "triton" repeats bit for bit.
 
     Returns:
         [tokens, heads, dim], in q's dtype. Under autocast the inputs are first cast, as they are for PyTorch's SDPA.

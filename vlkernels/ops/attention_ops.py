@@ -9,8 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from vlkernels.host_data import to_numpy
 from vlkernels.layout.spans import visible_pairs
+from vlkernels.ops.attention_choice import attention_backend
+from vlkernels.ops.attention_costs import PRODUCTS
 from vlkernels.ops.backend import sum_dtype
-from vlkernels.ops.choice import attention_backend
 
 
 @torch.library.custom_op("vlkernels::attention_forward", mutates_args=())
@@ -18,7 +19,7 @@ def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
     table = spans.numpy().tobytes()
-    return attention_backend(backend, "forward", q, table).forward(q, k, v, table, scale)
+    return attention_backend(backend, "forward", (q, k, v), table, False).forward(q, k, v, table, scale)
 
 
 @torch.library.custom_op("vlkernels::attention_backward", mutates_args=())
@@ -26,7 +27,8 @@ def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str, dout: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     table = spans.numpy().tobytes()
-    return attention_backend(backend, "backward", q, table).backward(dout, q, k, v, out, lse, table, scale)
+    chosen = attention_backend(backend, "backward", (q, k, v), table, False)
+    return chosen.backward(dout, q, k, v, out, lse, table, scale)
 
 
 @torch.library.custom_op("vlkernels::attention_forward_into", mutates_args=("out", "lse"))
@@ -35,7 +37,7 @@ def attention_forward_into(
 ) -> None:
     """Extend the fp32 softmax in `out` and `lse` by these keys."""
     table = spans.numpy().tobytes()
-    attention_backend(backend, "forward", q, table).forward(q, k, v, table, scale, (out, lse))
+    attention_backend(backend, "forward", (q, k, v), table, True).forward(q, k, v, table, scale, (out, lse))
 
 
 @torch.library.custom_op("vlkernels::attention_backward_into", mutates_args=("dq", "dk", "dv"))
@@ -55,7 +57,8 @@ def attention_backward_into(
 ) -> None:
     """Add these keys' share to the fp32 gradients. `out` and `lse` are those of the finished softmax."""
     table = spans.numpy().tobytes()
-    attention_backend(backend, "backward", q, table).backward(dout, q, k, v, out, lse, table, scale, (dq, dk, dv))
+    chosen = attention_backend(backend, "backward", (q, k, v), table, True)
+    chosen.backward(dout, q, k, v, out, lse, table, scale, (dq, dk, dv))
 
 
 @attention_forward.register_fake
@@ -82,15 +85,15 @@ def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 attention_forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def _register_flops(ops: list[Any], products: int) -> None:
+def _register_flops(ops: list[Any], direction: str) -> None:
     """Count visible pairs only, with the textbook number of matrix products."""
 
     @register_flop_formula(ops, get_raw=True)
     def count(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, *_: Any, **__: Any) -> int:
         unknown = isinstance(spans, FakeTensor)  # then the dense count is the only bound there is
         pairs = q.shape[0] * k.shape[0] if unknown else visible_pairs(to_numpy(spans))
-        return 2 * products * pairs * q.shape[1] * q.shape[2]
+        return 2 * PRODUCTS[direction] * pairs * q.shape[1] * q.shape[2]
 
 
-_register_flops([torch.ops.vlkernels.attention_forward, torch.ops.vlkernels.attention_forward_into], products=2)
-_register_flops([torch.ops.vlkernels.attention_backward, torch.ops.vlkernels.attention_backward_into], products=5)
+_register_flops([torch.ops.vlkernels.attention_forward, torch.ops.vlkernels.attention_forward_into], "forward")
+_register_flops([torch.ops.vlkernels.attention_backward, torch.ops.vlkernels.attention_backward_into], "backward")

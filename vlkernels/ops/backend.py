@@ -12,7 +12,8 @@ class Backend(Protocol):
     """`spans` is a span table as bytes. `out` is [queries, heads, dim] and `lse` is [heads, queries].
 
     Without `into`, results are new contiguous tensors in the inputs' dtype. With it they are merged or added into
-    those fp32 tensors, as a ring step needs. A query that sees nothing has output 0 and log-sum-exp -inf.
+    those tensors, as a ring step needs. They are fp32, but `out` may have the inputs' dtype.
+    A query that sees nothing has output 0 and log-sum-exp -inf.
     """
 
     def forward(
@@ -38,10 +39,10 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def empty_softmax(q: Tensor) -> tuple[Tensor, Tensor]:
+def empty_softmax(q: Tensor, out_dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """Output and log-sum-exp of queries that have seen no key yet."""
     dtype = sum_dtype(q.dtype)
-    return q.new_zeros(q.shape, dtype=dtype), q.new_full((q.shape[1], q.shape[0]), -torch.inf, dtype=dtype)
+    return q.new_zeros(q.shape, dtype=out_dtype or dtype), q.new_full((q.shape[1], q.shape[0]), -torch.inf, dtype=dtype)
 
 
 def zero_gradient(tensor: Tensor) -> Tensor:

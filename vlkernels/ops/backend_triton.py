@@ -1,6 +1,7 @@
 """The "triton" back end: launches our own flash attention kernels."""
 
 import math
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -8,65 +9,75 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from vlkernels.kernels.attention_backward import attention_dkv_kernel, attention_dq_kernel
+from vlkernels.kernels.attention_backward import attention_delta_kernel, attention_dkv_kernel, attention_dq_kernel
 from vlkernels.kernels.attention_forward import attention_fwd_kernel
 from vlkernels.kernels.attention_tiles import Tile, Tiles, tiles_for
 from vlkernels.kernels.runtime import architecture, on_device_of
 from vlkernels.kernels.split_tile import split_head
 from vlkernels.layout.schedule import key_schedule, query_schedule
 from vlkernels.layout.spans import Ints, spans_from_bytes
-from vlkernels.ops.backend import Triple
+from vlkernels.ops.backend import Triple, zero_gradient
+
+_DELTA_ROWS = 32
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, spans: bytes, scale: float, into: tuple[Tensor, Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
-    out, lse = into or (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32))
-    with on_device_of(q):
-        shared = _shared_arguments(q, k, v, scale) | {"lse_ptr": lse, "ACCUMULATE": into is not None}
-        _launch_over_queries(attention_fwd_kernel, _tiles(q).forward, spans, out_ptr=out, **shared)
-    return out, lse
+@dataclass(frozen=True)
+class TritonBackend:
+    atomic: bool = False  # the five-product backward, whose last bits differ between runs
+    tiles: Tiles | None = None  # None: the architecture's
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, spans: bytes, scale: float, into: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = into or (q.new_empty(q.shape), q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32))
+        with on_device_of(q):
+            shared = _shared_arguments(q, k, v, scale) | {"lse_ptr": lse, "ACCUMULATE": into is not None}
+            _launch_over_queries(attention_fwd_kernel, self._tiles(q).forward, spans, out_ptr=out, **shared)
+        return out, lse
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        spans: bytes,
+        scale: float,
+        into: Triple | None = None,
+    ) -> Triple:
+        new_dq = zero_gradient if self.atomic else _empty
+        dq, dk, dv = into or (new_dq(q), _empty(k), _empty(v))
+        with on_device_of(q):
+            tiles = self._tiles(q)
+            shared = _shared_arguments(q, k, v, scale) | {
+                "lse_ptr": lse.contiguous(),
+                "dout_ptr": dout.contiguous(),
+                "delta_ptr": lse.new_empty(lse.shape),
+                "ACCUMULATE": into is not None,
+            }
+            if self.atomic:
+                _launch_delta(spans, out.contiguous(), shared)
+                _launch_over_keys(tiles.dqkv or tiles.dkv, spans, dq_ptr=dq, dk_ptr=dk, dv_ptr=dv, **shared)
+            else:
+                _launch_over_queries(
+                    attention_dq_kernel, tiles.dq, spans, out_ptr=out.contiguous(), dq_ptr=dq, **shared
+                )
+                _launch_over_keys(tiles.dkv, spans, dq_ptr=None, dk_ptr=dk, dv_ptr=dv, **shared)
+        return into or (dq.to(q.dtype), dk, dv)
+
+    def _tiles(self, q: Tensor) -> Tiles:
+        return self.tiles or tiles_for(architecture(), q.shape[-1], q.element_size())
 
 
-def backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    spans: bytes,
-    scale: float,
-    into: Triple | None = None,
-) -> Triple:
-    dq, dk, dv = into or (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
-    with on_device_of(q):
-        tiles = _tiles(q)
-        shared = _shared_arguments(q, k, v, scale) | {
-            "lse_ptr": lse.contiguous(),
-            "dout_ptr": dout.contiguous(),
-            "delta_ptr": lse.new_empty(lse.shape),
-            "ACCUMULATE": into is not None,
-        }
-        _launch_over_queries(attention_dq_kernel, tiles.dq, spans, out_ptr=out.contiguous(), dq_ptr=dq, **shared)
-        key_tiles = _key_tiles(spans, tiles.dkv.keys, q.device)
-        attention_dkv_kernel[len(key_tiles), k.shape[1]](
-            dk_ptr=dk,
-            dv_ptr=dv,
-            tiles=key_tiles,
-            **shared,
-            **_descriptors(shared, ("q", "dout"), tiles.dkv.queries, tiles.dkv.tma),
-            **_tile_arguments(tiles.dkv),
-        )
-    return dq, dk, dv
-
-
-def _tiles(q: Tensor) -> Tiles:
-    return tiles_for(architecture(), q.shape[-1], q.element_size())
+def _empty(like: Tensor) -> Tensor:
+    return like.new_empty(like.shape)
 
 
 def _launch_over_queries(kernel: Any, tile: Tile, spans: bytes, **arguments: Any) -> None:
-    tiles, ranges = _query_tiles(spans, arguments["queries"], tile.queries, arguments["q_ptr"].device)
+    device = arguments["q_ptr"].device
+    tiles, ranges = _query_tiles(spans, arguments["queries"], tile.queries, arguments["ACCUMULATE"], device)
     grid = (len(tiles) * arguments["GROUP"], arguments["HEADS"] // arguments["GROUP"])
     kernel[grid](
         tiles=tiles,
@@ -75,6 +86,22 @@ def _launch_over_queries(kernel: Any, tile: Tile, spans: bytes, **arguments: Any
         **_descriptors(arguments, ("k", "v"), tile.keys, tile.tma),
         **_tile_arguments(tile),
     )
+
+
+def _launch_over_keys(tile: Tile, spans: bytes, **arguments: Any) -> None:
+    tiles = _key_tiles(spans, tile.keys, arguments["ACCUMULATE"], arguments["q_ptr"].device)
+    attention_dkv_kernel[len(tiles), arguments["HEADS"] // arguments["GROUP"]](
+        tiles=tiles,
+        **arguments,
+        **_descriptors(arguments, ("q", "dout"), tile.queries, tile.tma),
+        **_tile_arguments(tile),
+    )
+
+
+def _launch_delta(spans: bytes, out: Tensor, shared: dict[str, Any]) -> None:
+    tiles, _ = _query_tiles(spans, len(out), _DELTA_ROWS, True, out.device)
+    arguments = {name: shared[name] for name in ("dout_ptr", "delta_ptr", "queries", "HEADS", "DIM", "MAIN", "TAIL")}
+    attention_delta_kernel[len(tiles), out.shape[1]](out_ptr=out, tiles=tiles, QUERIES=_DELTA_ROWS, **arguments)
 
 
 def _descriptors(arguments: dict[str, Any], names: tuple[str, str], rows: int, wanted: bool) -> dict[str, Any]:
@@ -118,14 +145,19 @@ def _shared_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float) -> dict[str
 
 
 @lru_cache(maxsize=256)
-def _query_tiles(spans: bytes, queries: int, tile_rows: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _query_tiles(
+    spans: bytes, queries: int, tile_rows: int, only_busy: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """A tile that sees nothing must still be written, unless the results are accumulated."""
     schedule = query_schedule(spans_from_bytes(spans), queries, tile_rows)
-    return _upload(schedule.tiles, device), _upload(schedule.ranges, device)
+    tiles = schedule.tiles[schedule.tiles[:, 3] > schedule.tiles[:, 2]] if only_busy else schedule.tiles
+    return _upload(tiles, device), _upload(schedule.ranges, device)
 
 
 @lru_cache(maxsize=256)
-def _key_tiles(spans: bytes, tile_rows: int, device: torch.device) -> Tensor:
-    return _upload(key_schedule(spans_from_bytes(spans), tile_rows), device)
+def _key_tiles(spans: bytes, tile_rows: int, only_busy: bool, device: torch.device) -> Tensor:
+    tiles = key_schedule(spans_from_bytes(spans), tile_rows)
+    return _upload(tiles[tiles[:, 3] > tiles[:, 2]] if only_busy else tiles, device)
 
 
 def _upload(table: Ints, device: torch.device) -> Tensor:

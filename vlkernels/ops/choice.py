@@ -1,25 +1,26 @@
-"""Which attention back end, and which fused kernels, serve a call."""
+"""Whether a fused Triton kernel serves a call, and a record of what has served."""
 
 import importlib.util
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from types import ModuleType
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vlkernels.limits import BACKENDS
-from vlkernels.ops import findings, library_cudnn, library_flash, library_torch
-from vlkernels.ops.backend import Backend
-from vlkernels.ops.sliced import Library, SlicedBackend, cached_slices
+from vlkernels.ops import checks
+from vlkernels.ops.examples import dtype_name, layout_of, random_like
 
-TRITON_HEAD_SIZES = range(16, 257)
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-_MANY_SLICES = 128  # each slice is a call from Python; beyond this many, one Triton launch is the better bet
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+EXAMPLE_ROWS = 19  # an odd number, so that the last program is not full
 
-_examining = False
+Function = TypeVar("Function", bound=Callable[..., Any])
+Example = Callable[..., Sequence[Any]]
+
+served: defaultdict[str, set[str]] = defaultdict(set)  # by op, what has run it in this process
 
 
 def check_backend_name(name: str) -> None:
@@ -27,82 +28,63 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"backend must be 'auto' or one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
 
 
-def obstacle(name: str, q: Tensor) -> str | None:
-    """Why this back end cannot serve q."""
-    if name == "torch":
-        return None
-    if name == "triton":
-        if not _HAS_TRITON:
-            return "needs Triton, which is not installed"
-        return None if q.shape[-1] in TRITON_HEAD_SIZES else "needs a head size from 16 to 256"
-    if not q.is_cuda or q.dtype not in (torch.bfloat16, torch.float16):
-        return f"needs bfloat16 or float16 on a CUDA device, got {q.dtype} on {q.device}"
-    if name == "cudnn":
-        return None if q.shape[-1] <= 128 else "needs a head size of at most 128"
-    return None if _flash_for(q) else "needs flash-attn 2, 3 or 4 for this GPU (pip install --pre flash-attn-4)"
-
-
-def attention_backend(name: str, direction: str, q: Tensor, spans: bytes) -> Backend:
-    if name == "auto":
-        name = _best(direction, q, spans)
-    elif reason := obstacle(name, q):
-        raise ValueError(f"the {name!r} back end {reason}; use backend='auto'")
-    elif f"attention/{name}" in _findings(q.device).failed:
-        raise ValueError(f"the {name!r} back end failed `vlkernels doctor` on this device; use backend='auto'")
-    if name == "triton":
-        from vlkernels.ops import backend_triton
-
-        return backend_triton
-    library: Library = library_cudnn if name == "cudnn" else library_torch
-    if name == "flash" and (flash := _flash_for(q)):
-        library = library_flash.FlashLibrary(*flash)
-    return SlicedBackend(library, merge_on="triton" if uses_kernel("merge", name, q) else "torch")
-
-
-def _best(direction: str, q: Tensor, spans: bytes) -> str:
-    default = ["triton", "torch"] if q.is_cuda else ["torch"]
-    measured = _findings(q.device).fastest.get(findings.case_name(q.dtype, q.shape[-1], direction), [])
-    if not q.is_cuda or (measured and len(cached_slices(spans, len(q))) > _MANY_SLICES):
-        measured = []
-    for name in [*measured, *default]:
-        if name in BACKENDS and not obstacle(name, q) and is_trusted(f"attention/{name}", q.device):
-            return name
-    raise ValueError("every attention back end failed `vlkernels doctor` on this device; run it again to see why")
-
-
 def uses_kernel(kernel: str, backend: str, tensor: Tensor) -> bool:
-    """Whether one of the fused Triton kernels runs, and not its PyTorch reference. Meta tensors stand for a GPU's."""
+    """Whether the call goes to a fused op, and not to plain PyTorch. Meta tensors stand for a GPU's."""
     wanted = backend == "triton" or (backend != "torch" and (tensor.is_cuda or tensor.is_meta))
-    return wanted and _HAS_TRITON and tensor.dtype != torch.float64 and is_trusted(kernel, tensor.device)
+    return (wanted and HAS_TRITON and tensor.dtype != torch.float64) or _note_torch(kernel)
 
 
 @torch.compiler.assume_constant_result
-def is_trusted(kernel: str, device: torch.device) -> bool:
-    if kernel in _findings(device).failed:
-        _warn_once(kernel)
-        return False
-    return True
+def _note_torch(kernel: str) -> bool:
+    served[kernel].add("torch")
+    return False
 
 
-@contextmanager
-def examining() -> Iterator[None]:
-    """Inside, earlier findings are set aside, so that a kernel that failed can be examined again."""
-    global _examining
-    _examining = True
-    try:
-        yield
-    finally:
-        _examining = False
+def random_rows(generator: np.random.Generator, *arguments: Any) -> list[Any]:
+    """The example of a row-wise kernel. Tensors of one dimension are weights, and keep their size."""
+    return [random_like(x, EXAMPLE_ROWS if x.ndim > 1 else len(x), generator) if _is_float(x) else x for x in arguments]
 
 
-def _findings(device: torch.device) -> findings.Findings:
-    return findings.Findings() if _examining else findings.load(device)
+def checked(
+    kernel: str,
+    direction: str,
+    reference: Callable[..., Any],
+    example: Example = random_rows,
+    dense: Callable[..., Any] | None = None,
+) -> Callable[[Function], Function]:
+    """Decorates a Triton launcher. A variant that has not passed its check runs on `reference`.
+
+    `example` turns a generator and a call's arguments into small ones. `dense` stands in for a reference that cannot
+    run in float64.
+    """
+
+    def decorate(launcher: Function) -> Function:
+        def measure(arguments: Sequence[Any]) -> float:
+            def results(function: Callable[..., Any], exact: bool = False) -> list[Tensor]:
+                small = example(np.random.default_rng(0), *arguments)  # anew, since a kernel may write into them
+                result = function(*(x.double() if exact and _is_float(x) else x for x in small))
+                return [result] if isinstance(result, Tensor) else list(result)
+
+            plain = dense or reference
+            return checks.error_ratio(results(launcher), results(plain), results(plain, exact=True))
+
+        @wraps(launcher)
+        def run(*arguments: Any) -> Any:
+            from vlkernels.kernels import runtime
+
+            narrowest = min(filter(_is_float, arguments), key=Tensor.element_size, default=arguments[0])
+            if reason := runtime.obstacle(narrowest):
+                raise ValueError(f"the 'triton' back end {reason}")
+            layouts = (layout_of(x) for x in arguments if x is None or isinstance(x, Tensor))
+            variant = f"{direction}, {dtype_name(narrowest.dtype)}; {', '.join(layouts)}"
+            is_sound = checks.passes(kernel, variant, narrowest, lambda: measure(arguments))
+            served[kernel].add("triton" if is_sound else "torch")
+            return (launcher if is_sound else reference)(*arguments)
+
+        return cast(Function, run)
+
+    return decorate
 
 
-@cache
-def _warn_once(kernel: str) -> None:
-    warnings.warn(f"vlkernels: {kernel} failed `vlkernels doctor` on this device and is not used", stacklevel=2)
-
-
-def _flash_for(q: Tensor) -> tuple[int, ModuleType] | None:
-    return library_flash.installed(torch.cuda.get_device_capability(q.device)[0])
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

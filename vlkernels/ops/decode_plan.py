@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlkernels.host_data import to_device, to_numpy
 from vlkernels.layout.spans import Ints
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.choice import checked, uses_kernel
 
 _NOBODY = -1
 _KEY_STEP, _FEWEST_KEYS = 64, 256  # a task takes whole tiles of keys, and enough of them to be worth its parts
@@ -92,7 +92,8 @@ class DecodePlanner:
 
     def plan(self, table: Tensor, lengths: Tensor, backend: str) -> DecodePlan:
         """For one request or more. Entries of the table past a request's length are never used."""
-        pages, tiles = self._share(_common_pages(table, lengths // self.page_size, backend))
+        compare = _common_pages_kernel if uses_kernel("decode", backend, table) else _common_pages
+        pages, tiles = self._share(compare(table, lengths // self.page_size))
         shared = pages * self.page_size
         tasks, parts = self._split(shared, tiles, lengths)
         room = self.members * self.splits + 2 * len(lengths)
@@ -133,15 +134,26 @@ class DecodePlanner:
         return tasks, torch.stack([parts.cumsum(0) - parts, parts], 1)
 
 
-def _common_pages(table: Tensor, pages: Tensor, backend: str) -> Tensor:
-    if uses_kernel("decode", backend, table):
-        from vlkernels.kernels import decode as kernel
-
-        return kernel.common_pages(table, pages)
+def _common_pages(table: Tensor, pages: Tensor) -> Tensor:
     rows = to_numpy(table[:, : int(pages.max())])
     end = np.ones((len(rows), 1), dtype=bool)
     common = to_device(np.stack([np.hstack([rows != row, end]).argmax(1) for row in rows]), table.device).int()
     return common.minimum(pages).minimum(pages[:, None])
+
+
+def _example_tables(generator: np.random.Generator, table: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """More requests and pages than one program compares at once. Each row leaves the others at some page."""
+    requests, columns = 18, np.arange(300)
+    forks, counts = generator.integers(len(columns), size=(2, requests))
+    rows = columns + (columns >= forks[:, None]) * len(columns) * np.arange(1, requests + 1)[:, None]
+    return to_device(rows, table.device).to(table.dtype), to_device(counts, table.device).to(pages.dtype)
+
+
+@checked("decode", "plan", _common_pages, _example_tables)
+def _common_pages_kernel(table: Tensor, pages: Tensor) -> Tensor:
+    from vlkernels.kernels import decode as kernel
+
+    return kernel.common_pages(table, pages)
 
 
 def _ceil_div(count: Tensor, size: Tensor | int) -> Tensor:

@@ -10,11 +10,28 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
+from platformdirs.unix import Unix
+
+from vlkernels.ops.examples import dtype_name
 
 FORMAT = 1
 _DISTRIBUTIONS = ("torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A call takes its FLOPs at `tflops`, and `call_ms`. The first call of each shape takes `plan_ms` more."""
+
+    tflops: float
+    call_ms: float
+    plan_ms: float
+
+    def __post_init__(self) -> None:
+        if not (self.tflops > 0 and self.call_ms >= 0 and self.plan_ms >= 0):
+            raise ValueError(self)
 
 
 @dataclass(frozen=True)
@@ -23,10 +40,12 @@ class Findings:
     fastest: dict[str, list[str]] = field(default_factory=dict)
     # Kernels, and back ends as "attention/<name>", that gave a wrong result or did not run.
     failed: list[str] = field(default_factory=list)
+    # By the same cases as `fastest`, and then by kernel. A file may have none.
+    costs: dict[str, dict[str, Cost]] = field(default_factory=dict)
 
 
 def case_name(dtype: torch.dtype, dim: int, direction: str) -> str:
-    return f"{str(dtype).removeprefix('torch.')}/{dim}/{direction}"
+    return f"{dtype_name(dtype)}/{dim}/{direction}"
 
 
 def device_name(device: torch.device) -> str:
@@ -46,21 +65,32 @@ def versions(device: torch.device) -> dict[str, str]:
     return found
 
 
+def device_slug(device: torch.device) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", device_name(device).lower())
+
+
+def cache_folder() -> Path:
+    """Under `~/.cache` on macOS too, like torch's."""
+    return Path(os.environ.get("VLKERNELS_CACHE_DIR") or Unix("vlkernels").user_cache_dir).expanduser()
+
+
 def path_for(device: torch.device) -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get("VLKERNELS_CACHE_DIR") or os.path.join(caches, "vlkernels")
-    return Path(folder) / f"doctor-{re.sub(r'[^a-z0-9]+', '-', device_name(device).lower())}.json"
+    return cache_folder() / f"doctor-{device_slug(device)}.json"
+
+
+def write_whole(path: Path, content: Any) -> None:
+    """A running job never reads half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_text(json.dumps(content, indent=2))
+        draft.replace(path)
 
 
 def save(findings: Findings, device: torch.device) -> Path:
-    path = path_for(device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a running job never reads half a file
-        draft = Path(folder) / path.name
-        draft.write_text(json.dumps({"format": FORMAT, "versions": versions(device), **asdict(findings)}, indent=2))
-        draft.replace(path)
+    write_whole(path_for(device), {"format": FORMAT, "versions": versions(device), **asdict(findings)})
     load.cache_clear()
-    return path
+    return path_for(device)
 
 
 @cache
@@ -71,10 +101,15 @@ def load(device: torch.device) -> Findings:
         stored = json.loads(path.read_bytes())
         if stored["format"] == FORMAT and stored["versions"] == versions(device):
             return Findings(
-                {case: _names(names) for case, names in stored["fastest"].items()}, _names(stored["failed"])
+                {case: _names(names) for case, names in stored["fastest"].items()},
+                _names(stored["failed"]),
+                {
+                    case: {name: Cost(**cost) for name, cost in costs.items()}
+                    for case, costs in stored.get("costs", {}).items()
+                },
             )
         problem = "was written with other versions"
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return Findings()
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         problem = "is damaged"

@@ -5,19 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.choice import checked, uses_kernel
 
 
 def gelu(x: Tensor, backend: str) -> Tensor:
     """`x` is [tokens, width]."""
-    return _gelu(x, None) if uses_kernel("gelu", backend, x) else torch.nn.functional.gelu(x, approximate="tanh")
+    return (_gelu if uses_kernel("gelu", backend, x) else _reference)(x, None)
+
+
+def _reference(x: Tensor, dout: Tensor | None) -> Tensor:
+    if dout is None:
+        return torch.nn.functional.gelu(x.contiguous(), approximate="tanh")
+    return torch.ops.aten.gelu_backward(dout, x, approximate="tanh").contiguous()
+
+
+def _kernel(x: Tensor, dout: Tensor | None) -> Tensor:
+    from vlkernels.kernels import gelu as kernel
+
+    return kernel.gelu(x, dout)
+
+
+_forward, _backward = (checked("gelu", direction, _reference)(_kernel) for direction in ("forward", "backward"))
 
 
 @torch.library.custom_op("vlkernels::gelu", mutates_args=())
 def _gelu(x: Tensor, dout: Tensor | None) -> Tensor:
-    from vlkernels.kernels import gelu as kernel
-
-    return kernel.gelu(x, dout)
+    return (_forward if dout is None else _backward)(x, dout)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

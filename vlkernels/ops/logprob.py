@@ -2,17 +2,24 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.host_data import to_device
 from vlkernels.ops.backend import sum_dtype
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.examples import random_like
 
 
 def token_logprobs(logits: Tensor, targets: Tensor, temperature: float, entropy: bool, backend: str) -> Tensor:
     """[rows, vocabulary] -> [rows, 1] in fp32, or [rows, 2] with the entropy."""
     if uses_kernel("logprob", backend, logits):
         return _forward(logits, targets, temperature)[:, : 1 + entropy]
+    return _scores(logits, targets, temperature, entropy)
+
+
+def _scores(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
     logprobs = (logits.to(sum_dtype(logits.dtype)) / temperature).log_softmax(-1)
     columns = [logprobs.gather(1, targets[:, None])]
     if entropy:
@@ -20,7 +27,35 @@ def token_logprobs(logits: Tensor, targets: Tensor, temperature: float, entropy:
     return torch.cat(columns, dim=1)
 
 
+def _reference(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    lse = (logits.to(sum_dtype(logits.dtype)) / temperature).logsumexp(1, keepdim=True)
+    return torch.cat([_scores(logits, targets, temperature, entropy=True), lse], dim=1)
+
+
+def _reference_backward(
+    dresults: Tensor, logits: Tensor, targets: Tensor, results: Tensor, temperature: float
+) -> Tensor:
+    (dlogprob, dentropy, _), (_, entropy, lse) = dresults.split(1, dim=1), results.split(1, dim=1)
+    logprobs = (logits.to(results.dtype) / temperature - lse).clamp(min=-1e30)
+    gradient = (-logprobs.exp() * (dlogprob + dentropy * (logprobs + entropy))).scatter_add(
+        1, targets[:, None], dlogprob
+    )
+    return (gradient / temperature).to(logits.dtype).contiguous()
+
+
+def _example(generator: np.random.Generator, logits: Tensor, *_: Any) -> tuple[Tensor, Tensor, float]:
+    targets = to_device(generator.integers(logits.shape[1], size=3), logits.device)
+    return 3 * random_like(logits, len(targets), generator), targets, 0.8
+
+
+def _example_backward(generator: np.random.Generator, dresults: Tensor, logits: Tensor, *_: Any) -> tuple[Any, ...]:
+    logits, targets, temperature = _example(generator, logits)
+    results = _reference(logits, targets, temperature)
+    return random_like(dresults, len(logits), generator), logits, targets, results, temperature
+
+
 @torch.library.custom_op("vlkernels::logprob", mutates_args=())
+@checked("logprob", "forward", _reference, _example)
 def _forward(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     from vlkernels.kernels import logprob as kernel
 
@@ -28,6 +63,7 @@ def _forward(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
 
 
 @torch.library.custom_op("vlkernels::logprob_backward", mutates_args=())
+@checked("logprob", "backward", _reference_backward, _example_backward)
 def _backward(dresults: Tensor, logits: Tensor, targets: Tensor, results: Tensor, temperature: float) -> Tensor:
     from vlkernels.kernels import logprob as kernel
 

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
 
+from vlkernels.host_data import to_device
 from vlkernels.limits import MAX_FRAMES
-from vlkernels.native.libraries import DTYPES, pack_frames_into
-from vlkernels.ops.choice import is_trusted
+from vlkernels.native import libraries
+from vlkernels.ops import checks
+from vlkernels.ops.choice import served
+from vlkernels.ops.examples import dtype_name
 
 PATCH, MERGE, PAIR = 16, 2, 2
 ROW_WIDTH = 3 * PAIR * PATCH**2
@@ -34,7 +38,7 @@ def pack_frames(
         [frame pairs * height / 16 * width / 16, 1536], on the frames' device.
     """
     check_frames(frames)
-    if dtype not in DTYPES:
+    if dtype not in libraries.DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
     means, stds = ([float(v)] * 3 if isinstance(v, int | float) else [float(c) for c in v] for v in (mean, std))
     if (
@@ -85,12 +89,21 @@ def reference(frames: Tensor, dtype: torch.dtype, mean: Sequence[float], std: Se
 
 @torch.library.custom_op("vlkernels::pack_frames", mutates_args=())
 def _pack(frames: Tensor, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    def measure() -> float:
+        small = to_device(np.random.default_rng(0).integers(256, size=(3, 3, 64, 96), dtype=np.uint8), frames.device)
+        same = torch.equal(_native(small, dtype, mean, std), reference(small, dtype, mean, std))
+        return 1.0 if same else torch.inf
+
+    is_built = frames.numel() and libraries.library_for(frames.device.type)
+    is_sound = is_built and checks.passes("pack_frames", f"forward, {dtype_name(dtype)}", frames, measure)
+    served["pack_frames"].add("native" if is_sound else "torch")
+    return (_native if is_sound else reference)(frames, dtype, mean, std)
+
+
+def _native(frames: Tensor, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     rows = _empty_rows(frames, dtype)
-    shift, scale = (_on_pixel_scale(values).tolist() for values in (mean, std))
-    if not len(rows) or (is_trusted("pack_frames", frames.device) and pack_frames_into(rows, frames, shift, scale)):
-        return rows
-    del rows
-    return reference(frames, dtype, mean, std)
+    libraries.pack_frames_into(rows, frames, _on_pixel_scale(mean).tolist(), _on_pixel_scale(std).tolist())
+    return rows
 
 
 def _on_pixel_scale(values: Sequence[float]) -> Tensor:

@@ -5,11 +5,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.ops.backend import Triple
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.backend import Triple, sum_dtype
+from vlkernels.ops.choice import checked, random_rows, uses_kernel
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,7 +49,43 @@ class _RotateQKV(torch.autograd.Function):
         return _rotate_qkv_backward(dq, dk, dv, *ctx.saved_tensors), None, None
 
 
+def _wide(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.to(sum_dtype(tensor.dtype)) for tensor in tensors]
+
+
+def _rotate_qk_reference(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rotate(*_wide(qkv[:, :2].flatten(1, 2), cos, sin)).to(qkv.dtype)
+
+
+def _rotate_qkv_backward_reference(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.stack([*(rotate(*_wide(grad, cos, -sin)).to(dq.dtype) for grad in (dq, dk)), dv], dim=1).contiguous()
+
+
+def _norm_rotate_reference(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide, cos, sin, weight = _wide(x, cos, sin, weight)
+    return rotate(torch.nn.functional.rms_norm(wide, weight.shape, weight, eps), cos, sin).to(x.dtype)
+
+
+def _norm_rotate_backward_reference(
+    dout: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    dnormed, (wide,) = rotate(*_wide(dout, cos, -sin)), _wide(x)
+    inverse_rms = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit, dunit = wide * inverse_rms, dnormed * weight
+    dx = (dunit - unit * (dunit * unit).mean(-1, keepdim=True)) * inverse_rms
+    return dx.to(x.dtype).contiguous(), (dnormed * unit).sum((0, 1)).to(weight.dtype)
+
+
+def _example(generator: np.random.Generator, *arguments: Any) -> list[Any]:
+    small = random_rows(generator, *arguments)
+    for table in (x for x in small if isinstance(x, Tensor) and x.ndim == 2):
+        first, second = table.chunk(2, dim=1)
+        second.copy_(first)
+    return small
+
+
 @torch.library.custom_op("vlkernels::rotate_qk", mutates_args=())
+@checked("rotary", "forward", _rotate_qk_reference, _example)
 def _rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from vlkernels.kernels import rotary as kernel
 
@@ -56,6 +93,7 @@ def _rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("vlkernels::rotate_qkv_backward", mutates_args=())
+@checked("rotary", "backward", _rotate_qkv_backward_reference, _example)
 def _rotate_qkv_backward(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from vlkernels.kernels import rotary as kernel
 
@@ -67,6 +105,7 @@ def _rotate_qkv_backward(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: T
 
 
 @torch.library.custom_op("vlkernels::norm_rotate", mutates_args=())
+@checked("norm_rotary", "forward", _norm_rotate_reference, _example)
 def _norm_rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float) -> Tensor:
     from vlkernels.kernels import rotary as kernel
 
@@ -74,6 +113,7 @@ def _norm_rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float
 
 
 @torch.library.custom_op("vlkernels::norm_rotate_backward", mutates_args=())
+@checked("norm_rotary", "backward", _norm_rotate_backward_reference, _example)
 def _norm_rotate_backward(
     dout: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:

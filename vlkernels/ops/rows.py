@@ -9,7 +9,7 @@ from torch import Tensor
 from vlkernels.host_data import to_device
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.ops.backend import sum_dtype
-from vlkernels.ops.choice import uses_kernel
+from vlkernels.ops.choice import EXAMPLE_ROWS, checked, random_rows, uses_kernel
 
 
 class RowMap:
@@ -57,25 +57,58 @@ class _PlaceRows(torch.autograd.Function):
 
 @torch.library.custom_op("vlkernels::place_rows", mutates_args=())
 def _place(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None, backend: str) -> Tensor:
-    if uses_kernel("place_rows", backend, source):
-        from vlkernels.kernels.rows import place_rows_forward
+    run = _place_kernel if uses_kernel("place_rows", backend, source) else _place_reference
+    return run(source, index, base, base_index)
 
-        return place_rows_forward(source, index, base, base_index)
+
+@torch.library.custom_op("vlkernels::place_rows_backward", mutates_args=())
+def _sum_back(dout: Tensor, user_offsets: Tensor, users: Tensor, backend: str) -> Tensor:
+    run = _sum_back_kernel if uses_kernel("place_rows", backend, dout) else _sum_back_reference
+    return run(dout, user_offsets, users)
+
+
+def _place_reference(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None) -> Tensor:
     out = _gather(source, index)
     if base is not None:
         out += base if base_index is None else _gather(base, base_index)
     return out
 
 
-@torch.library.custom_op("vlkernels::place_rows_backward", mutates_args=())
-def _sum_back(dout: Tensor, user_offsets: Tensor, users: Tensor, backend: str) -> Tensor:
-    if uses_kernel("place_rows", backend, dout):
-        from vlkernels.kernels.rows import place_rows_backward
-
-        return place_rows_backward(dout, user_offsets, users)
+def _sum_back_reference(dout: Tensor, user_offsets: Tensor, users: Tensor) -> Tensor:
     source_rows = torch.repeat_interleave(user_offsets.diff(), output_size=len(users))
     total = dout.new_zeros((len(user_offsets) - 1, dout.shape[1]), dtype=sum_dtype(dout.dtype))
     return total.index_add_(0, source_rows, dout[users].to(total.dtype)).to(dout.dtype)
+
+
+def _random_map(generator: np.random.Generator, device: torch.device) -> RowMap:
+    return RowMap(generator.integers(-3, EXAMPLE_ROWS, EXAMPLE_ROWS).clip(min=-1), EXAMPLE_ROWS, device)
+
+
+def _place_example(
+    generator: np.random.Generator, source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    source, base = random_rows(generator, source, base)
+    rows, base_rows = (_random_map(generator, index.device).index for _ in range(2))
+    return source, rows, base, None if base_index is None else base_rows
+
+
+def _sum_back_example(generator: np.random.Generator, dout: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+    rows = _random_map(generator, dout.device)
+    return *random_rows(generator, dout), rows.user_offsets, rows.users
+
+
+@checked("place_rows", "forward", _place_reference, _place_example)
+def _place_kernel(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None) -> Tensor:
+    from vlkernels.kernels.rows import place_rows_forward
+
+    return place_rows_forward(source, index, base, base_index)
+
+
+@checked("place_rows", "backward", _sum_back_reference, _sum_back_example)
+def _sum_back_kernel(dout: Tensor, user_offsets: Tensor, users: Tensor) -> Tensor:
+    from vlkernels.kernels.rows import place_rows_backward
+
+    return place_rows_backward(dout, user_offsets, users)
 
 
 def _gather(source: Tensor, index: Tensor) -> Tensor:

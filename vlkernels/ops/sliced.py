@@ -1,6 +1,6 @@
-"""A back end made of a library's dense kernels: it runs a mask's slices on them and merges the results in fp32."""
+"""A back end made of a library's dense kernels: it runs a mask's slices on them and merges the results."""
 
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -8,9 +8,10 @@ from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlkernels.layout.slices import Slice, slices_of
-from vlkernels.layout.spans import spans_from_bytes
-from vlkernels.ops.backend import Triple, empty_softmax, zero_gradient
+from vlkernels.layout.slices import Slice
+from vlkernels.layout.split import Split, only_slices
+from vlkernels.ops.backend import Backend, Triple, empty_softmax, sum_dtype, zero_gradient
+from vlkernels.ops.merge import merge
 
 
 class Library(Protocol):
@@ -27,31 +28,36 @@ class Library(Protocol):
         """`out` and `lse` may be those of a softmax over more keys than these. The result may be wider than q."""
 
 
+@dataclass(frozen=True)
 class SlicedBackend:
-    def __init__(self, library: Library, merge_on: str) -> None:
-        self._library, self._merge_on = library, merge_on
+    library: Library
+    merge_on: str
+    split: Split | None = None  # of the one table that this is made for; None gives the library all of any table
+    rest: Backend | None = None  # for `split.rest`
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, spans: bytes, scale: float, into: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         q, k, v = map(_unit_last_stride, (q, k, v))
-        slices = cached_slices(spans, len(q))
+        split = self.split or only_slices(spans, len(q))
 
         def run(piece: Slice) -> tuple[Tensor, Tensor]:
-            out, lse = self._library.forward(*_inputs(piece, q, k, v), piece.causal, scale)
+            out, lse = self.library.forward(*_inputs(piece, q, k, v), piece.causal, scale)
             return _unbatch(out), rearrange(lse, "b h l -> h (b l)")
 
-        if into is None and _is_one_call(slices, q, k):
-            out, lse = run(slices[0])
+        if into is None and _is_one_call(split, q, k):
+            out, lse = run(split.slices[0])
             return out.contiguous(), lse.contiguous()
 
-        out, lse = into or empty_softmax(q)
-        for piece in slices:
+        out, lse = into or empty_softmax(q, output_dtype(split, q))
+        for piece in split.slices:
             rows = piece.queries
             if into is None and piece.first_for_queries:
                 out[rows], lse[:, rows] = run(piece)
             else:
-                merge(out[rows], lse[:, rows], *run(piece), self._merge_on)
+                merge(out[rows], lse[:, rows], *run(piece), self.merge_on)
+        if self.rest is not None:
+            self.rest.forward(q, k, v, split.rest, scale, (out, lse))
         return into or (out.to(q.dtype), lse)
 
     def backward(
@@ -68,11 +74,11 @@ class SlicedBackend:
     ) -> Triple:
         q, k, v = map(_unit_last_stride, (q, k, v))
         dout = dout.contiguous()
-        slices = cached_slices(spans, len(q))
+        split = self.split or only_slices(spans, len(q))
 
         def run(piece: Slice) -> list[Tensor]:
             rows = piece.queries
-            grads = self._library.backward(
+            grads = self.library.backward(
                 _batch(dout[rows], piece),
                 *_inputs(piece, q, k, v),
                 _batch(out[rows], piece),
@@ -82,26 +88,22 @@ class SlicedBackend:
             )
             return [_unbatch(grad) for grad in grads]
 
-        if into is None and _is_one_call(slices, q, k):
-            dq, dk, dv = (grad.to(q.dtype) for grad in run(slices[0]))
+        if into is None and _is_one_call(split, q, k):
+            dq, dk, dv = (grad.to(q.dtype) for grad in run(split.slices[0]))
             return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
         dq, dk, dv = into or map(zero_gradient, (q, k, v))
-        for piece in slices:
+        for piece in split.slices:
             for total, part in zip((dq[piece.queries], dk[piece.keys], dv[piece.keys]), run(piece), strict=True):
                 total += part
+        if self.rest is not None:
+            self.rest.backward(dout, q, k, v, out, lse, split.rest, scale, (dq, dk, dv))
         return into or (dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype))
 
 
-def merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor, on: str) -> None:
-    """Extend a softmax by more keys, in place, on "triton" or "torch". `lse` may be -inf; `part_lse` is not."""
-    if on == "triton":
-        from vlkernels.kernels.merge import merge_outputs
-
-        merge_outputs(out, part_out, part_lse - lse)
-    else:
-        out.lerp_(part_out.to(out.dtype), rearrange(torch.sigmoid(part_lse - lse), "h t -> t h 1"))
-    lse.copy_(torch.logaddexp(lse, part_lse))
+def output_dtype(split: Split, q: Tensor) -> torch.dtype:
+    """A library rounds its result to q's dtype anyway, so only a query with several slices gains from a wider one."""
+    return sum_dtype(q.dtype) if split.overlaps else q.dtype
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -112,13 +114,9 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor
 
 
-@lru_cache(maxsize=256)
-def cached_slices(spans: bytes, queries: int) -> list[Slice]:
-    return slices_of(spans_from_bytes(spans), queries)
-
-
-def _is_one_call(slices: list[Slice], q: Tensor, k: Tensor) -> bool:
-    return len(slices) == 1 and (slices[0].queries, slices[0].keys) == (slice(0, len(q)), slice(0, len(k)))
+def _is_one_call(split: Split, q: Tensor, k: Tensor) -> bool:
+    everything = slice(0, len(q)), slice(0, len(k))
+    return not split.rest and [(piece.queries, piece.keys) for piece in split.slices] == [everything]
 
 
 def _inputs(piece: Slice, q: Tensor, k: Tensor, v: Tensor) -> Triple:

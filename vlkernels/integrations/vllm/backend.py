@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vlkernels.integrations.vllm.plugin import BACKEND_NAME, VLLM
-from vlkernels.ops.choice import TRITON_HEAD_SIZES, is_trusted
-from vlkernels.ops.decode import decode_attention
+from vlkernels.ops.attention_choice import TRITON_HEAD_SIZES
+from vlkernels.ops.decode import decode_attention, kernels_are_sound
 from vlkernels.ops.decode_plan import DecodePlan, DecodePlanner
 
 _CACHE_DTYPES = ("auto", "float16", "bfloat16")
@@ -26,10 +26,10 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
     supports_update_block_table = False
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
-        if not is_trusted("decode", device):
-            raise ValueError(f"{BACKEND_NAME} failed `vlkernels doctor` on this device; choose another back end")
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.supports_draft_decode_metadata_update = False
+        sizes = self.num_heads_q, self.num_heads_kv, kv_cache_spec.head_size, self.block_size
+        self._decodes = kernels_are_sound(*sizes, kv_cache_spec.dtype, device)  # or FlashAttention serves it all
         self._planner = DecodePlanner.of(self.num_heads_q, self.num_heads_kv, self.block_size, device)
         # A CUDA graph reads the tables from where they lay when it was captured.
         most = max(vllm_config.scheduler_config.max_num_seqs, self.max_cudagraph_size or 0)
@@ -40,7 +40,7 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         batch = common_attn_metadata
-        decoding = _decoding_requests(batch)
+        decoding = _decoding_requests(batch) if self._decodes else 0
         prefills = decoding < batch.num_reqs
         rest = _without_first(batch, decoding) if decoding and prefills else batch
         metadata = super().build(common_prefix_len, rest, fast_build or not prefills)
