@@ -56,6 +56,11 @@ class Frames(Tensor):
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self.to(dtype) if isinstance(dtype, torch.dtype) else Tensor.type(self, dtype, *args, **kwargs)
 
+    def split(self, sizes: Any, dim: int = 0) -> Any:  # type: ignore[override]
+        """`generate` may cut the pixels by their patch rows, to repeat them for several sequences."""
+        by_rows = isinstance(sizes, list | tuple) and dim == 0 and sum(sizes) != len(self)
+        return Tensor.split(self.to(torch.float32) if by_rows else self, sizes, dim)
+
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
         return self.to("cpu")
 
@@ -74,7 +79,7 @@ class Frames(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    def _like(self, pixels: Tensor) -> Tensor:
+    def _like(self, pixels: Tensor) -> "Frames":
         if pixels is self:
             return self
         frames = Frames.of(pixels, **self.normalisation)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from einops import rearrange
 
 from vlkernels.video.decoding import Decoder, WrongIndex
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 # By H.273 code. FFmpeg's scaler refuses the other matrices, so they are read as the nearest that it has.
 _MATRICES = {1, 2, 4, 5, 6, 7, 9}
-_NEAREST_MATRIX = {10: "BT2020", 14: "BT2020"}
+_NEAREST_MATRIX = {10: Colorspace.BT2020, 14: Colorspace.BT2020}
 
 
 def read_container(file: File, choose: Choose, resize: Resize | None) -> Video:
@@ -74,7 +74,9 @@ def _read(file: File, index: Index, decoder: Decoder, choose: Choose, resize: Re
         for number, frame in decoder.frames(sorted({first + int(number) for number in numbers})):
             if frame.is_corrupt:
                 raise WrongIndex if index.keyframes else damaged(file, f"frame {number} has errors")
-            matrix = None if frame.colorspace in _MATRICES else _NEAREST_MATRIX.get(frame.colorspace, "DEFAULT")
+            matrix = (
+                None if frame.colorspace in _MATRICES else _NEAREST_MATRIX.get(frame.colorspace, Colorspace.DEFAULT)
+            )
             rgb = torch.from_numpy(scale(frame, format="rgb24", src_colorspace=matrix).to_ndarray())
             pixels = rearrange(rgb, "h w c -> c w h" if transposed else "h w c -> c h w")
             yield number - first, pixels.flip(flips) if flips else pixels

@@ -24,6 +24,8 @@ class WrongIndex(Exception):
 class Decoder(ExitStack):
     """Each packet goes in with its frame's number as its time, so frames are known whatever the file's clock does."""
 
+    _place: int  # of the next packet
+
     def __init__(self, file: File, index: Index) -> None:
         super().__init__()
         self._file, self._index, self._can_seek = file, index, True
@@ -172,7 +174,7 @@ class Decoder(ExitStack):
             else:
                 container.seek(keyframe.tick or 0, stream=self._stream)
             self._read_on()
-            packet = next((packet for packet in self._packets if (packet.pos or 0) >= keyframe.position), None)
+            packet = next((packet for packet in self._packets if (packet.pos or 0) >= (keyframe.position or 0)), None)
             if packet is not None and (packet.pos, packet.size) == (keyframe.position, keyframe.size):
                 self._ahead.append(packet)
                 self._place = keyframe.place
@@ -182,7 +184,7 @@ class Decoder(ExitStack):
     def _rewind(self) -> None:
         self.close()
         self._stream = self.enter_context(open_stream(self._file))
-        self._place = 0  # of the next packet
+        self._place = 0
         self._read_on()
 
     def _read_on(self) -> None:

@@ -31,15 +31,26 @@ def open_container(file: File) -> Iterator[Any]:
 def open_stream(file: File) -> Iterator[Any]:
     """FFmpeg's best video stream, with the demuxer told to pass over the others."""
     with open_container(file) as container:
-        ranked = [container.streams.best("video"), *container.streams.video]
-        stream = next((s for s in ranked if s is not None and not s.disposition & Disposition.attached_pic), None)
-        if stream is None or stream.codec_context is None:
+        stream = _best_stream(container)
+        if stream is None:
             raise ValueError(f"{file.name} has no video stream that can be decoded; pass a video file")
         for other in container.streams:
             other.discard = Discard.default if other is stream else Discard.all
         small = stream.codec_context.height * stream.codec_context.width <= _THREADED_ABOVE
         stream.thread_type, stream.thread_count = "AUTO", 1 if small else 0  # 0: as FFmpeg sees fit
         yield stream
+
+
+def _best_stream(container: Any) -> Any:
+    """Where nothing tells the streams apart, libavformat names the first, and the ffmpeg command the largest."""
+    best = container.streams.best("video")
+    streams = [s for s in container.streams.video if s.codec_context and not s.disposition & Disposition.attached_pic]
+
+    def rank(stream: Any) -> tuple[bool, bool, bool, int]:
+        is_default, area = bool(stream.disposition & Disposition.default), stream.width * stream.height
+        return stream.frames != 1, stream is best and stream is not streams[0], is_default, area
+
+    return max(streams, key=rank, default=None)
 
 
 def packets_of(stream: Any) -> Iterator[Any]:

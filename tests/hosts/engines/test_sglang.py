@@ -19,7 +19,7 @@ from sglang.srt.server_args import ServerArgs
 
 import vlkernels as vlk
 from tests.support.models import processor, prompt, record_rows, video
-from tests.support.rollouts import generated_video
+from tests.support.rollouts import generated_video, mixed_chat
 from vlkernels.integrations import sglang as entry
 from vlkernels.integrations.hf.small_models import small_model
 from vlkernels.integrations.sglang import plugin
@@ -137,4 +137,23 @@ def test_sglangs_processor_takes_the_request_as_it_is(server_args, model):
     pixels = torch.cat([item.feature for item in result.mm_items])
     assert torch.equal(pixels, trainer_prompt["pixel_values_videos"].to(pixels.dtype))
     positions, _ = model.model.get_rope_index(**{k: v for k, v in trainer_prompt.items() if k != "pixel_values_videos"})
+    assert torch.equal(result.mrope_positions, positions[:, 0])
+
+
+@pytest.mark.parametrize("kinds", [("video", "image"), ("video",), ("image",)])
+def test_sglangs_processor_takes_a_chat_prompt(kinds, server_args, model):
+    parts = [part for message in mixed_chat()[0][::2] for part in message["content"] if part["type"] in kinds]
+    trainer_prompt = vlk.chat_prompt(processor(), [{"role": "user", "content": parts}])
+    request = GenerateReqInput(**entry.video_request(processor(), trainer_prompt))
+    request.normalize_batch_and_arguments()
+    theirs = QwenVLImageProcessor(model.config, server_args, processor(), "default")
+    result = asyncio.run(
+        theirs.process_mm_data_async(image_data=request.image_data, input_text=request.input_ids, request_obj=request)
+    )
+    assert list(result.input_ids) == trainer_prompt["input_ids"][0].tolist()
+    for kind in kinds:
+        pixels = torch.cat([item.feature for item in result.mm_items if item.modality.name.lower() == kind])
+        name = "pixel_values_videos" if kind == "video" else "pixel_values"
+        assert torch.equal(pixels, trainer_prompt[name].to(pixels.dtype))
+    positions, _ = model.model.get_rope_index(**{k: v for k, v in trainer_prompt.items() if "pixel" not in k})
     assert torch.equal(result.mrope_positions, positions[:, 0])

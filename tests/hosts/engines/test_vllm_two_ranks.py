@@ -6,9 +6,10 @@ from unittest import mock
 import pytest
 from torchvision.transforms.functional import to_pil_image
 
+import vlkernels as vlk
 from tests.hosts.engines.vllm_engine import CHUNK, PAIR_PATCHES, QUESTION, both_prompts, engine_for
 from tests.support.models import image, processor, prompt
-from tests.support.rollouts import generated_video
+from tests.support.rollouts import generated_video, mixed_chat
 from vlkernels.integrations import vllm as plugin
 
 
@@ -40,3 +41,9 @@ def test_two_ranks_deal_images_of_different_sizes(engine):
     (output,), ranks = engine.generate([request], n=1)
     engine.assert_matches_transformers(output, prompt(*images, text=QUESTION))
     assert sorted(seen["patches"] for seen in ranks) == [[16], [60]]
+
+
+def test_a_chat_prompt_with_several_videos_and_images(engine):
+    trainer_prompt = vlk.chat_prompt(processor(), mixed_chat()[0])
+    (output,), _ = engine.generate([plugin.video_request(processor(), trainer_prompt)], n=1, tokens=2)
+    engine.assert_matches_transformers(output, trainer_prompt)

@@ -128,11 +128,11 @@ def _image(processor: Any, part: Part, keep_size: bool) -> Tensor:
 
 def _sampling(part: Part, settings: Any, rate: float | None) -> Sampling:
     """`rate` applies unless the part has `nframes`. With neither, every frame is taken."""
-    window = [seconds(part.get(key), key) for key in ("video_start", "video_end")]
+    start, end = (seconds(part.get(key), key) for key in ("video_start", "video_end"))
     if "nframes" in part:
-        return Sampling(_count(part, "nframes", 0, most=MAX_FRAMES), None, *window)
+        return Sampling(_count(part, "nframes", 0, most=MAX_FRAMES), None, start, end)
     most = _count(part, "max_frames", MAX_FRAMES if rate is None else settings.max_frames, most=MAX_FRAMES)
-    return Sampling(most, rate, window[0], window[1], _count(part, "min_frames", settings.min_frames))
+    return Sampling(most, rate, start, end, _count(part, "min_frames", settings.min_frames))
 
 
 def _video(processor: Any, part: Part, keep_size: bool) -> Video:
