@@ -110,8 +110,10 @@ def test_an_image_as_datasets_and_clients_hold_it(tmp_path):
         assert_same(vlk.chat_prompt(processor(), user(part)), expected)
 
 
-def test_the_prompt_gives_the_stock_models_values():
+@pytest.mark.parametrize("turns", [1, 3])
+def test_the_prompt_gives_the_stock_models_values(turns):
     messages, videos, images = mixed_chat()
+    messages, videos, images = messages[:turns], videos[:turns], images[:turns]
     prompt, expected, model = (
         vlk.chat_prompt(processor(), messages),
         stock(messages, videos, images),

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.ops.pack_frames import pack_frames
+from vlkernels.ops.pack_frames import PATCH, pack_frames
 
 
 class Frames(Tensor):
     """uint8 [frames, 3, height, width] that stands in for `pixel_values_videos`, and knows its normalisation.
 
-    Several clips, whose sizes may differ, are held flat and end to end. An image is a clip of one frame.
+    Several clips, whose sizes may differ, are held end to end in rows of 16 pixels. An image is a clip of one frame.
 
     The packed path expands it a chunk at a time. Casting it to a float dtype, which is the first thing that the
     stock model does, expands all of it, so a prompt that holds one is right for an unpatched model too. Moving or
@@ -35,14 +35,14 @@ class Frames(Tensor):
     def joined(cls, clips: Sequence[Tensor], mean: Sequence[float], std: Sequence[float]) -> "Frames":
         if len(clips) == 1:
             return cls.of(clips[0], mean, std)
-        frames = cls.of(torch.cat([clip.reshape(-1) for clip in clips]), mean, std)
+        frames = cls.of(torch.cat([clip.reshape(-1, PATCH) for clip in clips]), mean, std)
         frames.shapes = tuple(tuple(clip.shape) for clip in clips)
         return frames
 
     def clips(self) -> list["Frames"]:
         if not self.shapes:
             return [self]
-        parts = zip(Tensor.split(self, [prod(shape) for shape in self.shapes]), self.shapes, strict=True)
+        parts = zip(Tensor.split(self, [prod(shape) // PATCH for shape in self.shapes]), self.shapes, strict=True)
         return [Frames.of(part.view(shape), **self.normalisation) for part, shape in parts]
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
