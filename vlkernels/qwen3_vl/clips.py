@@ -117,6 +117,8 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
                 f"{pixels_name} holds {len(clips)} clips and {grids_name} {len(grids)}; pass the prompt as it was made"
             )
         return [_frames_clip(clip, grid[None], geometry, grids_name) for clip, grid in zip(clips, grids, strict=True)]
+    if pixels.ndim == 4 and pixels.shape[3] == geometry.row_width:  # from Frames, as `generate` repeats them for beams
+        pixels = pixels.flatten(0, 2)
     patches = grids.prod(axis=1)
     if pixels.shape != (patches.sum(), geometry.row_width):
         raise ValueError(
