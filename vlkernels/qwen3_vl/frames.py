@@ -56,7 +56,7 @@ class Frames(Tensor):
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self.to(dtype) if isinstance(dtype, torch.dtype) else Tensor.type(self, dtype, *args, **kwargs)
 
-    def split(self, sizes: Any, dim: int = 0) -> Any:  # type: ignore[override]
+    def split(self, sizes: Any, dim: int = 0) -> Any:
         """`generate` may cut the pixels by their patch rows, to repeat them for several sequences."""
         by_rows = isinstance(sizes, list | tuple) and dim == 0 and sum(sizes) != len(self)
         return Tensor.split(self.to(torch.float32) if by_rows else self, sizes, dim)
