@@ -19,7 +19,7 @@ from vlkernels.layout.mask import spans_of
 from vlkernels.layout.schedule import query_schedule
 from vlkernels.layout.spans import visible_pairs
 from vlkernels.ops.decode_plan import DecodePlanner
-from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
 def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:

@@ -10,7 +10,7 @@ from benchmarks.peers import require
 from benchmarks.results import DEVICE
 from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode_plan import DecodePlanner
-from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 HEADS, KV_HEADS, DIM, NEW_TOKENS, LAYERS = 32, 8, 128, 62, 36
 SCALE = DIM**-0.5

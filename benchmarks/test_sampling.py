@@ -9,7 +9,7 @@ import vlkernels as vlk
 from benchmarks.reference_workload import COMPLETION_TOKENS, GROUP, reference_group
 from benchmarks.results import DEVICE
 from vlkernels.integrations.hf.small_models import small_model, small_processor
-from vlkernels.qwen3_vl.group_cache import GroupCache
+from vlkernels.runtime.group_cache import GroupCache
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ from benchmarks.trace import GIB, header, row
 from tests.hosts.trainers.swift_run import pipeline_for, processor
 from vlkernels.cli.workload import Group
 from vlkernels.integrations.swift.samples import Sample
-from vlkernels.qwen3_vl.clips import Clip
+from vlkernels.packing.clips import Clip
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "swift_grpo_180_frames.sh"
 BOUND_GIB = 40

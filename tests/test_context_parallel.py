@@ -32,7 +32,7 @@ from tests.support.models import (
 )
 from tests.support.ranks import recorder, run_ranks
 from vlkernels.integrations.hf import decoder
-from vlkernels.qwen3_vl import head
+from vlkernels.runtime import head
 
 new_model = partial(models.new_model, device="cpu")
 padded_batch = partial(models.padded_batch, device="cpu")

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.support.attention import DEVICE
-from vlkernels.qwen3_vl import digests
-from vlkernels.qwen3_vl.clips import Clip, ClipSet, Geometry, read_clips
+from vlkernels.packing import digests
+from vlkernels.packing.clips import Clip, ClipSet, Geometry, read_clips
 
 GEOMETRY = Geometry(2, 1536)
 

@@ -10,7 +10,7 @@ from tests.support.ranks import run_ranks
 from vlkernels import environment
 from vlkernels.integrations import sglang, vllm
 from vlkernels.integrations.hosts import Host
-from vlkernels.qwen3_vl.engine_tower import encode_across_ranks, encode_in_chunks
+from vlkernels.runtime.engine_tower import encode_across_ranks, encode_in_chunks
 
 GRIDS = [[7, 2, 4], [1, 6, 6], [1, 2, 2], [3, 4, 4]]
 

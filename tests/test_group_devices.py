@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from vlkernels.parallel import agreement
-from vlkernels.parallel.peers import Peers
+from vlkernels.distributed import agreement
+from vlkernels.distributed.communicator import Communicator
 
 
 @pytest.fixture
@@ -38,6 +38,6 @@ def test_the_report_goes_to_the_groups_device(backend, device, machine_with_a_gp
     monkeypatch.setattr(agreement, "to_device", mock.Mock(side_effect=InterruptedError))
     for group in (dist.group.WORLD, dist.new_group([0])):
         with pytest.raises(InterruptedError):
-            agreement.agree(Peers(group), agreement.Report({}))
+            agreement.agree(Communicator(group), agreement.Report({}))
         assert agreement.to_device.call_args.args[1] == torch.device(device)
         assert torch.device(device) in group._device_types

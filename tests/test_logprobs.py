@@ -25,7 +25,7 @@ from tests.support.models import (
     with_lora,
 )
 from vlkernels.integrations.hf.reference import sample_inputs
-from vlkernels.qwen3_vl import head
+from vlkernels.runtime import head
 
 
 def assert_matches_stock(model, prompts, groups, temperature=1.0, **options):

@@ -7,7 +7,7 @@ import vlkernels as vlk
 from tests.support.attention import DEVICE, Case, dense_results, random_inputs, with_gradients
 from tests.support.one_device import play_ranks
 from tests.support.processes import run_python
-from vlkernels.parallel.attention import ShardedAttention
+from vlkernels.distributed.attention import ShardedAttention
 
 ON_GPU = DEVICE == "cuda"
 GROUP = Case("shared_prefix", [(9001, [124, 97, 1, 37]) if ON_GPU else (70, [9, 1, 5])])

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import vlkernels as vlk
 from benchmarks.balance import PACKS, work_by_step
 from tests.support.attention import cases
+from vlkernels.distributed.all_to_all import best_ulysses_size
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.partition import spans_between, spans_within
-from vlkernels.parallel.all_to_all import best_team_size
-from vlkernels.qwen3_vl.frame_dealing import deal_pairs
+from vlkernels.packing.placement import place_pairs
 
 
 @given(case=cases(longest=60), world_size=st.integers(1, 9))
@@ -71,10 +71,10 @@ def test_bad_input(call, error, message):
 
 def test_pairs_are_dealt_by_cost_and_stay_home_where_they_can():
     homes = np.repeat(np.arange(4), [6, 2, 2, 2])
-    encoders = deal_pairs(np.full(12, 100), 64, homes, 4)
+    encoders = place_pairs(np.full(12, 100), 64, homes, 4)
     assert np.bincount(encoders).tolist() == [3] * 4
     assert (encoders == homes).sum() == 9
-    assert deal_pairs(np.array([100, 100, 100, 400]), 64, np.zeros(4, dtype=int), 2).tolist() == [1, 1, 1, 0]
+    assert place_pairs(np.array([100, 100, 100, 400]), 64, np.zeros(4, dtype=int), 2).tolist() == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -89,4 +89,4 @@ def test_pairs_are_dealt_by_cost_and_stay_home_where_they_can():
     ],
 )
 def test_default_strategy(nodes, heads, kv_heads, size):
-    assert best_team_size(nodes, heads, kv_heads) == size
+    assert best_ulysses_size(nodes, heads, kv_heads) == size

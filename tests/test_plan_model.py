@@ -11,9 +11,10 @@ from benchmarks import plan_cases
 from benchmarks.reference_workload import config_of, random_model
 from benchmarks.trace_plan_fsdp2 import prepared_example
 from tests.support.models import processor
+from vlkernels.distributed.all_to_all import best_ulysses_size
 from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.swift.groups import pack_bounds
-from vlkernels.parallel.all_to_all import best_team_size
+from vlkernels.packing import chunks
 from vlkernels.planner import activations, fsdp2_memory
 from vlkernels.planner.commands import frame_token_budget
 from vlkernels.planner.configs import find_model
@@ -23,7 +24,7 @@ from vlkernels.planner.search import largest
 from vlkernels.planner.sizes import BUILT_IN
 from vlkernels.planner.step_time import step_seconds
 from vlkernels.planner.weights import fsdp2_trained
-from vlkernels.qwen3_vl import chunks, head
+from vlkernels.runtime import head
 
 TOWER = BUILT_IN["Qwen3-VL-8B"].tower
 
@@ -96,7 +97,7 @@ def test_teams_are_those_that_attention_picks(arguments):
         if run.gpus_per_node % groups == 0 or groups % run.gpus_per_node == 0:
             nodes = [rank * layout.tp // run.gpus_per_node for rank in range(layout.cp)]
             teams.add(team := team_size(run, layout))
-            assert team == best_team_size(nodes, run.model.heads // layout.tp, run.model.kv_heads // layout.tp)
+            assert team == best_ulysses_size(nodes, run.model.heads // layout.tp, run.model.kv_heads // layout.tp)
     assert len(teams) > 1
 
 

@@ -22,7 +22,7 @@ from tests.support.models import (
     with_lora,
 )
 from vlkernels.integrations.hf import decoder, tower
-from vlkernels.qwen3_vl import head
+from vlkernels.runtime import head
 
 # The modules that each way of recomputing runs again.
 TARGETS = {

@@ -15,7 +15,7 @@ from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
 from vlkernels.integrations.hf.loading import with_checkpointing
 from vlkernels.integrations.hf.reference import stock_logprobs
-from vlkernels.qwen3_vl.group_cache import GroupCache
+from vlkernels.runtime.group_cache import GroupCache
 
 SOME_STOPS = range(0, 256, 7)
 

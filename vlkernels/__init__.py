@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 _MODULES = {
     "layout.mask": ("Mask",),
     "layout.partition": ("partition",),
-    "models": ("chat_prompt", "completion_logprobs", "patch", "sample_group", "unpatch", "video_prompt"),
+    "api": ("chat_prompt", "completion_logprobs", "patch", "sample_group", "unpatch", "video_prompt"),
     "ops.attention": ("attention",),
     "ops.pack_frames": ("pack_frames",),
-    "parallel.attention": ("ring_attention",),
+    "distributed.attention": ("ring_attention",),
     "rollout_check": ("check_rollout",),
     "video.loading": ("load_video",),
 }
@@ -22,12 +22,12 @@ _IS_COMMAND = PurePath(sys.orig_argv[-len(sys.argv)] if _program == "-m" else _p
 
 # Any other program gets them now: it may load a saved graph, which needs our ops registered.
 if TYPE_CHECKING or not _IS_COMMAND:
+    from vlkernels.api import chat_prompt, completion_logprobs, patch, sample_group, unpatch, video_prompt
+    from vlkernels.distributed.attention import ring_attention
     from vlkernels.layout.mask import Mask
     from vlkernels.layout.partition import partition
-    from vlkernels.models import chat_prompt, completion_logprobs, patch, sample_group, unpatch, video_prompt
     from vlkernels.ops.attention import attention
     from vlkernels.ops.pack_frames import pack_frames
-    from vlkernels.parallel.attention import ring_attention
     from vlkernels.rollout_check import check_rollout
     from vlkernels.video.loading import load_video
 else:

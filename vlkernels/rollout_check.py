@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from vlkernels.layout.spans import Ints
-from vlkernels.qwen3_vl.clips import read_integers
-from vlkernels.qwen3_vl.prompt_difference import explain_difference
+from vlkernels.packing.clips import read_integers
+from vlkernels.packing.prompt_difference import explain_difference
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import torch
 
-from vlkernels.parallel.peers import Peers
+from vlkernels.distributed.communicator import Communicator
 
 
-class _Mailbox(Peers):
+class _Mailbox(Communicator):
     def __init__(self, rank, size, mail, turn):
         self.rank, self.size, self._mail, self._turn = rank, size, mail, turn
 

@@ -16,7 +16,7 @@ from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.merge import merge
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from vlkernels.planner.layouts import Layout, team_size
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
 
-# As in qwen3_vl/chunks.py and qwen3_vl/head.py, which import torch.
+# As in packing/chunks.py and runtime/head.py, which import torch.
 CHUNK_PATCHES, CHUNK_LOGITS, CHUNK_ROWS = 8192, 2**26, 1024
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.qwen3_vl.memory import recomputed
+from vlkernels.runtime.recompute import recomputed
 
 
 class _Reentrant(Exception):

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from vlkernels.integrations.hf import prompts
 from vlkernels.limits import MAX_FRAMES, whole_number
-from vlkernels.qwen3_vl.frames import Frames
+from vlkernels.packing.frames import Frames
 from vlkernels.video.images import channels_first, read_image
 from vlkernels.video.loading import IMAGES_FPS, find_clip, read_clip
 from vlkernels.video.sampling import Sampling, fitted_size, positive, seconds

@@ -14,7 +14,7 @@ from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.rotary import norm_rotate, rotate
 from vlkernels.ops.tiled import tiled
-from vlkernels.qwen3_vl.memory import offloading
+from vlkernels.runtime.recompute import offloading
 
 _MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B
 # Earlier releases checkpoint around a layer's forward. Later ones do it in the forward that is replaced here.

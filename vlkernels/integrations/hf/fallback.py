@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vlkernels.integrations.hf.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
-from vlkernels.integrations.hf.wrappers import adapter_obstacle
+from vlkernels.integrations.hf.wrappers import unsupported_adapter
 
 _SERVED = {
     *("input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
@@ -29,7 +29,7 @@ def is_decoding(inputs: Mapping[str, Any]) -> bool:
     return cache is not None and not torch.is_grad_enabled()
 
 
-def call_obstacle(inputs: Mapping[str, Any], base: Any) -> str | None:
+def unsupported_call(inputs: Mapping[str, Any], base: Any) -> str | None:
     if unknown := [name for name, value in inputs.items() if value is not None and name not in _SERVED | _INERT]:
         return f"the argument {unknown[0]}"
     if inputs.get("input_ids") is None:
@@ -44,7 +44,7 @@ def call_obstacle(inputs: Mapping[str, Any], base: Any) -> str | None:
     return wants_recordings(inputs, base.config.text_config)
 
 
-def model_obstacle(model: Any, base: Any) -> str | None:
+def unsupported_model(model: Any, base: Any) -> str | None:
     attention = base.language_model.layers[0].self_attn
     if attention.training and attention.attention_dropout:
         return "attention dropout"
@@ -53,4 +53,4 @@ def model_obstacle(model: Any, base: Any) -> str | None:
     embedding = base.language_model.embed_tokens
     if embedding.training and getattr(embedding, "neftune_noise_alpha", None):
         return "NEFTune"  # each row has noise of its own, scaled by the padded length
-    return adapter_obstacle(model)
+    return unsupported_adapter(model)

@@ -12,19 +12,19 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from vlkernels.host_data import to_device
-from vlkernels.integrations.hf.fallback import call_obstacle, is_decoding, model_obstacle
+from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, unsupported_model
 from vlkernels.integrations.hf.inputs import NeedsStockPath, PackedBatch, pack_batch, vocabulary_of
 from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.sampling import Rollout
 from vlkernels.layout.spans import Ints
-from vlkernels.qwen3_vl.balance import balance_loss
-from vlkernels.qwen3_vl.clips import read_integers
-from vlkernels.qwen3_vl.head import score_tokens
-from vlkernels.qwen3_vl.pack import NO_ROW
-from vlkernels.qwen3_vl.shard import Selection
-from vlkernels.qwen3_vl.tokens import POSITION
+from vlkernels.packing.clips import read_integers
+from vlkernels.packing.pack import NO_ROW
+from vlkernels.packing.shard import Selection
+from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.balance import balance_loss
+from vlkernels.runtime.head import score_tokens
 
 _HUGE_LOGITS = 8 * 2**30
 
@@ -119,8 +119,8 @@ def _plan(
     batches = []
 
     def read() -> Request:
-        if obstacle := call_obstacle(inputs, base) or model_obstacle(call.module, base):
-            raise NeedsStockPath(f"the packed path does not serve {obstacle}")
+        if reason := unsupported_call(inputs, base) or unsupported_model(call.module, base):
+            raise NeedsStockPath(f"the packed path does not serve {reason}")
         batches.append(pack_batch(inputs, base.config, call.settings))
         return replace(ask(batches[0]), router_logits=_wants_router_logits(inputs, base.config.text_config))
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from vlkernels.integrations.hf.replacement import Settings
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
-from vlkernels.qwen3_vl.clips import Clip, ClipSet, Geometry, count_tokens, read_clips, read_integers
-from vlkernels.qwen3_vl.pack import NO_ROW, Pack, pack_groups, pack_sequences
-from vlkernels.qwen3_vl.placeholders import Sequences, Vocabulary, masked_shares, warn_of_vision_spans
-from vlkernels.qwen3_vl.tokens import POSITION, describe_tokens
+from vlkernels.packing.clips import Clip, ClipSet, Geometry, count_tokens, read_clips, read_integers
+from vlkernels.packing.pack import NO_ROW, Pack, pack_groups, pack_sequences
+from vlkernels.packing.placeholders import Sequences, Vocabulary, masked_shares, warn_of_vision_spans
+from vlkernels.packing.tokens import POSITION, describe_tokens
 
 
 class NeedsStockPath(ValueError):
@@ -76,7 +76,7 @@ def pack_completions(prompts: Any, completions: Any, config: Any, settings: Sett
 
 
 def _ranks(settings: Settings) -> int:
-    return settings.peers.size if settings.peers else 1
+    return settings.comm.size if settings.comm else 1
 
 
 def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Ints]]:

@@ -8,6 +8,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, is_grad_enabled, nn
 
+from vlkernels.distributed.agreement import Report, agree, nodes_of
+from vlkernels.distributed.all_to_all import best_ulysses_size
+from vlkernels.distributed.attention import ShardedAttention
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.host_data import usable_beside
 from vlkernels.integrations.hf.inputs import NeedsStockPath
 from vlkernels.integrations.hf.replacement import Settings
@@ -19,14 +23,10 @@ from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.attention_ops import attention_forward
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.parallel.agreement import Report, agree, nodes_of
-from vlkernels.parallel.all_to_all import best_team_size
-from vlkernels.parallel.attention import ShardedAttention
-from vlkernels.parallel.peers import Peers
-from vlkernels.qwen3_vl.chunks import plan_chunks
-from vlkernels.qwen3_vl.head import head_calls
-from vlkernels.qwen3_vl.pack import Pack
-from vlkernels.qwen3_vl.shard import Selection, Shard
+from vlkernels.packing.chunks import plan_chunks
+from vlkernels.packing.pack import Pack
+from vlkernels.packing.shard import Selection, Shard
+from vlkernels.runtime.head import head_calls
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,7 @@ class Job:
     def __init__(self, request: Request, base: Any, settings: Settings) -> None:
         self.request, self.config, self.settings = request, base.config, settings
         device = compute_device(base.language_model)
-        self.shard = Shard(
-            request.pack, settings.peers, self.config.vision_config.hidden_size, device, settings.backend
-        )
+        self.shard = Shard(request.pack, settings.comm, self.config.vision_config.hidden_size, device, settings.backend)
         self.selection = Selection(self.shard, request.rows, request.targets)
         chunks = plan_chunks(self.shard.pairs, settings.vision_chunk)
         # DDP waits for a gradient from every trained parameter, so there the tower runs even without frames.
@@ -74,11 +72,11 @@ class Job:
         return self._layer_states[layer.self_attn.layer_idx].restored()
 
     def connect(self) -> None:
-        if (peers := self.shard.peers) is not None:
+        if (comm := self.shard.comm) is not None:
             text = self.config.text_config
-            picked = best_team_size(nodes_of(peers), text.num_attention_heads, text.num_key_value_heads)
-            team_size = self.settings.all_to_all or picked
-            self._sharded = ShardedAttention(self.shard.partition, peers, team_size, self.shard.device)
+            picked = best_ulysses_size(nodes_of(comm), text.num_attention_heads, text.num_key_value_heads)
+            ulysses_size = self.settings.all_to_all or picked
+            self._sharded = ShardedAttention(self.shard.partition, comm, ulysses_size, self.shard.device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         backend = self.shard.backend
@@ -112,11 +110,11 @@ def plan_job(
     kind: Callable[[Request, Any, Settings], Job] = Job,
 ) -> Job:
     """Plan what `read` asks for. An error on one rank, or a need for the stock path, reaches all that move in step."""
-    groups = _groups_in_step(model, settings.peers)
+    groups = _groups_in_step(model, settings.comm)
     job, failure, facts = None, None, {}
     fallback = NeedsStockPath("another rank's call cannot be served by the packed path")
     try:
-        if settings.peers:
+        if settings.comm:
             facts = setup_facts(model, base)
         job = kind(read(), base, settings)
     except NeedsStockPath as reason:
@@ -127,8 +125,8 @@ def plan_job(
     counts = [job.tower.calls, job.head_calls, 0] if job else [0, 0, 1]
     for index, group in enumerate(groups):
         report = Report({}, counts)
-        if index == 0 and settings.peers:
-            leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.peers.group, 0))
+        if index == 0 and settings.comm:
+            leader = dist.get_group_rank(group.group, dist.get_global_rank(settings.comm.group, 0))
             report = Report(facts | (job.facts() if job else {"arguments": str(fallback)}), counts, leader)
         try:
             counts = agree(group, failure or report)
@@ -146,16 +144,16 @@ def plan_job(
     return job
 
 
-def _groups_in_step(model: nn.Module, peers: Peers | None) -> list[Peers]:
+def _groups_in_step(model: nn.Module, comm: Communicator | None) -> list[Communicator]:
     """The groups to agree in. The first holds the context-parallel group, and is usually the only one."""
     groups = fsdp_groups(model) if _is_distributed() else []
-    if peers is None or (groups and _ranks_of(peers) <= _ranks_of(groups[0])):
+    if comm is None or (groups and _ranks_of(comm) <= _ranks_of(groups[0])):
         return groups
-    return [peers, *groups]
+    return [comm, *groups]
 
 
-def _ranks_of(peers: Peers) -> set[int]:
-    return set(dist.get_process_group_ranks(peers.group))
+def _ranks_of(comm: Communicator) -> set[int]:
+    return set(dist.get_process_group_ranks(comm.group))
 
 
 def _is_distributed() -> bool:

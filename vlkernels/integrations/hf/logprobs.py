@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlkernels.integrations.hf.fallback import model_obstacle
+from vlkernels.integrations.hf.fallback import unsupported_model
 from vlkernels.integrations.hf.inputs import pack_completions
 from vlkernels.integrations.hf.job import Request, plan_job
 from vlkernels.integrations.hf.patching import find_host, reclaim_forward
@@ -46,6 +46,6 @@ def patched_host(model: nn.Module, caller: str) -> tuple[Any, Settings]:
 
 
 def check_model(model: nn.Module, host: Any, caller: str) -> None:
-    if obstacle := model_obstacle(model, host.model):
-        raise ValueError(f"{caller} does not serve {obstacle}; turn it off, or call the model itself")
+    if reason := unsupported_model(model, host.model):
+        raise ValueError(f"{caller} does not serve {reason}; turn it off, or call the model itself")
     check_wrappers(host)

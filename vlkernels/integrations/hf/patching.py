@@ -7,12 +7,12 @@ import transformers
 from packaging.version import Version
 from torch import nn
 
+from vlkernels.distributed.all_to_all import check_ulysses_size
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.hf.replacement import Replacement, Settings, settings_of
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.limits import whole_number
 from vlkernels.ops.choice import check_backend_name
-from vlkernels.parallel.all_to_all import check_team_size
-from vlkernels.parallel.peers import Peers
 
 OLDEST_TRANSFORMERS, NEWEST_TESTED_TRANSFORMERS = (5, 17), (5, 27)
 _HOSTS = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
@@ -92,13 +92,13 @@ def _checked_options(host: Any, settings: Settings, cp_group: Any, options: dict
         changes["vision_chunk"] = whole_number(changes["vision_chunk"], "vision_chunk", least=1)
     check_backend_name(changes.get("backend", "auto"))
     if cp_group is not None:
-        peers = Peers(cp_group)
-        changes["peers"] = peers if peers.size > 1 else None
+        comm = Communicator(cp_group)
+        changes["comm"] = comm if comm.size > 1 else None
     merged = vars(settings) | changes
     if merged["all_to_all"] is not None:
         text = host.config.text_config
-        ranks = merged["peers"].size if merged["peers"] else 1
-        check_team_size(merged["all_to_all"], ranks, text.num_attention_heads, text.num_key_value_heads)
+        ranks = merged["comm"].size if merged["comm"] else 1
+        check_ulysses_size(merged["all_to_all"], ranks, text.num_attention_heads, text.num_key_value_heads)
     return changes
 
 

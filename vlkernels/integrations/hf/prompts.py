@@ -13,7 +13,7 @@ from transformers.image_utils import SizeDict
 from transformers.video_processing_utils import BaseVideoProcessor
 
 from vlkernels.ops.pack_frames import MERGE, PAIR, PATCH
-from vlkernels.qwen3_vl.frames import Frames
+from vlkernels.packing.frames import Frames
 from vlkernels.video.video import Video
 
 _RESIZE_FRAMES = 8  # at a time

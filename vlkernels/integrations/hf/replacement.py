@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import nn
 
-from vlkernels.parallel.peers import Peers
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 
 
 @dataclass
 class Settings:
     """Shared by all the replaced modules of one model."""
 
-    peers: Peers | None = None
+    comm: Communicator | None = None
     vision_chunk: int = DEFAULT_CHUNK_PATCHES
     backend: str = "auto"
     all_to_all: int | None = None

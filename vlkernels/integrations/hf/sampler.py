@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from vlkernels.limits import whole_number
-from vlkernels.qwen3_vl.clips import read_integers
-from vlkernels.qwen3_vl.tokens import Vocabulary
+from vlkernels.packing.clips import read_integers
+from vlkernels.packing.tokens import Vocabulary
 
 
 class Sampler:

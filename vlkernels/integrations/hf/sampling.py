@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vlkernels.distributed.agreement import Report, agree
+from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.inputs import pack_completions, vocabulary_of
 from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
@@ -21,10 +23,8 @@ from vlkernels.limits import check_token_count, whole_number
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode_plan import DecodePlanner
-from vlkernels.parallel.agreement import Report, agree
-from vlkernels.parallel.peers import Peers, gather_rows
-from vlkernels.qwen3_vl.group_cache import PAGE_SIZE, GroupCache
-from vlkernels.qwen3_vl.tokens import POSITION
+from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.samples import Samples
 
 
@@ -91,9 +91,9 @@ class Rollout(Job):
 
     def _whole_prompt(self, rows: Tensor) -> Tensor:
         shard = self.shard
-        if shard.peers is None:
+        if shard.comm is None:
             return rows
-        gathered = gather_rows(rows, np.bincount(shard.owners, minlength=shard.world_size).tolist(), shard.peers)
+        gathered = gather_rows(rows, np.bincount(shard.owners, minlength=shard.world_size).tolist(), shard.comm)
         place = np.argsort(np.argsort(shard.owners, kind="stable"))
         return gathered[to_device(place[self._prompt_rows], shard.device)]
 
@@ -128,9 +128,9 @@ class Rollout(Job):
     def _choose(self, logits: Tensor) -> tuple[list[int], list[float]]:
         logprobs = self._sampler.logprobs(logits)
         chosen = self._sampler.choose(logprobs)
-        if (peers := self.shard.peers) is not None:  # the first rank's choice, so that rounding cannot part the ranks
-            counts = [len(chosen)] + [0] * (peers.size - 1)
-            chosen = gather_rows(chosen[: counts[peers.rank]], counts, peers)
+        if (comm := self.shard.comm) is not None:  # the first rank's choice, so that rounding cannot part the ranks
+            counts = [len(chosen)] + [0] * (comm.size - 1)
+            chosen = gather_rows(chosen[: counts[comm.rank]], counts, comm)
         return chosen.tolist(), logprobs.gather(1, chosen[:, None])[:, 0].tolist()
 
     def _decode(self, host: Any, samples: list[int], tokens: list[int], step: int) -> Tensor:
@@ -156,7 +156,7 @@ def _logits(host: Any, step: Step) -> Tensor:
     return host.lm_head(host.model(vlk_job=step)[0])
 
 
-def _any_rank(groups: list[Peers], running: bool) -> bool:
+def _any_rank(groups: list[Communicator], running: bool) -> bool:
     counts = [int(running)]
     for group in groups:
         counts = agree(group, Report({}, counts))

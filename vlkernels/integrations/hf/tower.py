@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.functional import embedding
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
+from vlkernels.distributed.agreement import Report, agree
 from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.block_checkpoints import BlockRunner
 from vlkernels.integrations.hf.inputs import geometry_of
@@ -19,10 +20,9 @@ from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.parallel.agreement import Report, agree
-from vlkernels.qwen3_vl.chunks import Chunk, encode_chunks, pairs_of, patches_in, plan_chunks, spare_chunk
-from vlkernels.qwen3_vl.clips import read_clips
-from vlkernels.qwen3_vl.memory import recomputed
+from vlkernels.packing.chunks import Chunk, encode_chunks, pairs_of, patches_in, plan_chunks, spare_chunk
+from vlkernels.packing.clips import read_clips
+from vlkernels.runtime.recompute import recomputed
 
 # Above this many activation values in a chunk (0.5 GiB in bf16), its blocks are also recomputed one by one.
 _CHUNK_ACTIVATIONS = 2**28

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from vlkernels.parallel.peers import Peers
+from vlkernels.distributed.communicator import Communicator
 
 
 def check_wrappers(host: Any) -> None:
@@ -29,7 +29,7 @@ def check_wrappers(host: Any) -> None:
         )
 
 
-def adapter_obstacle(model: nn.Module) -> str | None:
+def unsupported_adapter(model: nn.Module) -> str | None:
     """The PEFT method in use that works on whole rows of a batch, and so not on a pack."""
     for module in model.modules():
         if any("adapter_names" in getattr(hook, "keywords", ()) for hook in module._forward_pre_hooks.values()):
@@ -54,14 +54,14 @@ def gathers_per_call(module: nn.Module) -> bool:
     return any(isinstance(inner, FSDPModule) for inner in module.modules())
 
 
-def fsdp_groups(model: nn.Module) -> list[Peers]:
+def fsdp_groups(model: nn.Module) -> list[Communicator]:
     """Groups through which, asked in turn, news reaches every rank that shares the model's parameters."""
     mesh = next(_fsdp_meshes(model), None)
     if mesh is None or mesh.size() == 1:
         return []
     if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
-        return [Peers(None)]
-    return [Peers(group) for group in mesh.get_all_groups()]
+        return [Communicator(None)]
+    return [Communicator(group) for group in mesh.get_all_groups()]
 
 
 def _fsdp_meshes(model: nn.Module) -> Iterator[Any]:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vlkernels.distributed.attention import ring_attention
 from vlkernels.integrations.megatron.versions import MEGATRON
 from vlkernels.integrations.megatron.zigzag import Layout, batch_layout, packed_layout
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention
 from vlkernels.ops.choice import check_backend_name
-from vlkernels.parallel.attention import ring_attention
 
 _IS_CAUSAL = {"causal": True, "padding_causal": True, "causal_bottom_right": True, "no_mask": False, "padding": False}
 # Settings that would change the result, each with the values that leave it alone. The first is the cure.

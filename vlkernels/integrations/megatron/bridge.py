@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from vlkernels.distributed.agreement import Report, agree
+from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.attention import CoreAttention, check_config
 from vlkernels.integrations.megatron.versions import BRIDGE
 from vlkernels.limits import whole_number
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.parallel.agreement import Report, agree
-from vlkernels.parallel.peers import Peers, gather_rows
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES, Chunk, encode_chunks, pairs_of, plan_chunks, spare_chunk
-from vlkernels.qwen3_vl.clips import ClipSet, Geometry, read_clips
-from vlkernels.qwen3_vl.frame_dealing import deal_pairs
-from vlkernels.qwen3_vl.memory import recomputed
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES, Chunk, encode_chunks, pairs_of, plan_chunks, spare_chunk
+from vlkernels.packing.clips import ClipSet, Geometry, read_clips
+from vlkernels.packing.placement import place_pairs
+from vlkernels.runtime.recompute import recomputed
 
 PROVIDERS_MODULE = "megatron.bridge.models.qwen_vl.qwen3_vl_provider"
 _TOWER = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.vision_model.Qwen3VLVisionModel.forward"
@@ -106,7 +106,7 @@ def _chunk_tower(model: Any, chunk: int) -> None:
         layer.forward = partial(_recomputed_layer, layer)
     for merger in (tower.merger, *tower.decoder.deepstack_merger_list):
         merger.activation_func = torch.nn.functional.gelu  # as in Transformers; Bridge 0.6 has the tanh form
-    tower.forward = partial(_encode, tower, Peers(cp_group) if cp_group.size() > 1 else None, chunk)
+    tower.forward = partial(_encode, tower, Communicator(cp_group) if cp_group.size() > 1 else None, chunk)
     if model.config.sequence_parallel:
         tower.register_forward_hook(_complete_deepstack_gradients)
 
@@ -124,7 +124,7 @@ def _recomputed_layer(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
 
 
 def _encode(
-    tower: Any, peers: Peers | None, chunk: int, hidden_states: Tensor, grid_thw: Tensor
+    tower: Any, peers: Communicator | None, chunk: int, hidden_states: Tensor, grid_thw: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """As the stock tower. Each distinct frame pair is encoded once in the context-parallel group."""
     config, weight = tower.config, tower.pos_embed.weight
@@ -144,7 +144,7 @@ def _encode(
     rank, ranks = (peers.rank, peers.size) if peers else (0, 1)
     if peers:
         agree(peers, Report({"grids": grid_thw.tolist(), "pixels": [clip.fingerprint for clip in clips]}))
-    encoders = deal_pairs(patches, config.hidden_size, np.arange(len(pairs)) * ranks // len(pairs), ranks)
+    encoders = place_pairs(patches, config.hidden_size, np.arange(len(pairs)) * ranks // len(pairs), ranks)
     chunks = plan_chunks([pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == rank], chunk)
 
     def encode(pieces: Chunk, _: Tensor) -> list[Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vlkernels.integrations.hosts import Host
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
-from vlkernels.qwen3_vl.engine_tower import encode_in_chunks
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.runtime.engine_tower import encode_in_chunks
 
 SGLANG = Host("sglang", ("0.5.23", "1.0"))
 _TOWER, _HOOKS = "sglang.srt.models.qwen3_vl.Qwen3VLMoeVisionModel.forward", "sglang.srt.plugins.hook_registry"

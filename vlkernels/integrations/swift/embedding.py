@@ -9,9 +9,9 @@ from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.tower import TowerWork, is_trained
 from vlkernels.integrations.swift.job import Job
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.qwen3_vl.chunks import plan_chunks
-from vlkernels.qwen3_vl.pack import NO_ROW
-from vlkernels.qwen3_vl.tokens import FEATURE, ID, TEXT
+from vlkernels.packing.chunks import plan_chunks
+from vlkernels.packing.pack import NO_ROW
+from vlkernels.packing.tokens import FEATURE, ID, TEXT
 
 
 def embed(embedding: Any, visual: Any, job: Job, vision_chunk: int) -> tuple[Tensor, list[Tensor]]:

@@ -9,9 +9,9 @@ import numpy as np
 from vlkernels.integrations.hf.inputs import geometry_of, vocabulary_of
 from vlkernels.integrations.swift.samples import Sample
 from vlkernels.layout.spans import offsets_of
-from vlkernels.qwen3_vl.clips import ClipSet
-from vlkernels.qwen3_vl.pack import NO_ROW, pack_sequences, padded
-from vlkernels.qwen3_vl.tokens import Sequences, describe_tokens
+from vlkernels.packing.clips import ClipSet
+from vlkernels.packing.pack import NO_ROW, pack_sequences, padded
+from vlkernels.packing.tokens import Sequences, describe_tokens
 
 
 def pack_bounds(samples: int, per_step: int, group: int, micro_batch: int, most: int | None) -> list[range]:

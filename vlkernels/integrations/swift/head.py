@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.distributed.communicator import Communicator, gather_for_one_loss, gather_rows
 from vlkernels.host_data import to_device
 from vlkernels.integrations.swift.job import Job
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.parallel.peers import Peers, gather_for_one_loss, gather_rows
-from vlkernels.qwen3_vl.head import head_calls
-from vlkernels.qwen3_vl.memory import recomputed
-from vlkernels.qwen3_vl.pack import NO_ROW
+from vlkernels.packing.pack import NO_ROW
+from vlkernels.runtime.head import head_calls
+from vlkernels.runtime.recompute import recomputed
 
 
 def score(
@@ -69,7 +69,7 @@ def _shard_statistics(logits: Tensor, targets: Tensor, temperature: float, entro
     return torch.cat([logit * (nearest == targets)[:, None], logit - within[:, :1], within[:, 1:]], dim=1)
 
 
-def _combine(statistics: Tensor, tp: Peers) -> Tensor:
+def _combine(statistics: Tensor, tp: Communicator) -> Tensor:
     shards = gather_for_one_loss(statistics[None], [1] * tp.size, tp)
     logit, lse, entropy = shards[..., :1], shards[..., 1:2], shards[..., 2:]
     total = lse.logsumexp(0)

@@ -7,15 +7,15 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from vlkernels.distributed.agreement import Report, agree, nodes_of
+from vlkernels.distributed.communicator import Communicator, gather_for_one_loss
 from vlkernels.host_data import to_device
 from vlkernels.integrations.swift.groups import Group
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.partition import Partition, owners_of, partition
 from vlkernels.layout.spans import Ints
-from vlkernels.parallel.agreement import Report, agree, nodes_of
-from vlkernels.parallel.peers import Peers, gather_for_one_loss
-from vlkernels.qwen3_vl.shard import Shard
-from vlkernels.qwen3_vl.tokens import POSITION
+from vlkernels.packing.shard import Shard
+from vlkernels.packing.tokens import POSITION
 
 
 class Job:
@@ -27,9 +27,9 @@ class Job:
 
     def __init__(self, group: Group, config: Any, device: torch.device) -> None:
         self.group, self.device, self.sequence_parallel = group, device, config.sequence_parallel
-        self.tp = Peers(parallel_state.get_tensor_model_parallel_group())
-        self.cp = Peers(parallel_state.get_context_parallel_group())
-        self.tp_cp = Peers(parallel_state.get_tensor_and_context_parallel_group())
+        self.tp = Communicator(parallel_state.get_tensor_model_parallel_group())
+        self.cp = Communicator(parallel_state.get_context_parallel_group())
+        self.tp_cp = Communicator(parallel_state.get_tensor_and_context_parallel_group())
         assert self.tp_cp.rank == self.cp.rank * self.tp.size + self.tp.rank, "Megatron's default order of ranks"
         self._agree()
 

@@ -19,7 +19,7 @@ from vlkernels.integrations.swift.embedding import embed
 from vlkernels.integrations.swift.groups import Group
 from vlkernels.integrations.swift.head import score
 from vlkernels.integrations.swift.job import Job
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 
 _EVERY_TOKEN = "every token"  # in place of the mask of visual tokens, when a level has a row for each token
 

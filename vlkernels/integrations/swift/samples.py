@@ -14,7 +14,7 @@ import torch
 
 from vlkernels.integrations.hf.inputs import geometry_of
 from vlkernels.layout.spans import Ints
-from vlkernels.qwen3_vl.clips import Clip, read_clips, read_integers
+from vlkernels.packing.clips import Clip, read_clips, read_integers
 
 _IGNORED_LABEL = -100
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlkernels.integrations.hosts import Host
 from vlkernels.integrations.vllm import tower
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 
 VLLM = Host("vllm", ("0.33", "0.34", "0.35"))
 BACKEND_NAME = "VLKERNELS_SHARED_PROMPT"

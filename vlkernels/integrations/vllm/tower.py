@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rotary import rotate_qkv
-from vlkernels.qwen3_vl.chunks import DEFAULT_CHUNK_PATCHES
-from vlkernels.qwen3_vl.engine_tower import Grids, encode_across_ranks, encode_in_chunks
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.runtime.engine_tower import Grids, encode_across_ranks, encode_in_chunks
 
 Stock = Callable[..., Any]
 _STRIDED_ATTENTION = ("FLASH_ATTN", "TORCH_SDPA")  # the others assume the strides that vLLM's own rotation leaves

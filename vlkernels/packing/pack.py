@@ -8,8 +8,8 @@ import numpy as np
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.prefix_tree import share_prefixes
 from vlkernels.layout.spans import Ints
-from vlkernels.qwen3_vl.clips import ClipSet
-from vlkernels.qwen3_vl.tokens import POSITION, text_tokens
+from vlkernels.packing.clips import ClipSet
+from vlkernels.packing.tokens import POSITION, text_tokens
 
 NO_ROW = -1
 

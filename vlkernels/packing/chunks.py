@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.qwen3_vl.clips import Clip, Geometry
+from vlkernels.packing.clips import Clip, Geometry
 
 DEFAULT_CHUNK_PATCHES = 8192
 

@@ -23,7 +23,9 @@ class Transfer:
         self._operations, self._requests = [], []
 
 
-class Peers:
+class Communicator:
+    """A process group, this rank's place in it, and batched sends and receives."""
+
     def __init__(self, group: Any) -> None:
         """`group` is a process group, a one-dimensional DeviceMesh, or None for the default group."""
         if not dist.is_available() or not dist.is_initialized():
@@ -41,7 +43,7 @@ class Peers:
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Peers":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
         return self  # a copied model, such as a reference policy, runs on the same ranks
 
     @property
@@ -84,32 +86,36 @@ class Peers:
         return received
 
 
-def exchange_rows(rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], peers: Peers) -> Tensor:
+def exchange_rows(
+    rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], comm: Communicator
+) -> Tensor:
     """An uneven, differentiable all-to-all along the first dimension."""
-    return _ExchangeRows.apply(rows, list(send_counts), list(receive_counts), peers)
+    return _ExchangeRows.apply(rows, list(send_counts), list(receive_counts), comm)
 
 
-def gather_rows(rows: Tensor, counts: Sequence[int], peers: Peers) -> Tensor:
+def gather_rows(rows: Tensor, counts: Sequence[int], comm: Communicator) -> Tensor:
     """An uneven, differentiable all-gather.
 
     A row's gradient is the sum over all ranks' losses. So the mean of the ranks' parameter gradients, which is what
     DDP and FSDP compute, is the gradient of the mean loss.
     """
-    return _GatherRows.apply(rows, list(counts), peers)
+    return _GatherRows.apply(rows, list(counts), comm)
 
 
-def gather_for_one_loss(rows: Tensor, counts: Sequence[int], peers: Peers) -> Tensor:
+def gather_for_one_loss(rows: Tensor, counts: Sequence[int], comm: Communicator) -> Tensor:
     """An uneven all-gather after which every rank computes the same loss, as in Megatron. Backward sends nothing."""
-    parts = list(peers.swap([rows.detach().contiguous()] * peers.size, counts).split(list(counts)))
-    parts[peers.rank] = rows
+    parts = list(comm.swap([rows.detach().contiguous()] * comm.size, counts).split(list(counts)))
+    parts[comm.rank] = rows
     return torch.cat(parts)
 
 
 class _ExchangeRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, send_counts: list[int], receive_counts: list[int], peers: Peers) -> Tensor:
-        ctx.reverse = receive_counts, send_counts, peers
-        return peers.swap(rows.contiguous().split(send_counts), receive_counts)
+    def forward(
+        ctx: Any, rows: Tensor, send_counts: list[int], receive_counts: list[int], comm: Communicator
+    ) -> Tensor:
+        ctx.reverse = receive_counts, send_counts, comm
+        return comm.swap(rows.contiguous().split(send_counts), receive_counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,12 +124,12 @@ class _ExchangeRows(torch.autograd.Function):
 
 class _GatherRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, counts: list[int], peers: Peers) -> Tensor:
-        ctx.counts, ctx.peers = counts, peers
-        return peers.swap([rows.contiguous()] * peers.size, counts)
+    def forward(ctx: Any, rows: Tensor, counts: list[int], comm: Communicator) -> Tensor:
+        ctx.counts, ctx.comm = counts, comm
+        return comm.swap([rows.contiguous()] * comm.size, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        peers, mine = ctx.peers, ctx.counts[ctx.peers.rank]
-        shares = exchange_rows(grad, ctx.counts, [mine] * peers.size, peers).unflatten(0, (peers.size, mine))
+        comm, mine = ctx.comm, ctx.counts[ctx.comm.rank]
+        shares = exchange_rows(grad, ctx.counts, [mine] * comm.size, comm).unflatten(0, (comm.size, mine))
         return shares.sum(0, dtype=sum_dtype(grad.dtype)).to(grad.dtype), None, None

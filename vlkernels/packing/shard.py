@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.distributed.communicator import Communicator, exchange_rows, gather_rows
 from vlkernels.host_data import to_device
 from vlkernels.layout.partition import Partition, owners_of, partition
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.parallel.peers import Peers, exchange_rows, gather_rows
-from vlkernels.qwen3_vl.chunks import pairs_of
-from vlkernels.qwen3_vl.frame_dealing import deal_pairs, home_ranks, route_features
-from vlkernels.qwen3_vl.pack import NO_ROW, Pack
-from vlkernels.qwen3_vl.tokens import FEATURE, ID, POSITION, TEXT
+from vlkernels.packing.chunks import pairs_of
+from vlkernels.packing.pack import NO_ROW, Pack
+from vlkernels.packing.placement import home_ranks, place_pairs, route_features
+from vlkernels.packing.tokens import FEATURE, ID, POSITION, TEXT
 
 
 class Shard:
@@ -21,14 +21,14 @@ class Shard:
     def __init__(
         self,
         pack: Pack,
-        peers: Peers | None,
+        comm: Communicator | None,
         tower_width: int,
         device: torch.device,
         backend: str,
         dealt: Partition | None = None,
     ) -> None:
-        self.pack, self.peers, self.device, self.backend = pack, peers, device, backend
-        self.rank, self.world_size = (peers.rank, peers.size) if peers else (0, 1)
+        self.pack, self.comm, self.device, self.backend = pack, comm, device, backend
+        self.rank, self.world_size = (comm.rank, comm.size) if comm else (0, 1)
         self.partition = dealt or partition(pack.mask, self.world_size)
         self.owners = owners_of(self.partition)
         self.rows = np.flatnonzero(self.owners == self.rank)
@@ -42,24 +42,24 @@ class Shard:
         pairs, features = pairs_of(pack.clips.clips), pack.tokens[:, FEATURE]
         patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
         pair_features = patches // pack.clips.geometry.merge**2
-        if peers is None:
+        if comm is None:
             self.pairs = pairs
             self._feature_rows = RowMap(features, int(pair_features.sum()), device)
             return
-        encoders = deal_pairs(patches, tower_width, home_ranks(pair_features, features, self.owners), peers.size)
+        encoders = place_pairs(patches, tower_width, home_ranks(pair_features, features, self.owners), comm.size)
         self.pairs = [pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == self.rank]
-        self._route = route_features(np.repeat(encoders, pair_features), features, self.owners, self.rank, peers.size)
+        self._route = route_features(np.repeat(encoders, pair_features), features, self.owners, self.rank, comm.size)
         self._outgoing_rows = RowMap(self._route.send, int(pair_features[encoders == self.rank].sum()), device)
         self._feature_rows = RowMap(self._route.place, sum(self._route.receive_counts), device)
 
     def deliver(self, encoded: Tensor) -> Tensor:
         """From the features that this rank encoded to the features that its tokens use."""
-        if self.peers is None:
+        if self.comm is None:
             return encoded
         if torch.is_grad_enabled() and any(clip.pixels.requires_grad for clip in self.pack.clips.clips):
             encoded.requires_grad_()  # a rank that encoded none of those pixels must still send gradients back
         outgoing = place_rows(encoded, self._outgoing_rows, self.backend)
-        return exchange_rows(outgoing, self._route.send_counts, self._route.receive_counts, self.peers)
+        return exchange_rows(outgoing, self._route.send_counts, self._route.receive_counts, self.comm)
 
     def embed(self, text: Tensor, features: Tensor) -> Tensor:
         """[tokens, width] from the embeddings of `text_ids` and delivered features."""
@@ -70,7 +70,7 @@ class Shard:
         return place_rows(features, self._feature_rows, self.backend, hidden)
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:
-        return values if self.peers is None else gather_rows(values[None], [1] * self.world_size, self.peers).sum(0)
+        return values if self.comm is None else gather_rows(values[None], [1] * self.world_size, self.comm).sum(0)
 
 
 class Selection:
@@ -103,6 +103,6 @@ class Selection:
 
     def spread(self, answers: Tensor) -> Tensor:
         """[count, width] -> [*shape, width] on every rank, with zeros at padding."""
-        if self._shard.peers is not None:
-            answers = gather_rows(answers, self._counts, self._shard.peers)
+        if self._shard.comm is not None:
+            answers = gather_rows(answers, self._counts, self._shard.comm)
         return place_rows(answers, self._answers, self._shard.backend).unflatten(0, self.shape)

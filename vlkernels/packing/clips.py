@@ -15,8 +15,8 @@ from vlkernels.host_data import has_values, to_numpy, upload
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
-from vlkernels.qwen3_vl.digests import Digests
-from vlkernels.qwen3_vl.frames import Frames, expand
+from vlkernels.packing.digests import Digests
+from vlkernels.packing.frames import Frames, expand
 
 
 @dataclass(frozen=True)

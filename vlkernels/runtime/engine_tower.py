@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.qwen3_vl.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
-from vlkernels.qwen3_vl.clips import Clip
-from vlkernels.qwen3_vl.frame_dealing import deal_pairs
+from vlkernels.packing.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
+from vlkernels.packing.clips import Clip
+from vlkernels.packing.placement import place_pairs
 
 Grids = Sequence[Sequence[int]]
 Encode = Callable[[Tensor, list[list[int]]], Tensor]  # patch rows and their grids -> one row per token
@@ -40,7 +40,7 @@ def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, r
     patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
     # Neighbours stay on one rank where the balance allows, so that few broadcasts are needed.
     homes = (patches.cumsum() - patches // 2) * ranks.world_size // max(len(pixels), 1)
-    encoders = deal_pairs(patches, tower.hidden_size, homes, ranks.world_size).tolist()
+    encoders = place_pairs(patches, tower.hidden_size, homes, ranks.world_size).tolist()
 
     out = torch.empty((len(pixels) // per_token, tower.out_hidden_size), dtype=tower.dtype, device=tower.device)
     runs, done = [], 0

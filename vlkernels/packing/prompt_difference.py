@@ -12,7 +12,7 @@ _CONTEXT = 8  # tokens shown on each side of a difference
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _MediaSpans:
     """What the processor made of a prompt's videos and images."""
 
     pairs: list[int]  # placeholders in each frame pair
@@ -21,7 +21,7 @@ class _Layout:
     marks: int  # vision starts and ends that enclose something other than one run of placeholders
 
     @classmethod
-    def of(cls, ids: Ints, processor: Any) -> "_Layout":
+    def of(cls, ids: Ints, processor: Any) -> "_MediaSpans":
         pairs, images = (_runs(ids == token) for token in (processor.video_token_id, processor.image_token_id))
         is_mark = np.isin(ids, [processor.vision_start_token_id, processor.vision_end_token_id])
         text = processor.tokenizer.decode(ids[~np.isin(ids, [processor.video_token_id, processor.image_token_id])])
@@ -30,7 +30,7 @@ class _Layout:
 
 
 def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> str:
-    trainer, rollout = _Layout.of(trainer_ids, processor), _Layout.of(rollout_ids, processor)
+    trainer, rollout = _MediaSpans.of(trainer_ids, processor), _MediaSpans.of(rollout_ids, processor)
     for side, one, other in (("rollout", rollout, trainer), ("trainer", trainer, rollout)):
         if _expanded_twice(one, other):
             return (
@@ -74,7 +74,7 @@ def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> 
     )
 
 
-def _expanded_twice(one: _Layout, other: _Layout) -> bool:
+def _expanded_twice(one: _MediaSpans, other: _MediaSpans) -> bool:
     """Expanding again puts a whole clip in the place of its first placeholder, so its times appear twice."""
     if set(one.timestamps) == set(other.timestamps) and len(one.timestamps) > len(other.timestamps):
         return one.timestamps[0] == one.timestamps[1]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlkernels.layout.spans import Ints, offsets_of
-from vlkernels.qwen3_vl.tokens import TEXT
+from vlkernels.packing.tokens import TEXT
 
 
-def deal_pairs(patches: Ints, tower_width: int, homes: Ints, world_size: int) -> Ints:
+def place_pairs(patches: Ints, tower_width: int, homes: Ints, world_size: int) -> Ints:
     """[pairs] the rank that encodes each: even in cost and, within that, the pair's home rank where possible."""
     # A block costs about 24 width^2 per patch in products and 4 width per two patches in attention.
     costs = patches * (6 * tower_width + patches)

@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from vlkernels.distributed.communicator import Communicator, Transfer
 from vlkernels.host_data import host_table, usable_beside
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.spans import Ints, visible_pairs
 from vlkernels.ops.attention_ops import attention_backward_into, attention_forward, attention_forward_into
 from vlkernels.ops.backend import empty_softmax, zero_gradient
-from vlkernels.parallel.peers import Peers, Transfer
 
 
 class Ring:
     """One rank's schedule. At step s it holds the keys and values of the member s places before it."""
 
-    def __init__(self, peers: Peers, members: Sequence[int], shards: Sequence[Ints], spans: Ints) -> None:
+    def __init__(self, comm: Communicator, members: Sequence[int], shards: Sequence[Ints], spans: Ints) -> None:
         """Member i is rank `members[i]` of the group, and holds the pack's rows `shards[i]`."""
-        size, place = len(members), members.index(peers.rank)
-        self._peers = peers
+        size, place = len(members), members.index(comm.rank)
+        self._comm = comm
         self._next, self._previous = members[(place + 1) % size], members[place - 1]
         held = [shards[place - step] for step in range(size)]
         self._lengths = [len(rows) for rows in held]
@@ -49,7 +49,7 @@ class Ring:
     def pass_on(self, block: Tensor, step: int) -> tuple[Tensor, Transfer]:
         """Start sending this step's block, and receiving the one for the next step. The last step's goes home."""
         incoming = block.new_empty((2, self._lengths[(step + 1) % len(self._lengths)], *block.shape[2:]))
-        return incoming, self._peers.post({self._next: block}, {self._previous: incoming})
+        return incoming, self._comm.post({self._next: block}, {self._previous: incoming})
 
 
 class _RingAttention(torch.autograd.Function):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.host_data import to_device
-from vlkernels.qwen3_vl.shard import Shard
+from vlkernels.packing.shard import Shard
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> Tensor:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from vlkernels.layout.spans import Ints, enumerate_runs
-from vlkernels.qwen3_vl.clips import ClipSet
-from vlkernels.qwen3_vl.placeholders import Sequences, Vocabulary, find_placeholders, warn_of_vision_spans
+from vlkernels.packing.clips import ClipSet
+from vlkernels.packing.placeholders import Sequences, Vocabulary, find_placeholders, warn_of_vision_spans
 
 # A token is a row of five integers. Two sequences can share a token when all five are equal.
 ID, FEATURE, POSITION = 0, 1, slice(2, 5)

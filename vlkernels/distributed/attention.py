@@ -1,4 +1,4 @@
-"""Attention over a partitioned pack: all-to-all within teams of ranks, and a ring across the teams."""
+"""Attention over a partitioned pack: all-to-all within groups of ranks, and a ring across the groups."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,32 +8,32 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vlkernels.distributed.agreement import Report, agree, nodes_of
+from vlkernels.distributed.all_to_all import UlyssesGroup, best_ulysses_size, check_ulysses_size
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.ring import Ring
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention, checked_inputs
-from vlkernels.parallel.agreement import Report, agree, nodes_of
-from vlkernels.parallel.all_to_all import Team, best_team_size, check_team_size
-from vlkernels.parallel.peers import Peers
-from vlkernels.parallel.ring import Ring
 
 
 class ShardedAttention:
     """One rank's part of the attention over one pack. Built once and used by every layer."""
 
-    def __init__(self, partition: Partition, peers: Peers, team_size: int, device: torch.device) -> None:
+    def __init__(self, partition: Partition, comm: Communicator, ulysses_size: int, device: torch.device) -> None:
         owners = owners_of(partition)
-        members = range(peers.rank % team_size, peers.size, team_size)
-        teams = owners // team_size
-        shards = [np.flatnonzero(teams == team) for team in range(len(members))]
-        self._ring = Ring(peers, members, shards, spans_of(partition.mask))
-        self._team = Team(peers, team_size, owners, device) if team_size > 1 else None
+        members = range(comm.rank % ulysses_size, comm.size, ulysses_size)
+        groups = owners // ulysses_size
+        shards = [np.flatnonzero(groups == group) for group in range(len(members))]
+        self._ring = Ring(comm, members, shards, spans_of(partition.mask))
+        self._ulysses = UlyssesGroup(comm, ulysses_size, owners, device) if ulysses_size > 1 else None
 
     @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
-        if self._team is None:
+        if self._ulysses is None:
             return self._ring.attend(q, k, v, scale, backend)
-        q, k, v = self._team.split_heads(q, k, v, backend)
-        return self._team.join_heads(self._ring.attend(q, k, v, scale, backend), backend)
+        q, k, v = self._ulysses.split_heads(q, k, v, backend)
+        return self._ulysses.join_heads(self._ring.attend(q, k, v, scale, backend), backend)
 
 
 _schedules: WeakKeyDictionary[Partition, dict[Any, ShardedAttention]] = WeakKeyDictionary()
@@ -59,7 +59,7 @@ def ring_attention(
         partition: the same on every rank.
         group: a process group or one-dimensional DeviceMesh; None is the default group.
         scale, backend: as for `attention`.
-        all_to_all: how many consecutive ranks trade heads for tokens; the ring runs across such teams. 1 is the
+        all_to_all: how many consecutive ranks trade heads for tokens; the ring runs across such groups. 1 is the
             plain ring and the group's size is plain Ulysses. None picks the size that sends least within a node.
         check: compare the ranks' arguments in one small collective, so that a mistake raises on every rank. It
             makes the host wait for the GPU; turn it off for the later layers of a model.
@@ -69,15 +69,15 @@ def ring_attention(
     """
     if group is None and not dist.is_initialized() and getattr(partition, "world_size", None) == 1:
         return attention(q, k, v, partition.mask, scale, backend)
-    peers = Peers(group)
+    comm = Communicator(group)
     try:
         q, k, v, scale = checked_inputs(q, k, v, scale, backend)
-        _check_shard(len(q), partition, peers)
+        _check_shard(len(q), partition, comm)
         if all_to_all is not None:
-            check_team_size(all_to_all, peers.size, q.shape[1], k.shape[1])
+            check_ulysses_size(all_to_all, comm.size, q.shape[1], k.shape[1])
     except (TypeError, ValueError) as error:
         if check:
-            agree(peers, error)
+            agree(comm, error)
         raise
     if check:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -87,27 +87,27 @@ def ring_attention(
             "scale or all_to_all arguments": (scale, all_to_all),
             "needs for gradients": needs_gradient,
         }
-        agree(peers, Report(facts))
+        agree(comm, Report(facts))
 
-    nodes = nodes_of(peers)
-    team_size = all_to_all or best_team_size(nodes, q.shape[1], k.shape[1])
-    known, key = _schedules.setdefault(partition, {}), (peers.group, team_size, q.device, type(q))
+    nodes = nodes_of(comm)
+    ulysses_size = all_to_all or best_ulysses_size(nodes, q.shape[1], k.shape[1])
+    known, key = _schedules.setdefault(partition, {}), (comm.group, ulysses_size, q.device, type(q))
     if key not in known:
-        known[key] = ShardedAttention(partition, peers, team_size, q.device)
+        known[key] = ShardedAttention(partition, comm, ulysses_size, q.device)
     return known[key](q, k, v, scale, backend)
 
 
-def _check_shard(tokens: int, partition: Partition, peers: Peers) -> None:
+def _check_shard(tokens: int, partition: Partition, comm: Communicator) -> None:
     if not isinstance(partition, Partition):
         raise TypeError(f"expected the result of vlkernels.partition(mask, world_size), got {type(partition).__name__}")
-    if partition.world_size != peers.size:
+    if partition.world_size != comm.size:
         raise ValueError(
-            f"the partition is over {partition.world_size} ranks, but the group has {peers.size}; "
+            f"the partition is over {partition.world_size} ranks, but the group has {comm.size}; "
             "build it with the group's size"
         )
-    expected = np.count_nonzero(owners_of(partition) == peers.rank)
+    expected = np.count_nonzero(owners_of(partition) == comm.rank)
     if tokens != expected:
         raise ValueError(
-            f"rank {peers.rank} holds {expected} of the partition's {partition.mask.tokens} tokens, but q, k and v "
-            f"have {tokens}; pass their rows at partition.indices({peers.rank})"
+            f"rank {comm.rank} holds {expected} of the partition's {partition.mask.tokens} tokens, but q, k and v "
+            f"have {tokens}; pass their rows at partition.indices({comm.rank})"
         )

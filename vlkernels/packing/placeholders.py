@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlkernels.layout.spans import Ints, enumerate_runs
-from vlkernels.qwen3_vl.clips import Clip
+from vlkernels.packing.clips import Clip
 
 _SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
 _TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.host_data import to_device, to_numpy
 from vlkernels.layout.spans import Ints
-from vlkernels.parallel.peers import Peers
 
 # One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
 # Its message stands in the place of the facts.
@@ -32,15 +32,15 @@ class Report:
     leader: int = 0  # the rank whose facts this one's must equal; data-parallel replicas have different leaders
 
 
-def agree(peers: Peers, report: Report | Exception) -> list[int]:
+def agree(comm: Communicator, report: Report | Exception) -> list[int]:
     """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
     words = _encode(report)
-    if "fake" in peers.backends.values():  # a trace: there is no one to ask
-        everyone = np.tile(words, (peers.size, 1))
-        everyone[:, _NODE] = np.arange(peers.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
+    if "fake" in comm.backends.values():  # a trace: there is no one to ask
+        everyone = np.tile(words, (comm.size, 1))
+        everyone[:, _NODE] = np.arange(comm.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
     else:
-        everyone = _all_gather(words, peers)
-    _nodes[peers.group] = everyone[:, _NODE].tolist()
+        everyone = _all_gather(words, comm)
+    _nodes[comm.group] = everyone[:, _NODE].tolist()
 
     if isinstance(report, Exception):
         raise report
@@ -61,11 +61,11 @@ def agree(peers: Peers, report: Report | Exception) -> list[int]:
     return everyone[:, _COUNTS].max(axis=0)[: len(report.counts)].tolist()
 
 
-def nodes_of(peers: Peers) -> list[int]:
+def nodes_of(comm: Communicator) -> list[int]:
     """A number per rank, equal for the ranks of one node. Known from the group's last agreement, or from a new one."""
-    if peers.group not in _nodes:
-        agree(peers, Report({}))
-    return _nodes[peers.group]
+    if comm.group not in _nodes:
+        agree(comm, Report({}))
+    return _nodes[comm.group]
 
 
 def _encode(report: Report | Exception) -> Ints:
@@ -87,8 +87,8 @@ def _digest(fact: Any) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
-def _all_gather(words: Ints, peers: Peers) -> Ints:
-    mine = to_device(words, peers.device)
-    everyone = [torch.empty_like(mine) for _ in range(peers.size)]
-    dist.all_gather(everyone, mine, group=peers.group)
+def _all_gather(words: Ints, comm: Communicator) -> Ints:
+    mine = to_device(words, comm.device)
+    everyone = [torch.empty_like(mine) for _ in range(comm.size)]
+    dist.all_gather(everyone, mine, group=comm.group)
     return to_numpy(torch.stack(everyone))

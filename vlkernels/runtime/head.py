@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.qwen3_vl.memory import recomputed
+from vlkernels.runtime.recompute import recomputed
 
 _CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
 _CHUNK_ROWS = 1024
