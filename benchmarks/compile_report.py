@@ -20,10 +20,10 @@ import torch
 import vlkernels as vlk
 from benchmarks.offline_compiler import SHARED_MEMORY, compiling_for, describe, has_atomics
 from vlkernels.doctor.cases import decode_case, fused_cases
-from vlkernels.kernels.attention_tiles import TUNED
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops.backend import empty_softmax, zero_gradient
-from vlkernels.ops.backend_triton import TritonBackend
+from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
+from vlkernels.ops.attention.kernels.launchers import TritonBackend
+from vlkernels.ops.attention.kernels.tiles import TUNED
 from vlkernels.ops.rows import RowMap, place_rows
 
 

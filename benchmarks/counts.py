@@ -1,6 +1,5 @@
 """Attention FLOPs issued, and bytes moved by a tower block and by decoding. Run: python -m benchmarks.counts"""
 
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import vlkernels as vlk
-from benchmarks.meter import StockOnMeta
+from benchmarks.meter import StockOnMeta, meta_as_gpu
 from benchmarks.reference_workload import COMPLETION_TOKENS, GRID, GROUP, config_8b, random_model
-from vlkernels.kernels.attention_forward import MASKED_KEYS
-from vlkernels.kernels.attention_tiles import tiles_for
-from vlkernels.kernels.split_tile import split_head
 from vlkernels.layout.mask import spans_of
-from vlkernels.layout.schedule import query_schedule
 from vlkernels.layout.spans import visible_pairs
-from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.ops.attention.kernels.forward import MASKED_BLOCK_N
+from vlkernels.ops.attention.kernels.split_tile import split_head
+from vlkernels.ops.attention.kernels.tiles import tiles_for
+from vlkernels.ops.attention.schedule import query_schedule
+from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
@@ -26,7 +25,7 @@ def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:
     """By the H100's forward kernel in 16 bits, for one head. A test holds this to what the interpreter counts."""
     tile = tiles_for(90, dim, 2).forward
     schedule = query_schedule(spans_of(mask), len(mask), tile.queries)
-    masked_keys, keys = min(tile.keys, MASKED_KEYS.value), 0
+    masked_keys, keys = min(tile.keys, MASKED_BLOCK_N.value), 0
     for q_start, q_stop, first, last in schedule.tiles:
         k_start, k_stop, lead = schedule.ranges[first:last].T
         whole = (np.minimum(k_stop, q_start + lead + 1) - k_start) // tile.keys * tile.keys
@@ -55,7 +54,7 @@ def block_bytes(patched: bool) -> int:
     visual = (vlk.patch(model) if patched else model).model.visual
     visual.blocks[0].register_forward_pre_hook(lambda *_: setattr(traffic, "counting", True))
     visual.blocks[0].register_forward_hook(lambda *_: setattr(traffic, "counting", False))
-    with torch.no_grad(), traffic, nullcontext() if patched else StockOnMeta():
+    with torch.no_grad(), traffic, meta_as_gpu() if patched else StockOnMeta():
         visual(torch.empty(4 * GRID[0] * GRID[1], 1536, device="meta"), torch.tensor([[4, *GRID]]))
     return traffic.moved
 

@@ -16,8 +16,8 @@ import vlkernels as vlk
 from benchmarks.compile_report import run_attention
 from benchmarks.offline_compiler import compiling_for, count_opcodes, inner_loop, machine_code
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import library_flash
-from vlkernels.ops.sliced import SlicedBackend
+from vlkernels.ops.attention import library_flash
+from vlkernels.ops.attention.sliced import SlicedBackend
 
 
 def their_forward_kernels(folder: Path) -> dict[str, bytes]:

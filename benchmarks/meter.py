@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 
+def meta_as_gpu() -> Any:
+    """A context in which meta tensors take the fused ops, as a GPU's do."""
+    return patch("vlkernels.ops.choice.on_gpu", lambda tensor: tensor.is_meta)
+
+
 class Meter(TorchDispatchMode):
     """Memory is the storage of live meta tensors: no allocator slack, and no workspace inside a kernel."""
 
@@ -22,6 +28,15 @@ class Meter(TorchDispatchMode):
         self.live = self.peak = self.flops = self.sent = 0
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
         self._sizes: dict[int, int] = {}  # by the storage's id
+        self._patches = ExitStack()
+
+    def __enter__(self) -> "Meter":
+        self._patches.enter_context(meta_as_gpu())
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._patches.close()
+        super().__exit__(*error)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

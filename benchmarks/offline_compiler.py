@@ -60,7 +60,7 @@ class CompileOnlyDriver:
 def kernels_that_do_not_run() -> Iterator[None]:
     """They take tensors of any device, and leave no results to check."""
     with (
-        patch("vlkernels.kernels.runtime.obstacle", return_value=None),
+        patch("vlkernels.ops.launching.why_unsupported", return_value=None),
         patch("vlkernels.ops.checks.passes", return_value=True),
     ):
         yield

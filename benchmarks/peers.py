@@ -15,8 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import vlkernels as vlk
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import library_flash
-from vlkernels.ops.attention_choice import obstacle
+from vlkernels.ops.attention import library_flash
+from vlkernels.ops.attention.choice import why_unsupported
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -54,7 +54,7 @@ def require(module: str, q: Tensor | None = None) -> Any:
 def ours(backend: str, shape: Shape, q: Tensor, k: Tensor) -> Attend:
     if backend == "triton":
         require("triton", q)
-    if backend != "auto" and (reason := obstacle(backend, q)):
+    if backend != "auto" and (reason := why_unsupported(backend, q)):
         raise Unavailable(reason)
     return partial(vlk.attention, mask=shape.mask, backend=backend)
 
@@ -106,7 +106,7 @@ def flex(shape: Shape, q: Tensor, k: Tensor) -> Attend:
 
 
 def flash_attn(shape: Shape, q: Tensor, k: Tensor) -> Attend:
-    if reason := obstacle("flash", q):
+    if reason := why_unsupported("flash", q):
         raise Unavailable(reason)
     best = library_flash.installed(torch.cuda.get_device_capability()[0])[0]
     module = require(library_flash.GENERATIONS[best.generation][0])

@@ -1,4 +1,4 @@
-"""Time each attention kernel under other tiles, to update `attention_tiles.py`. Run through `benchmarks.gpu`."""
+"""Time each attention kernel under other tiles, to update `tiles.py`. Run through `benchmarks.gpu`."""
 
 import argparse
 import itertools
@@ -12,11 +12,11 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.peers import Shape
 from benchmarks.results import DEVICE, Results, quantiles
-from vlkernels.kernels.attention_tiles import Tile, Tiles, tiles_for
-from vlkernels.kernels.runtime import architecture
 from vlkernels.layout.mask import spans_of
 from vlkernels.measure import timed
-from vlkernels.ops.backend_triton import TritonBackend
+from vlkernels.ops.attention.kernels.launchers import TritonBackend
+from vlkernels.ops.attention.kernels.tiles import Tile, Tiles, tiles_for
+from vlkernels.ops.launching import architecture
 
 # (queries, keys, warps, stages), the likeliest first, since the sweep may run out of time.
 CANDIDATES = {

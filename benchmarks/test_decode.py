@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.peers import require
 from benchmarks.results import DEVICE
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 HEADS, KV_HEADS, DIM, NEW_TOKENS, LAYERS = 32, 8, 128, 62, 36

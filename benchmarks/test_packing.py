@@ -10,8 +10,8 @@ import vlkernels as vlk
 from benchmarks.peers import Unavailable
 from vlkernels.integrations.hf.small_models import small_processor
 from vlkernels.layout.mask import spans_of
-from vlkernels.layout.schedule import key_schedule, query_schedule
-from vlkernels.layout.slices import slices_of
+from vlkernels.ops.attention.schedule import key_schedule, query_schedule
+from vlkernels.ops.attention.slices import slices_of
 
 
 def test_pack_frames(compare, sized):

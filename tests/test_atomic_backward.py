@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from tests.support.attention import DEVICE, Case, assert_all_close, cases, dense_results, random_inputs
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops.backend_triton import TritonBackend
+from vlkernels.ops.attention.kernels.launchers import TritonBackend
 
 GROUP = Case("shared_prefix", [(150, [40, 0, 1]), (5, [])])
 

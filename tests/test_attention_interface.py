@@ -11,9 +11,9 @@ import vlkernels as vlk
 from tests.support.attention import Case, assert_all_close, dense_results, our_results, random_inputs, with_gradients
 from tests.support.processes import run_python
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import library_cudnn, library_torch
-from vlkernels.ops.attention_ops import attention_forward
-from vlkernels.ops.sliced import SlicedBackend
+from vlkernels.ops.attention import library_cudnn, library_torch
+from vlkernels.ops.attention.registered import attention_forward
+from vlkernels.ops.attention.sliced import SlicedBackend
 
 GROUP = Case("shared_prefix", [(20, [3, 6])])
 
@@ -108,7 +108,7 @@ def test_import_is_light_and_triton_names_what_it_needs():
     output = run_python(
         """
         import sys, torch, vlkernels as vlk
-        assert not {"transformers", "peft", "av", "vlkernels.kernels"} & set(sys.modules)
+        assert not {"transformers", "peft", "av", "vlkernels.ops.launching"} & set(sys.modules)
         assert not torch.cuda.is_initialized()
         try:
             vlk.attention(*[torch.zeros(3, 1, 16)] * 3, vlk.Mask.causal([3]), backend="triton")

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -17,15 +18,16 @@ from tests.conftest import real_passes
 from tests.support.attention import DEVICE, HERE, Case, assert_all_close, dense_results, our_results, random_inputs
 from tests.support.ranks import run_ranks
 from vlkernels.doctor.cases import fused_cases
-from vlkernels.kernels import gelu as gelu_kernel
 from vlkernels.native import libraries
-from vlkernels.ops import checks, library_torch, pack_frames
-from vlkernels.ops.attention_choice import Kernel
-from vlkernels.ops.attention_costs import ATOMIC
-from vlkernels.ops.backend_triton import TritonBackend
+from vlkernels.ops import checks, pack_frames
+from vlkernels.ops.attention import library_torch
+from vlkernels.ops.attention.choice import Kernel
+from vlkernels.ops.attention.costs import ATOMIC
+from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.decode import kernels_are_sound
-from vlkernels.ops.examples import dtype_name
+from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.gelu import gelu
+from vlkernels.ops.gelu import kernel as gelu_kernel
 
 pytestmark = pytest.mark.usefixtures("first_use")
 
@@ -78,7 +80,7 @@ def small_gelu():
 @pytest.mark.parametrize(("kernel", "launcher"), LAUNCHERS)
 def test_a_bad_fused_kernel_is_replaced_with_one_warning(kernel, launcher, fault, monkeypatch):
     case, (module, name) = fused_cases(2, torch.float32, HERE, 300)[kernel], launcher.split(".")
-    module = __import__(f"vlkernels.kernels.{module}", fromlist=[name])
+    module = import_module(f"vlkernels.ops.{'attention.kernels.merge' if module == 'merge' else f'{module}.kernel'}")
     monkeypatch.setattr(module, name, spoiled(getattr(module, name), fault))
     results, warning = the_one_warning(lambda: case.run("triton"))
     assert f"{kernel} failed its check" in warning
@@ -99,7 +101,10 @@ def test_a_bad_attention_kernel_is_replaced_with_one_warning(backend, owner, dir
 
 def test_an_engine_learns_before_it_captures_that_decoding_is_unsound(first_use):
     sizes = 2, 1, 16, 16, torch.float32, HERE
-    with mock.patch("vlkernels.kernels.decode.decode", side_effect=OSError), pytest.warns(UserWarning, match="decode"):
+    with (
+        mock.patch("vlkernels.ops.decode.kernel.decode", side_effect=OSError),
+        pytest.warns(UserWarning, match="decode"),
+    ):
         assert not kernels_are_sound(*sizes)
     first_use.restart()
     assert kernels_are_sound(*sizes)
@@ -118,7 +123,7 @@ def test_a_bad_native_library_is_replaced_with_one_warning(fault, monkeypatch):
     frames = torch.randint(256, (2, 3, 32, 64), dtype=torch.uint8, device=DEVICE)
     rows, warning = the_one_warning(lambda: vlk.pack_frames(frames))
     assert "pack_frames failed" in warning
-    assert torch.equal(rows, pack_frames.reference(frames, torch.bfloat16, [0.5] * 3, [0.5] * 3))
+    assert torch.equal(rows, pack_frames.naive.pack_frames(frames, torch.bfloat16, [0.5] * 3, [0.5] * 3))
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])

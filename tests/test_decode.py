@@ -15,7 +15,7 @@ from benchmarks.counts import decode_bytes
 from tests.support.attention import DEVICE, dense_attention
 from vlkernels.doctor.cases import decode_case
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner
 
 PAGE = 16
 
@@ -142,7 +142,7 @@ def test_any_tree_of_prefixes_has_each_key_read_once_for_each_request(requests, 
 
 
 def test_the_plan_reads_nothing_back_from_the_device(monkeypatch):
-    monkeypatch.setattr("vlkernels.kernels.decode.launch", lambda *_, **__: None)
+    monkeypatch.setattr("vlkernels.ops.decode.kernel.launch", lambda *_, **__: None)
     table = torch.empty(7, 40, dtype=torch.int32, device="meta")
     assert DecodePlanner(PAGE, 16, 33).plan(table, table[:, 0], "triton").tasks.shape == (47, 19)
 

@@ -10,10 +10,10 @@ from tests.support.attention import DEVICE, HERE, random_inputs
 from vlkernels.cli.main import main
 from vlkernels.doctor import examine
 from vlkernels.doctor.examine import Result, conclude
-from vlkernels.kernels import gelu as gelu_kernel
 from vlkernels.ops import findings
 from vlkernels.ops.findings import Cost, Findings
 from vlkernels.ops.gelu import gelu
+from vlkernels.ops.gelu import kernel as gelu_kernel
 
 pytestmark = pytest.mark.usefixtures("first_use")
 

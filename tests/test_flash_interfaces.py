@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from vlkernels.ops import library_flash
+from vlkernels.ops.attention import library_flash
 
 
 @torch.library.custom_op("flash_stand_in::forward", mutates_args=())

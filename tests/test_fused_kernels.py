@@ -10,12 +10,13 @@ from tests.support.attention import DEVICE, Case, assert_all_close, dense_result
 from tests.support.models import assert_bfloat16_within_twice_stocks_error, completions, new_model, prompt, video
 from vlkernels.doctor.cases import fused_cases
 from vlkernels.layout.mask import spans_of
-from vlkernels.ops import library_torch
-from vlkernels.ops.backend import empty_softmax
+from vlkernels.ops.attention import library_torch
+from vlkernels.ops.attention.backend import empty_softmax
+from vlkernels.ops.attention.sliced import SlicedBackend
 from vlkernels.ops.checks import error_ratio
 from vlkernels.ops.logprob import token_logprobs
-from vlkernels.ops.rotary import norm_rotate, rotate
-from vlkernels.ops.sliced import SlicedBackend
+from vlkernels.ops.rotary import norm_rotate
+from vlkernels.ops.rotary.naive import rotate
 
 KERNELS = ["add_layer_norm", "rotary", "gelu", "norm_rotary", "logprob", "place_rows", "merge", "decode"]
 

@@ -16,7 +16,7 @@ from tests.support.attention import (
     with_gradients,
 )
 from vlkernels.host_data import upload
-from vlkernels.ops.attention_choice import obstacle
+from vlkernels.ops.attention.choice import why_unsupported
 
 on_gpu = pytest.mark.gpu
 
@@ -54,7 +54,7 @@ def test_the_reference_group_against_float64(backend):
 )
 def test_long_packs_in_bfloat16(case, kv_heads, dim, backend):
     inputs = random_inputs(len(case.mask), 8, kv_heads, dim, torch.bfloat16)
-    if reason := obstacle(backend, inputs[0]):
+    if reason := why_unsupported(backend, inputs[0]):
         pytest.skip(reason)
     results = (
         our_results(case, inputs, backend=backend),

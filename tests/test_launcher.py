@@ -15,14 +15,14 @@ START = """
 import ctypes, warnings, torch, triton, vlkernels as vlk
 from unittest.mock import patch
 from triton.backends.nvidia.driver import CudaDriver
-from vlkernels.kernels.attention_tiles import TUNED, Tile, Tiles
+from vlkernels.ops.attention.kernels.tiles import TUNED, Tile, Tiles
 
 library = ctypes.CDLL("libcuda.so.1")
 driver = CudaDriver()
 driver.get_current_device, driver.get_current_stream = lambda: 0, lambda _: 0
 driver.get_device_capability = lambda _: (9, 0)
 triton.runtime.driver.set_active(driver)
-patch("vlkernels.kernels.runtime.obstacle", return_value=None).start()
+patch("vlkernels.ops.launching.why_unsupported", return_value=None).start()
 count = lambda name: ctypes.c_int.in_dll(library, name).value
 """
 
@@ -40,9 +40,9 @@ def test_every_tuned_kernel_launches_and_a_bad_launch_is_refused(on_the_stand_in
     lines = on_the_stand_in(
         """
         from benchmarks.compile_report import launches
-        from vlkernels.kernels.gelu import gelu_kernel
+        from vlkernels.ops.gelu.kernel import gelu_kernel
         from vlkernels.layout.mask import spans_of
-        from vlkernels.ops.backend_triton import TritonBackend
+        from vlkernels.ops.attention.kernels.launchers import TritonBackend
 
         patch("vlkernels.ops.checks.passes", return_value=True).start()
         for launch in launches(90):

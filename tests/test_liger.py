@@ -11,7 +11,7 @@ def both_patches():
 
     import vlkernels as vlk
     from tests.support import models
-    from vlkernels.kernels.runtime import runtime_range
+    from vlkernels.ops.launching import runtime_range
 
     if not torch.cuda.is_available():
         liger_kernel.ops.rms_norm.rsqrt = lambda x: tl.rsqrt(x)  # the interpreter has no libdevice

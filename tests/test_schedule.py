@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import vlkernels as vlk
 from tests.support.attention import cases
 from vlkernels.layout.mask import spans_of
-from vlkernels.layout.schedule import key_schedule, query_schedule
-from vlkernels.layout.slices import slices_of
 from vlkernels.layout.spans import keys_per_query, visible_pairs
+from vlkernels.ops.attention.schedule import key_schedule, query_schedule
+from vlkernels.ops.attention.slices import slices_of
 
 
 @given(case=cases(longest=40), tile_rows=st.sampled_from([1, 4, 16]))

@@ -16,13 +16,16 @@ from tests.support.fake_gpu import DeviceRules, fake_h100
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.spans import spans_from_bytes, visible_pairs
-from vlkernels.layout.split import Prices, split_spans
-from vlkernels.ops import attention_choice, backend_triton, findings, library_cudnn, library_torch
-from vlkernels.ops.attention_choice import attention_backend
-from vlkernels.ops.backend_triton import TritonBackend
+from vlkernels.ops import findings
+from vlkernels.ops.attention import choice as attention_choice
+from vlkernels.ops.attention import library_cudnn, library_torch
+from vlkernels.ops.attention.choice import attention_backend
+from vlkernels.ops.attention.kernels import launchers
+from vlkernels.ops.attention.kernels.launchers import TritonBackend
+from vlkernels.ops.attention.library_flash import FlashLibrary
+from vlkernels.ops.attention.split import Prices, split_spans
 from vlkernels.ops.choice import served
 from vlkernels.ops.findings import Cost, Findings
-from vlkernels.ops.library_flash import FlashLibrary
 
 REFERENCE = vlk.Mask.shared_prefix([(42_610, [124] * 16)])
 FLASH = FlashLibrary(4, None, None)
@@ -94,7 +97,7 @@ def test_every_pair_is_in_one_slice_or_in_the_rest(mask, ranks, prices, accumula
 def splitting_here(rounded=True):
     """As on a GPU, but with PyTorch's kernel for this device as the library, and with slices from 16 rows."""
     with (
-        mock.patch.object(attention_choice, "_on_gpu", return_value=True),
+        mock.patch.object(attention_choice, "on_gpu", return_value=True),
         mock.patch.object(attention_choice, "_LIBRARIES", ["torch"]),
         mock.patch.object(attention_choice, "prices_of", return_value=Prices(1.0, rounded=rounded, shortest=16)),
     ):
@@ -168,11 +171,11 @@ def test_a_ragged_group_takes_at_most_four_launches(size, prompt, longest, monke
     """The CUDA branches run here, on PyTorch's meta kernels."""
     mask, ours = ragged_group(np.random.default_rng(0), size, prompt, longest), mock.MagicMock()
     for name in ("fwd", "dq", "dkv", "delta"):
-        monkeypatch.setattr(backend_triton, f"attention_{name}_kernel", ours)
-    monkeypatch.setattr(backend_triton, "_descriptors", lambda *_: {})
-    monkeypatch.setattr(backend_triton, "_upload", lambda table, _: table)
-    monkeypatch.setattr(backend_triton, "_query_tiles", backend_triton._query_tiles.__wrapped__)
-    monkeypatch.setattr(backend_triton, "_key_tiles", backend_triton._key_tiles.__wrapped__)
+        monkeypatch.setattr(launchers, f"attention_{name}_kernel", ours)
+    monkeypatch.setattr(launchers, "_descriptors", lambda *_: {})
+    monkeypatch.setattr(launchers, "_upload", lambda table, _: table)
+    monkeypatch.setattr(launchers, "_query_tiles", launchers._query_tiles.__wrapped__)
+    monkeypatch.setattr(launchers, "_key_tiles", launchers._key_tiles.__wrapped__)
 
     def launches(rules):
         return ours.__getitem__.call_count + sum(n for name, n in rules.calls.items() if "attention" in name)

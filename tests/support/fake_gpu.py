@@ -22,9 +22,9 @@ def fake_h100(flash=()):
         ),
         "torch.cuda.current_device": 0,
         "torch.cuda.is_current_stream_capturing": False,
-        "vlkernels.ops.library_flash.installed": list(flash),
-        "vlkernels.ops.backend_triton.on_device_of": nullcontext(),
-        "vlkernels.kernels.runtime._interpreter_knows_bfloat16": True,
+        "vlkernels.ops.attention.library_flash.installed": list(flash),
+        "vlkernels.ops.attention.kernels.launchers.on_device_of": nullcontext(),
+        "vlkernels.ops.launching._interpreter_knows_bfloat16": True,
     }
     with ExitStack() as stack:
         for target, answer in answers.items():

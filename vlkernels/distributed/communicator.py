@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.dtypes import sum_dtype
 
 
 class Transfer:

@@ -11,8 +11,8 @@ from vlkernels.distributed.communicator import Communicator, Transfer
 from vlkernels.host_data import host_table, usable_beside
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.spans import Ints, visible_pairs
-from vlkernels.ops.attention_ops import attention_backward_into, attention_forward, attention_forward_into
-from vlkernels.ops.backend import empty_softmax, zero_gradient
+from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
+from vlkernels.ops.attention.registered import attention_backward_into, attention_forward, attention_forward_into
 
 
 class Ring:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from vlkernels.ops.add_layer_norm import add_layer_norm
-from vlkernels.ops.backend import sum_dtype
+from vlkernels.ops.attention.merge import merge
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner
+from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.logprob import token_logprobs
-from vlkernels.ops.merge import merge
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache

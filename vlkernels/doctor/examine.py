@@ -17,11 +17,11 @@ from vlkernels.limits import BACKENDS
 from vlkernels.measure import timed
 from vlkernels.native.libraries import library_for
 from vlkernels.ops import pack_frames
-from vlkernels.ops.attention_choice import Kernel, kernels_of, obstacle
-from vlkernels.ops.attention_costs import ATOMIC, PRODUCTS
-from vlkernels.ops.backend import Triple
+from vlkernels.ops.attention.backend import Triple
+from vlkernels.ops.attention.choice import Kernel, kernels_of, why_unsupported
+from vlkernels.ops.attention.costs import ATOMIC, PRODUCTS
 from vlkernels.ops.checks import Check, examining
-from vlkernels.ops.examples import dtype_name
+from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.findings import Cost, Findings, case_name
 
 _LEAST_PLAN_MS = 10.0  # a new shape that adds less is within the noise of a single timing
@@ -77,7 +77,7 @@ def _attention(
         return q, k, v
 
     qkv, case = inputs(2), case_name(dtype, dim, direction)
-    if reason := obstacle(name, qkv[0]):
+    if reason := why_unsupported(name, qkv[0]):
         yield Result(f"attention/{name}", case, "unavailable", reason)
         return
     # The rest of a split accumulates its output in the inputs' dtype, and a ring step in fp32.
@@ -120,7 +120,7 @@ def _timed(kernel: Kernel, direction: str, case: str, masks: list[Mask], inputs:
 def _fused(dtype: torch.dtype, device: torch.device, done: list[Check]) -> Iterator[Result]:
     on_gpu = device.type == "cuda"
     for name, case in (fused_cases(7424, dtype, device) if on_gpu else fused_cases(5, dtype, device, 5000)).items():
-        if reason := obstacle("triton", torch.empty(0, 1, 16, device=device)):
+        if reason := why_unsupported("triton", torch.empty(0, 1, 16, device=device)):
             yield Result(name, dtype_name(dtype), "unavailable", reason)
             continue
         case.run("triton")
@@ -140,7 +140,9 @@ def _pack_frames(device: torch.device, done: list[Check]) -> Iterator[Result]:
     ours = milliseconds(partial(pack_frames.pack_frames, frames), device)
     (result,) = _drained(done)
     if result.status == "ok":
-        plain = milliseconds(partial(pack_frames.reference, frames, torch.bfloat16, [0.5] * 3, [0.5] * 3), device)
+        plain = milliseconds(
+            partial(pack_frames.naive.pack_frames, frames, torch.bfloat16, [0.5] * 3, [0.5] * 3), device
+        )
         note = f"the native {'CUDA' if device.type == 'cuda' else 'CPU'} library is in use"
         result = replace(result, note=note, milliseconds=ours, reference_milliseconds=plain)
     yield result

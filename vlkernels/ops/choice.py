@@ -12,7 +12,8 @@ from torch import Tensor
 
 from vlkernels.limits import BACKENDS
 from vlkernels.ops import checks
-from vlkernels.ops.examples import dtype_name, layout_of, random_like
+from vlkernels.ops.dtypes import dtype_name
+from vlkernels.ops.examples import layout_of, random_like
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 EXAMPLE_ROWS = 19  # an odd number, so that the last program is not full
@@ -28,9 +29,13 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"backend must be 'auto' or one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
 
 
+def on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
 def uses_kernel(kernel: str, backend: str, tensor: Tensor) -> bool:
-    """Whether the call goes to a fused op, and not to plain PyTorch. Meta tensors stand for a GPU's."""
-    wanted = backend == "triton" or (backend != "torch" and (tensor.is_cuda or tensor.is_meta))
+    """Whether the call goes to a fused op, and not to plain PyTorch."""
+    wanted = backend == "triton" or (backend != "torch" and on_gpu(tensor))
     return (wanted and HAS_TRITON and tensor.dtype != torch.float64) or _note_torch(kernel)
 
 
@@ -70,10 +75,10 @@ def checked(
 
         @wraps(launcher)
         def run(*arguments: Any) -> Any:
-            from vlkernels.kernels import runtime
+            from vlkernels.ops import launching
 
             narrowest = min(filter(_is_float, arguments), key=Tensor.element_size, default=arguments[0])
-            if reason := runtime.obstacle(narrowest):
+            if reason := launching.why_unsupported(narrowest):
                 raise ValueError(f"the 'triton' back end {reason}")
             layouts = (layout_of(x) for x in arguments if x is None or isinstance(x, Tensor))
             variant = f"{direction}, {dtype_name(narrowest.dtype)}; {', '.join(layouts)}"

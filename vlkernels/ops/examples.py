@@ -1,10 +1,10 @@
 """Small random inputs that reach the same compiled variant of a kernel as a real call's."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vlkernels.host_data import to_device
+from vlkernels.ops.dtypes import dtype_name
 
 _WIDEST_STRIDE = 2**18  # rows further apart would make a large example, and get a contiguous one
 
@@ -25,10 +25,6 @@ def layout_of(tensor: Tensor | None) -> str:
         return dtype_name(tensor.dtype)
     strides = _kept_strides(tensor)
     return f"{dtype_name(tensor.dtype)} {list(tensor.shape[1:])}" + (f" by {strides}" if strides else "")
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _kept_strides(tensor: Tensor) -> tuple[int, ...] | None:

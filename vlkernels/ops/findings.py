@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from platformdirs.unix import Unix
 
-from vlkernels.ops.examples import dtype_name
+from vlkernels.ops.dtypes import dtype_name
 
 FORMAT = 1
 _DISTRIBUTIONS = ("torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")

@@ -21,7 +21,8 @@ from vlkernels.integrations import vllm as entry
 from vlkernels.integrations.hf.small_models import small_model
 from vlkernels.integrations.vllm import plugin
 from vlkernels.integrations.vllm.tower import settings
-from vlkernels.kernels import add_layer_norm, rotary
+from vlkernels.ops.add_layer_norm import kernel as add_layer_norm
+from vlkernels.ops.rotary import kernel as rotary
 
 WRAPPED = [
     (qwen3_vl.Qwen3_VisionTransformer, "forward"),

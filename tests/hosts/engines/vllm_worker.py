@@ -17,7 +17,7 @@ from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from vlkernels.kernels import decode as decode_kernel
+from vlkernels.ops.decode import kernel as decode_kernel
 
 
 def map_slots(query_starts, positions, table, slots, page_size):

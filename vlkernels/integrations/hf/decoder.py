@@ -12,7 +12,8 @@ from vlkernels.integrations.hf.job import Job, Step
 from vlkernels.integrations.hf.replacement import Replacement, is_plain
 from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
-from vlkernels.ops.rotary import norm_rotate, rotate
+from vlkernels.ops.rotary import norm_rotate
+from vlkernels.ops.rotary.naive import rotate
 from vlkernels.ops.tiled import tiled
 from vlkernels.runtime.recompute import offloading
 

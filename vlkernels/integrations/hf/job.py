@@ -21,7 +21,7 @@ from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gath
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
-from vlkernels.ops.attention_ops import attention_forward
+from vlkernels.ops.attention.registered import attention_forward
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import plan_chunks
 from vlkernels.packing.pack import Pack

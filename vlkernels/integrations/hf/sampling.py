@@ -22,7 +22,7 @@ from vlkernels.integrations.hf.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.limits import check_token_count, whole_number
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode_plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.samples import Samples

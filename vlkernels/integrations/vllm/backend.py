@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vlkernels.integrations.vllm.plugin import BACKEND_NAME, VLLM
-from vlkernels.ops.attention_choice import TRITON_HEAD_SIZES
+from vlkernels.ops.attention.choice import TRITON_HEAD_SIZES
 from vlkernels.ops.decode import decode_attention, kernels_are_sound
-from vlkernels.ops.decode_plan import DecodePlan, DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner
 
 _CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _FLASH = "vllm.v1.attention.backends.flash_attn.FlashAttention"

@@ -1,1 +1,0 @@
-"""Triton kernels and their launchers. Imported on first use, so the rest runs without Triton."""
