@@ -1,7 +1,25 @@
 #!/usr/bin/env bash
 # GRPO on Qwen3-VL-8B with ms-swift: 180 frames, 16 completions, LoRA, on 8 GPUs of 80 GB. See docs/ms-swift.md.
-# Pass your own data and rewards: examples/swift_grpo_180_frames.sh --dataset train.jsonl --reward_funcs accuracy
+# With no --dataset it trains on a few generated clips. Further flags replace those below, as in
+#   examples/swift_grpo_180_frames.sh --dataset train.jsonl --external_plugins reward.py --reward_funcs mine
 set -euo pipefail
+examples="$(cd "$(dirname "$0")" && pwd)"
+vlkernels doctor --host swift
+
+# ms-swift keeps only the last --external_plugins, so yours are joined to ours.
+plugins=("$examples/swift_reward.py") flags=() flag="" has_dataset=""
+for word in "$@"; do
+  [[ $word != --* ]] || flag="${word%%=*}"
+  case "$flag" in
+    --external[_-]plugins) [[ $word == "$flag" ]] || plugins+=("${word#"$flag="}") ;;
+    --dataset | --cached[_-]dataset) flags+=("$word") has_dataset=1 ;;
+    *) flags+=("$word") ;;
+  esac
+done
+if [[ ! $has_dataset ]]; then
+  python "$examples/swift_clips.py" build/swift-clips
+  flags=(--dataset build/swift-clips/train.jsonl --reward_funcs direction "${flags[@]}")
+fi
 
 export NPROC_PER_NODE=8
 export FPS_MAX_FRAMES=180
@@ -11,7 +29,7 @@ export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 
 # longest_edge is the pixels of a whole clip, by which vLLM sizes its encoder cache.
 megatron rlhf \
-  --external_plugins "$(vlkernels plugin-path swift)" \
+  --external_plugins "$(vlkernels plugin-path swift)" "${plugins[@]}" \
   --rlhf_type grpo \
   --model Qwen/Qwen3-VL-8B-Instruct \
   --torch_dtype bfloat16 \
@@ -39,5 +57,7 @@ megatron rlhf \
   --vllm_tensor_parallel_size 4 \
   --vllm_max_model_len 49152 \
   --vllm_engine_kwargs '{"mm_processor_kwargs":{"videos_kwargs":{"size":{"shortest_edge":4096,"longest_edge":90316800},"cap_pixels_per_frame":true}}}' \
-  --sleep_level 1 \
-  "$@"
+  --sleep_level 2 \
+  --offload_model true \
+  --offload_optimizer true \
+  "${flags[@]}"

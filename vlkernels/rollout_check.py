@@ -87,12 +87,16 @@ def _check_prompts(processor: Any, prompts: Any, rollout_ids: Sequence[Any], gro
             "log-probs; pass one of each for every prompt"
         )
     for index, (prompt, ids) in enumerate(zip(prompts, rollout_ids, strict=True)):
-        ours, theirs = _unpadded_ids(prompt), read_integers(ids, f"rollout_prompt_ids[{index}]").ravel()
-        if not np.array_equal(ours, theirs):
-            raise ValueError(
-                f"prompt {index} has {len(ours):,} ids in the trainer and {len(theirs):,} in the rollout, and they "
-                f"differ: {explain_difference(ours, theirs, processor)}"
-            )
+        theirs = read_integers(ids, f"rollout_prompt_ids[{index}]").ravel()
+        check_prompt_ids(_unpadded_ids(prompt), theirs, processor, f"prompt {index}")
+
+
+def check_prompt_ids(trainer: Ints, rollout: Ints, processor: Any, name: str) -> None:
+    if not np.array_equal(trainer, rollout):
+        raise ValueError(
+            f"{name} has {len(trainer):,} ids in the trainer and {len(rollout):,} in the rollout, and they "
+            f"differ: {explain_difference(trainer, rollout, processor)}"
+        )
 
 
 def _unpadded_ids(prompt: Mapping[str, Any]) -> Ints:

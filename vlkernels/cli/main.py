@@ -11,6 +11,7 @@ from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
+from vlkernels.integrations.stacks import STACKS, SWIFT, examine_stack, faults_of
 from vlkernels.limits import BACKENDS, MAX_FRAMES
 
 
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = 'check and time every kernel on this device, and save the findings for backend="auto"'
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.set_defaults(command=_doctor)
+    doctor.add_argument("--host", choices=STACKS, help="check the packages that this host needs instead")
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
     summary = "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"
@@ -70,10 +72,17 @@ def _plan(options: argparse.Namespace) -> int:
 
 def _plugin_path(options: argparse.Namespace) -> int:
     print(plugin_path(options.host))
+    # Without Transformer Engine, ms-swift fails in its own imports, before it loads a plugin.
+    if SWIFT.version and (faults := faults_of(options.host, examine_stack(options.host))):
+        print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
 
 
 def _doctor(options: argparse.Namespace) -> int:
+    if options.host:
+        from vlkernels.cli.doctor_host import run_doctor_host
+
+        return run_doctor_host(options)
     from vlkernels.cli.doctor import run_doctor
 
     return run_doctor(options)

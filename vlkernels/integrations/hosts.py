@@ -22,9 +22,13 @@ class Host:
         except metadata.PackageNotFoundError:
             return None
 
-    def warn_if_untested(self) -> None:
+    @property
+    def is_tested(self) -> bool:
         release = Version(self.version).release if self.version else ()
-        if not any(release[: len(known.release)] == known.release for known in map(Version, self.tested)):
+        return any(release[: len(known.release)] == known.release for known in map(Version, self.tested))
+
+    def warn_if_untested(self) -> None:
+        if not self.is_tested:
             warnings.warn(
                 f"vlkernels: {self._installed()} has not been tested with this adapter; {self._versions_that_work()}",
                 stacklevel=2,

@@ -49,7 +49,9 @@ def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
     if not run.engine_share:
         return flags | {"vllm_mode": "server", "vllm_server_host": "127.0.0.1", "vllm_server_port": 8000}
     flags |= {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": run.engine_share}
-    return flags | _engine_flags(run) | {"sleep_level": int(run.engine_sleeps)}
+    if not run.engine_sleeps:
+        return flags | _engine_flags(run) | {"sleep_level": 0}
+    return flags | _engine_flags(run) | {"sleep_level": 2, "offload_model": "true", "offload_optimizer": "true"}
 
 
 def _engine_flags(run: Run) -> dict[str, object]:
@@ -104,11 +106,11 @@ def swift_command(run: Run, layout: Layout) -> str:
     lines = [f"export {name}={value}" for name, value in swift_environment(run).items()]
     if run.nodes > 1:
         lines.append("# On each node, also export NODE_RANK and MASTER_ADDR.")
+    plugin = ['--external_plugins "$(vlkernels plugin-path swift)"'] if run.packed else []
     if not run.engine_share:
-        server = " ".join(_words({"model": run.model.name} | _engine_flags(run)))
+        server = " ".join([*plugin, *_words({"model": run.model.name} | _engine_flags(run))])
         lines.append(f"# On other GPUs, with the same variables: swift rollout {server}")
     lines.append("# Add your --dataset and --reward_funcs.")
-    plugin = ['--external_plugins "$(vlkernels plugin-path swift)"'] if run.packed else []
     return "\n".join([*lines, " \\\n  ".join(["megatron rlhf", *plugin, *_words(swift_flags(run, layout))])])
 
 

@@ -1,13 +1,13 @@
 """Stand-ins for the CUDA calls that Megatron makes, so that its real code runs on the CPU or on meta tensors."""
 
 from contextlib import nullcontext
-from functools import wraps
+from functools import partialmethod, wraps
 from types import SimpleNamespace
 
 import torch
 from torch.utils._device import _device_constructors
 
-_FACTORIES = ("arange", "empty", "full", "ones", "rand", "randn", "tensor", "zeros")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
 
 
 class _Stream:
@@ -45,13 +45,16 @@ def install(device="cpu"):
     cuda.current_device = lambda: device
     cuda.Stream = cuda.Event = cuda.current_stream = _Stream
     cuda.stream = lambda _: nullcontext()
+    cuda.get_rng_state, cuda.set_rng_state = torch.get_rng_state, lambda *_: None
     cuda.is_current_stream_capturing = lambda: False
     cuda.synchronize = cuda.set_device = cuda.nvtx.range_push = cuda.nvtx.range_pop = lambda *_, **__: None
 
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
+    ShardedTensor.init_data = partialmethod(ShardedTensor.init_data, init_fn=torch.empty)
     rotary_pos_embedding.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device(device)})
     token_dispatcher.maybe_move_tensor_to_cpu = lambda x, as_numpy=False, **_: (
         x.numpy() if as_numpy and torch.is_tensor(x) else x

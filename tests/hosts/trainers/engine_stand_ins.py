@@ -7,11 +7,13 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import nn
 
 
@@ -67,6 +69,10 @@ class _Stateful(nn.Module):
     def set_extra_state(self, state):
         pass
 
+    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
+        split = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}.get(getattr(self, "parallel_mode", None))
+        return make_sharded_tensors_for_checkpoint(self.state_dict(keep_vars=True), prefix, split, sharded_offsets)
+
 
 class Linear(_Stateful):
     """Not parallel. Its subclasses are, and only take its place in the class tree."""
@@ -96,10 +102,12 @@ def _as_parallel(layer, mode, kind, *sizes, name=None, **options):
     layer.parallel_mode = mode
     layer.out_features, layer.in_features = inner.weight.shape
     layer.__dict__["_parallel"] = inner
+    layer.fuse_wgrad_accumulation = vars(layer).pop("gradient_accumulation_fusion")
 
 
 def _run_parallel(layer, x):
     layer._parallel._parameters = layer._parameters
+    layer._parallel.gradient_accumulation_fusion = layer.fuse_wgrad_accumulation
     return layer._parallel.forward(x)
 
 
@@ -190,6 +198,15 @@ _CLASSES = {
     "TERowParallelGroupedLinear": RowGroupedLinear,
     "TEDotProductAttention": Attention,
 }
+
+
+def install_apex():
+    """Apex's one kernel that Megatron's layers use, which adds a weight's gradient straight to DDP's buffer."""
+    sys.modules["apex"] = MagicMock(__spec__=ModuleSpec("apex", None))
+    tensor_parallel.layers._grad_accum_fusion_available = True
+    tensor_parallel.layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=lambda x, grad, total: total.addmm_(grad.T, x)
+    )
 
 
 def install():

@@ -1,5 +1,8 @@
 """ms-swift's own command-line pipeline and GRPO trainer on a small Qwen3-VL, with given completions for rollouts."""
 
+import tests.hosts.engines.conftest  # noqa: F401  vLLM's settings, before ms-swift imports it
+
+# isort: split
 import json
 import os
 from dataclasses import dataclass
@@ -87,7 +90,6 @@ def _without_engine(stock):
 
 
 _Mixin = rollout_mixin.MegatronRolloutMixin
-_Mixin._init_rollout_engine = _without_engine(_Mixin._init_rollout_engine)
 orms["sum_of_ids"] = SumOfIds
 for _module in (rollout_mixin, trainer_utils, base):
     _module.get_current_device = torch.cuda.current_device
@@ -134,18 +136,28 @@ FLAGS = {
 }
 
 
-def pipeline_for(folder, plugin, rollouts=None, **flags):
-    """In a rank whose process group is up."""
+def enter_rank(model):
+    """In a rank whose process group is up: what torchrun and the published vocabulary would give."""
     rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
-    os.environ.update(VIDEO_MIN_TOKEN_NUM="1", IMAGE_MIN_TOKEN_NUM="1")
     PartialState(cpu=True)  # ms-swift gathers through it
+    config = json.loads((Path(model) / "config.json").read_text())
+    Qwen3VLTemplate.image_token_id, Qwen3VLTemplate.video_token_id = config["image_token_id"], config["video_token_id"]
+    return config
+
+
+def pipeline_for(folder, plugin, rollouts=None, **flags):
+    config = enter_rank(flags["model"])
+    os.environ.update(VIDEO_MIN_TOKEN_NUM="1", IMAGE_MIN_TOKEN_NUM="1")
+    _Mixin._init_rollout_engine = _without_engine(_Mixin._init_rollout_engine)
     _Mixin._generate_completions = lambda trainer, samples: (rollouts or Rollouts()).generate(trainer, samples)
     flags = {"output_dir": Path(folder) / "output"} | flags
-    config = json.loads((Path(flags["model"]) / "config.json").read_text())
-    Qwen3VLTemplate.image_token_id, Qwen3VLTemplate.video_token_id = config["image_token_id"], config["video_token_id"]
     flags |= {"model_type": config["model_type"]} | ({"external_plugins": plugin_path("swift")} if plugin else {})
-    return MegatronRLHF([word for name, value in flags.items() for word in (f"--{name}", *str(value).split())])
+    return MegatronRLHF(words_of(flags))
+
+
+def words_of(flags):
+    return [word for name, value in flags.items() for word in (f"--{name}", *str(value).split())]
 
 
 class Run:

@@ -8,12 +8,13 @@ import torch.distributed as dist
 import transformers
 from megatron.bridge import AutoBridge
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.distributed.finalize_model_grads import _allreduce_non_tensor_model_parallel_grads
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from tests.hosts.trainers.comparing import assert_small, differences
+from tests.hosts.trainers.engine_stand_ins import install_apex
 from tests.support.ranks import run_ranks
 from vlkernels.integrations.megatron import CoreAttention, patch_provider
 
@@ -107,6 +108,26 @@ def test_logprobs_and_gradients_equal_transformers(checkpoints, model, tp, cp, p
     assert [encoded for _, encoded in results] == calls
     for errors, _ in results:
         assert_small(errors, record_property)
+
+
+def gradients_in_ddp(_, folder, fused):
+    install_apex()
+    parallel_state.initialize_model_parallel()
+    bridge = AutoBridge.from_hf_pretrained(folder)
+    provider = patch_provider(provider_for(bridge), vision_chunk=2 * PAIR_PATCHES)
+    provider.gradient_accumulation_fusion = fused
+    model = provider.provide(True, True)
+    bridge.load_hf_weights([model])
+    wrapped = DistributedDataParallel(provider, DistributedDataParallelConfig(overlap_grad_reduce=True), model)
+    wrapped(**samples_for(transformers.AutoConfig.from_pretrained(folder), 5)).square().mean().backward()
+    wrapped.finish_grad_sync()
+    assert model.language_model.output_layer.weight.grad_added_to_main_grad == fused
+    return {name: parameter.main_grad.clone() for name, parameter in model.named_parameters()}
+
+
+def test_apex_leaves_the_recomputed_towers_gradients_as_they_are(checkpoints, record_property):
+    (fused,), (plain,) = (run_ranks(1, gradients_in_ddp, checkpoints / "dense", fused) for fused in (True, False))
+    assert_small(differences(fused, plain), record_property)
 
 
 def has_our_attention(provider):

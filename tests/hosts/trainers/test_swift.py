@@ -5,11 +5,13 @@ import torch
 import transformers
 
 from tests.hosts.trainers.comparing import assert_small, differences
+from tests.hosts.trainers.engine_stand_ins import install_apex
 from tests.hosts.trainers.swift_run import FLAGS, Run
 from tests.support.ranks import run_ranks
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 EVERYTHING_TRAINED = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
+APEX = {"gradient_accumulation_fusion": True, "overlap_grad_reduce": True}
 
 
 def layout(tp=1, cp=1, pp=1, sp=True):
@@ -34,7 +36,10 @@ def transformers_gradients(model_folder, samples, advantages, temperature):
 
 def first_step(rank, folder, flags):
     """From the last rank: the samples as ms-swift encodes them, their micro-batches, and each weight's gradient."""
+    if flags.get("gradient_accumulation_fusion"):
+        install_apex()
     run = Run(folder, plugin=True, **flags)
+    assert run.trainer.config.gradient_accumulation_fusion == ("gradient_accumulation_fusion" in flags)
     samples = run.recording_samples()
     before = run.weights()
     run.step()
@@ -45,7 +50,8 @@ def first_step(rank, folder, flags):
 
 CASES = {
     "TP2 SP PP2": ("dense", "videos", layout(tp=2, pp=2)),
-    "TP2 SP CP2": ("dense", "videos", layout(tp=2, cp=2) | FULL_RECOMPUTE | {"overlap_grad_reduce": True}),
+    "TP2 SP CP2, Apex": ("dense", "videos", layout(tp=2, cp=2) | FULL_RECOMPUTE | APEX),
+    "tied, Apex": ("tied", "videos", layout(sp=False) | APEX),
     "TP2 without SP, CP2, tied, mixed media": ("tied", "mixed", layout(tp=2, cp=2, sp=False) | {"micro_batch_size": 2}),
     "MoE, TP2 SP CP2 EP2": (
         "moe",

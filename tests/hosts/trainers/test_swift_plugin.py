@@ -11,6 +11,7 @@ import torch
 from tests.hosts.trainers.comparing import assert_small, differences
 from tests.hosts.trainers.swift_run import Rollouts, Run, processor
 from tests.support.ranks import run_ranks
+from vlkernels.packing.frames import Frames
 
 VIDEO_PATCHES = [5 * 32, 3 * 32, 3 * 32, 16]
 
@@ -44,7 +45,8 @@ def sixty_four_samples(_, folder, flags):
     text.output_layer.register_forward_hook(lambda _, __, out: seen["logits"].append(tuple(out[0].shape)))
     run.step()
     gc.collect()
-    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.ndim and x.shape[-1] == 1536]
+    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, Frames) and not x.is_meta]
+    tensors = [x for x in tensors if x.shape[-1:] == (1536,) or (x.ndim == 4 and x.shape[1] == 3)]
     pixel_bytes = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
     packs = list({batch["packed"]: batch["packed"].group.pack for batch in run.micro_batches()}.values())
     return len(decoded), len(processed), pixel_bytes, seen, [pack.uses for pack in packs]
@@ -56,7 +58,7 @@ def test_each_piece_of_work_is_done_once_on_one_rank(files, tmp_path):
     flags |= {"tensor_model_parallel_size": 2, "sequence_parallel": True, "context_parallel_size": 2}
     decoded, processed, pixel_bytes, seen, uses = zip(*run_ranks(4, sixty_four_samples, tmp_path, flags), strict=True)
     assert decoded == processed == (4,) * 4
-    assert pixel_bytes == (sum(VIDEO_PATCHES) * 1536 * 4,) * 4
+    assert pixel_bytes == (sum(VIDEO_PATCHES) * 1536,) * 4  # as uint8
 
     # The reference and old passes of four packs, then the policy pass of the first. A rank without frames has a spare.
     patches = [count for rank in seen for count in rank["patches"] if count != 4]
@@ -154,11 +156,12 @@ def test_evaluation_and_the_engine_length_that_a_prompt_needs(full, tmp_path):
 def host_that_differs(_):
     import swift.megatron.trainers as trainers
     from mcore_bridge.model.register import MODEL_MAPPING
+    from swift.template.templates.qwen import Qwen3VLTemplate
 
     from vlkernels.integrations.swift.install import install
 
     def hooks():
-        return trainers.MegatronGRPOTrainer, MODEL_MAPPING["qwen3_vl"].loader
+        return trainers.MegatronGRPOTrainer, MODEL_MAPPING["qwen3_vl"].loader, Qwen3VLTemplate.replace_tag
 
     stock = hooks()
     with pytest.MonkeyPatch.context() as change:
@@ -169,9 +172,12 @@ def host_that_differs(_):
         change.setenv("VLKERNELS_PACK_SAMPLES", "many")
         with pytest.raises(ValueError, match="VLKERNELS_PACK_SAMPLES"):
             install()
+    version = metadata.version
+    metadata.version = lambda name: {"vllm": "0.35.0", "datasets": "4.1.1"}.get(name) or version(name)
+    with pytest.raises(ImportError, match=r'(?s)vllm 0\.35\.0 is unfit.*datasets 4\.1\.1.*pip install "\.\[swift\]"'):
+        install()
     assert hooks() == stock
 
-    version = metadata.version
     metadata.version = lambda name: "4.9.0" if name == "ms-swift" else version(name)
     with pytest.warns(UserWarning, match=r"ms-swift 4\.9\.0 has not been tested"):
         install()

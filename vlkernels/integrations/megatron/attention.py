@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from vlkernels.distributed.attention import ring_attention
-from vlkernels.integrations.megatron.versions import MEGATRON
 from vlkernels.integrations.megatron.zigzag import Layout, batch_layout, packed_layout
+from vlkernels.integrations.stacks import MEGATRON
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention
 from vlkernels.ops.choice import check_backend_name

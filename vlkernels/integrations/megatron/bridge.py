@@ -13,7 +13,8 @@ from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.attention import CoreAttention, check_config
-from vlkernels.integrations.megatron.versions import BRIDGE
+from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
+from vlkernels.integrations.stacks import BRIDGE
 from vlkernels.limits import whole_number
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES, Chunk, encode_chunks, pairs_of, plan_chunks, spare_chunk
@@ -101,6 +102,7 @@ def _chunk_tower(model: Any, chunk: int) -> None:
     tower, cp_group = model.vision_model, model.pg_collection.cp
     # Megatron's own recompute is reentrant, and would hand DDP each parameter's gradient once per chunk.
     tower.config.recompute_granularity = None
+    unfuse_weight_gradients(tower)
     for layer in tower.decoder.layers:
         layer.self_attention.checkpoint_core_attention = False
         layer.forward = partial(_recomputed_layer, layer)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vlkernels.integrations.megatron.attention import CoreAttention
-from vlkernels.integrations.megatron.versions import MEGATRON
+from vlkernels.integrations.stacks import MEGATRON
 from vlkernels.layout.partition import Partition
 
 _PER_TOKEN = ("rope", "mrope")

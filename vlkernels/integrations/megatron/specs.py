@@ -4,7 +4,7 @@ from copy import copy
 from typing import Any
 
 from vlkernels.integrations.megatron.attention import CoreAttention
-from vlkernels.integrations.megatron.versions import MEGATRON
+from vlkernels.integrations.stacks import MEGATRON
 
 _PATH = ("submodules", "self_attention", "submodules", "core_attention")
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.integrations.hosts import Host
+from vlkernels.integrations.stacks import SGLANG
 from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.engine_tower import encode_in_chunks
 
-SGLANG = Host("sglang", ("0.5.23", "1.0"))
 _TOWER, _HOOKS = "sglang.srt.models.qwen3_vl.Qwen3VLMoeVisionModel.forward", "sglang.srt.plugins.hook_registry"
 _vision_chunk: int | None = None  # until the hook is installed
 

@@ -11,9 +11,13 @@ _MANY_ACTIVATIONS = 16 * _GIB
 _LONG_PACK_TAILS = 2**16
 
 
+def is_qwen3_vl(args: Any) -> bool:
+    return args.megatron_model_meta is not None and args.megatron_model_meta.model_type == "qwen3_vl"
+
+
 def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:
     """Settings whose result a pack cannot reproduce."""
-    if args.megatron_model_meta is None or args.megatron_model_meta.model_type != "qwen3_vl":
+    if not is_qwen3_vl(args):
         return [f"the model is {args.model_type}, not Qwen3-VL"]
     settings = vars(args) | (args.megatron_extra_kwargs or {})
     flags = [
@@ -22,6 +26,7 @@ def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:
         "_teacher_use_disable_adapter",
         "mtp_num_layers",
         "tp_comm_overlap",
+        "defer_embedding_wgrad_compute",
         "use_megatron_fsdp",
         "virtual_pipeline_model_parallel_size",
         "moe_expert_capacity_factor",
@@ -46,7 +51,7 @@ def summary(args: Any, pack_samples: int, vision_chunk: int) -> str:
     encoders = args.tensor_model_parallel_size * args.context_parallel_size
     return (
         f"vlkernels is on: up to {pack_samples} samples run as one pack and share their prompt; each video is "
-        f"preprocessed once and stays on the host; frames are encoded {vision_chunk} patches at a time over "
+        f"decoded once and stays on the host as uint8; frames are encoded {vision_chunk} patches at a time over "
         f"{encoders} ranks; attention is padding-free over {args.context_parallel_size} ranks; and logits are "
         "computed for completion tokens only"
     )
@@ -110,3 +115,10 @@ def check_engine_length(args: Any, prompt_tokens: int) -> None:
             f"--vllm_max_model_len {prompt_tokens + args.max_completion_length} or more, which leaves room for "
             "--max_completion_length, or lower FPS_MAX_FRAMES or VIDEO_MAX_TOKEN_NUM"
         )
+
+
+def for_prompt_difference(args: Any) -> str:
+    """What follows the diagnosis."""
+    if args.vllm_mode != "server":
+        return ""
+    return ". Start `swift rollout` with the trainer's FPS and VIDEO variables, --template and --system"

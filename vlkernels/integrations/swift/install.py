@@ -1,14 +1,12 @@
 """Checking ms-swift and mcore-bridge, and then putting our classes in the place of theirs."""
 
 import importlib
+import sys
+
+from wrapt import register_post_import_hook
 
 from vlkernels import environment
-from vlkernels.integrations.hf.patching import check_transformers
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.megatron.versions import MEGATRON
-
-SWIFT = Host("ms-swift", ("4.6",))
-MCORE_BRIDGE = Host("mcore-bridge", ("1.6",))
+from vlkernels.integrations.stacks import ENGINE_PACKAGES, MCORE_BRIDGE, MEGATRON, SWIFT, require_stack
 
 _GRPO = "swift.megatron.trainers.grpo_trainer"
 _TRAINER_METHODS = (
@@ -18,10 +16,13 @@ _TRAINER_METHODS = (
     "_generate_completions",
     "_maybe_compute_logps",
     "_replace_data_iterator",
+    "_rollout",
+    "_rollout_requests",
     "_template_context",
     "forward_step",
     "loss_func",
     "null_ref_context",
+    "samples2requests",
 )
 _SWIFT_HOOKS = (
     *(f"{_GRPO}.MegatronGRPOTrainer.{name}" for name in _TRAINER_METHODS),
@@ -30,6 +31,11 @@ _SWIFT_HOOKS = (
     "swift.megatron.utils.forward_step_helper",
     "swift.rl_core.data.GRPOBatch",
     "swift.rlhf_trainers.utils.build_rollout_logps",
+)
+_VIDEO_HOOKS = (
+    "swift.template.templates.qwen.Qwen3VLTemplate.replace_tag",
+    "swift.template.load_file",
+    "swift.infer_engine.infer_engine.InferEngine._batch_encode",
 )
 _BRIDGE_HOOKS = (
     "mcore_bridge.model.MultimodalGPTModel",
@@ -43,10 +49,18 @@ _BRIDGE_HOOKS = (
 def install() -> None:
     """Loader workers call it again, to no effect."""
     environment.vision_chunk(), environment.pack_samples()  # a bad value is refused now, and not an hour in
-    check_transformers()
+    if "swift" in sys.modules and "swift.megatron" not in sys.modules:  # as in `swift rollout`, which has no trainer
+        require_stack("swift-rollout", optional=ENGINE_PACKAGES)
+        SWIFT.require(*_VIDEO_HOOKS)
+        SWIFT.warn_if_untested()
+        _install_videos()
+        register_post_import_hook(lambda _: install(), "swift.megatron.trainers")
+        return
+
     MEGATRON.require("megatron.core.parallel_state.get_tensor_and_context_parallel_group")
+    require_stack("swift", optional=ENGINE_PACKAGES)
     *_, models = MCORE_BRIDGE.require(*_BRIDGE_HOOKS)
-    SWIFT.require(*_SWIFT_HOOKS)
+    SWIFT.require(*_SWIFT_HOOKS, *_VIDEO_HOOKS)
     for host in (MEGATRON, MCORE_BRIDGE, SWIFT):
         host.warn_if_untested()
 
@@ -54,5 +68,12 @@ def install() -> None:
     from vlkernels.integrations.swift.trainer import PackedGRPOTrainer
 
     # Nothing below can fail, so a refused plugin has changed nothing.
+    _install_videos()
     models["qwen3_vl"].loader = Loader
     vars(importlib.import_module("swift.megatron.trainers"))["MegatronGRPOTrainer"] = PackedGRPOTrainer
+
+
+def _install_videos() -> None:
+    from vlkernels.integrations.swift import template
+
+    template.install()

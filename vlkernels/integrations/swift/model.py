@@ -12,6 +12,7 @@ from torch import Tensor
 from vlkernels import environment
 from vlkernels.integrations.hf.patching import patch_tower
 from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.integrations.megatron.partitioned import carrying
 from vlkernels.integrations.megatron.specs import with_core_attention
 from vlkernels.integrations.swift.balance import Balance
@@ -77,6 +78,7 @@ class Model(MultimodalGPTModel):
         )
         if not self.post_process:
             return hidden
+        unfuse_weight_gradients(text.output_layer)  # here, since adapters wrap or copy it after it is built
         return score(
             self._logits, hidden.squeeze(1), job, text.vocab_size, vlk_request.temperature, vlk_request.entropy
         )

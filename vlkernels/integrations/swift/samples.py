@@ -1,10 +1,8 @@
-"""ms-swift's samples as token ids and shared clips, with each distinct video decoded and preprocessed once."""
+"""ms-swift's samples as token ids and shared clips, with each distinct video kept once, as uint8."""
 
-import hashlib
-import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import dataclass
 from threading import Lock
 from typing import Any
@@ -13,10 +11,14 @@ import numpy as np
 import torch
 
 from vlkernels.integrations.hf.inputs import geometry_of
+from vlkernels.integrations.hf.prompts import check_processor
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.clips import Clip, read_clips, read_integers
+from vlkernels.packing.frames import Frames
 
 _IGNORED_LABEL = -100
+# With any other keyword, or unusual settings, the processor makes the patch rows itself.
+_TEMPLATE_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "video_metadata"}
 
 
 @dataclass(frozen=True)
@@ -44,43 +46,24 @@ class Media:
     def __init__(self, template: Any, dtype: torch.dtype) -> None:
         self.template = copy(template)  # the engine has a copy of its own
         self.template.max_length = None
-        self.template.processor = _ProcessorOnce(template.processor, dtype)
+        self.template.processor = _FramesProcessor(template.processor, dtype)
         self._geometry, self._dtype = geometry_of(template.config.vision_config), dtype
-        self._decoded: dict[bytes, Any] = {}
         self._clips: dict[bytes, list[Clip]] = {}
-        self._lock = Lock()  # the engine prepares its requests on many threads
-
-    @contextmanager
-    def decoding_once(self) -> Iterator[None]:
-        """For the trainer and for a colocated engine, whose templates both decode through this function."""
-        import qwen_vl_utils
-
-        stock = qwen_vl_utils.fetch_video
-        with replaced(qwen_vl_utils, fetch_video=lambda *args, **kwargs: self._decode(stock, *args, **kwargs)):
-            yield
 
     def read(self, encoded: Mapping[str, Any]) -> Sample:
         ids, labels = np.array(encoded["input_ids"], dtype=np.int64), np.array(encoded["labels"])
-        types = encoded.get("mm_token_type_ids")
+        types, images = encoded.get("mm_token_type_ids"), encoded.get("pixel_values")
+        videos = zip(encoded.get("pixel_values_videos", ()), encoded.get("video_grid_thw", ()), strict=True)
         return Sample(
             ids,
             np.zeros_like(ids) if types is None else read_integers(types, "mm_token_type_ids").ravel(),
             np.flatnonzero(labels[1:] != _IGNORED_LABEL) + 1,
-            self._read_clips(encoded, "pixel_values", "image_grid_thw"),
-            self._read_clips(encoded, "pixel_values_videos", "video_grid_thw"),
+            [] if images is None else self._read_clips(_kept(images, self._dtype), encoded["image_grid_thw"], "image"),
+            [clip for pixels, grid in videos for clip in self._read_clips(pixels, grid[None], "video")],
         )
 
-    def _decode(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        key = hashlib.blake2b(pickle.dumps((args, sorted(kwargs.items())))).digest()
-        with self._lock:
-            if key not in self._decoded:
-                self._decoded[key] = _as_bytes(fetch(*args, **kwargs))
-        return _as_bytes(self._decoded[key])
-
-    def _read_clips(self, encoded: Mapping[str, Any], pixels_name: str, grids_name: str) -> list[Clip]:
-        pixels = encoded.get(pixels_name)
-        pixels = None if pixels is None else _kept(pixels, self._dtype)
-        clips = read_clips(pixels, encoded.get(grids_name), self._geometry, pixels_name, grids_name)
+    def _read_clips(self, pixels: torch.Tensor, grids: torch.Tensor, kind: str) -> list[Clip]:
+        clips = read_clips(pixels, grids, self._geometry, f"the {kind} pixels", f"{kind}_grid_thw")
         return [self._first_like(clip) for clip in clips]
 
     def _first_like(self, clip: Clip) -> Clip:
@@ -90,33 +73,45 @@ class Media:
         return first
 
 
-class _ProcessorOnce:
-    """A processor that answers from memory when it is given the same decoded videos again."""
+class _FramesProcessor:
+    """A processor whose `pixel_values_videos` is a list of the decoded frames. It answers a repeat from memory."""
 
     def __init__(self, processor: Any, dtype: torch.dtype) -> None:
         self._processor, self._dtype = processor, dtype
         self._outputs: dict[Any, tuple[Any, dict[str, Any]]] = {}
+        self._lock = Lock()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._processor, name)
 
     def __call__(self, *, videos: list[Any], **kwargs: Any) -> dict[str, Any]:
         key = (*map(id, videos), repr(kwargs))
-        if key not in self._outputs:
-            output = dict(self._processor(videos=videos, **kwargs))
-            output["pixel_values_videos"] = _kept(output["pixel_values_videos"], self._dtype)
-            self._outputs[key] = list(videos), output  # the videos are held, so that their ids stay theirs
+        with self._lock, torch.inference_mode(False):
+            if key not in self._outputs:  # the videos are held, so that their ids stay theirs
+                self._outputs[key] = list(videos), self._process(videos, kwargs)
         return dict(self._outputs[key][1])
+
+    def _process(self, videos: list[torch.Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
+        settings = self._processor.video_processor
+        if kwargs.keys() <= _TEMPLATE_KEYWORDS and _is_as_published(self._processor):
+            shapes = [frames.to("meta") for frames in videos]  # the ids and grids need no pixel
+            output = dict(self._processor(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
+            mean, std = (np.broadcast_to(values, 3).tolist() for values in (settings.image_mean, settings.image_std))
+            return output | {"pixel_values_videos": [Frames.of(frames, mean, std) for frames in videos]}
+        output = dict(self._processor(videos=videos, **kwargs))
+        rows = _kept(output["pixel_values_videos"], self._dtype)
+        return output | {"pixel_values_videos": rows.split(output["video_grid_thw"].prod(1).tolist())}
+
+
+def _is_as_published(processor: Any) -> bool:
+    try:
+        check_processor(processor)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _kept(pixels: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """In the dtype that the tower would cast them to, and fit for autograd: ms-swift encodes in inference mode."""
     with torch.inference_mode(False):
         return pixels.to(dtype, copy=pixels.is_inference())
-
-
-def _as_bytes(decoded: Any) -> Any:
-    """A copy of the metadata, and the frames in uint8. The template casts them so, and then gets the same tensor."""
-    if isinstance(decoded, tuple):
-        return tuple(map(_as_bytes, decoded))
-    return decoded.to(torch.uint8) if isinstance(decoded, torch.Tensor) else deepcopy(decoded)

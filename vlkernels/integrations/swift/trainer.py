@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from megatron.core.rerun_state_machine import RerunDataIterator
 from swift.megatron.trainers import grpo_trainer
 from swift.megatron.utils import forward_step_helper
@@ -18,10 +17,12 @@ from torch import Tensor
 
 from vlkernels import environment
 from vlkernels.host_data import to_device
+from vlkernels.integrations.stacks import require_stack
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.groups import Group, pack_bounds, scored_span
 from vlkernels.integrations.swift.model import Request
-from vlkernels.integrations.swift.samples import Media, Sample, replaced
+from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
+from vlkernels.integrations.swift.samples import Sample, replaced
 
 _LOW_PRECISION_ROWS = 128  # the most that an FP8 or FP4 recipe needs a product's rows to divide by
 _logger = get_logger()
@@ -37,14 +38,18 @@ class _Packed:
     reference: Tensor | None = None
 
 
-class PackedGRPOTrainer(grpo_trainer.MegatronGRPOTrainer):
+class PackedGRPOTrainer(CheckedGRPOTrainer):
     """ms-swift still makes its micro-batches. Each holds only its loss terms, and the pack that it belongs to."""
 
     def __new__(cls, args: Any, template: Any, **kwargs: Any) -> Any:
+        if args.use_vllm:
+            require_stack("swift")
+        template.vlk_window_times = True
         if reasons := advice.reasons_not_to_pack(args, template.config):
             because = " and ".join(reasons)
             _logger.warning(f"vlkernels: ms-swift's own GRPO step will run, with every sample apart, because {because}")
-            return grpo_trainer.MegatronGRPOTrainer(args, template, **kwargs)
+            fallback = CheckedGRPOTrainer if advice.is_qwen3_vl(args) else grpo_trainer.MegatronGRPOTrainer
+            return fallback(args, template, **kwargs)
         return super().__new__(cls)
 
     def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
@@ -52,7 +57,6 @@ class PackedGRPOTrainer(grpo_trainer.MegatronGRPOTrainer):
         self._micro_batches = args.num_microbatches
         self._per_step = args.num_microbatches * args.micro_batch_size
         self._warned: set[str] = set()
-        self._media: Media | None = None
         self._samples: list[Sample] = []
         self._packed: _Packed | None = None
 
@@ -62,21 +66,9 @@ class PackedGRPOTrainer(grpo_trainer.MegatronGRPOTrainer):
             _logger.warning(f"vlkernels: {message}")
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        if self.unwrapped_models[0].training:
-            self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
-        media = Media(self.template, self.config.params_dtype)
         hooks = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
-        state = replaced(self, _media=media, _samples=[], _packed=None)
-        with state, replaced(grpo_trainer, **hooks), media.decoding_once():
+        with replaced(self, _samples=[], _packed=None), replaced(grpo_trainer, **hooks):
             return super()._generate_and_score_completions(inputs)
-
-    def _generate_completions(self, samples: list[Any]) -> Any:
-        if self._media is not None and self.args.vllm_max_model_len:
-            prompts = [encode_sample(s, self._media.template, encode_prompt_only=True) for s in samples]
-            longest = torch.tensor(max((len(prompt["input_ids"]) for prompt in prompts), default=0), device=self.device)
-            dist.all_reduce(longest, dist.ReduceOp.MAX)
-            advice.check_engine_length(self.args, int(longest))
-        return super()._generate_completions(samples)
 
     def _encode(self, sample: Any, template: Any) -> dict[str, Any]:
         assert self._media is not None

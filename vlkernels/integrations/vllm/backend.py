@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.integrations.vllm.plugin import BACKEND_NAME, VLLM
+from vlkernels.integrations.stacks import VLLM
+from vlkernels.integrations.vllm.plugin import BACKEND_NAME
 from vlkernels.ops.attention.choice import TRITON_HEAD_SIZES
 from vlkernels.ops.decode import decode_attention, kernels_are_sound
 from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner

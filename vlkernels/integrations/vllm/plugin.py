@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from vlkernels.integrations.hosts import Host
+from vlkernels.integrations.stacks import VLLM
 from vlkernels.integrations.vllm import tower
 from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 
-VLLM = Host("vllm", ("0.33", "0.34", "0.35"))
 BACKEND_NAME = "VLKERNELS_SHARED_PROMPT"
 _MODEL, _REGISTRY = "vllm.model_executor.models.qwen3_vl", "vllm.v1.attention.backends.registry"
 # Each wrapped function, with its wrapper and the arguments that it is known to take.

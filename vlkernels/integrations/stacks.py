@@ -1,0 +1,161 @@
+"""The packages that each host needs, for `vlkernels doctor --host` and for ms-swift's plugin at start-up."""
+
+import importlib
+import platform
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Literal
+
+from packaging.specifiers import SpecifierSet
+
+from vlkernels.integrations.hosts import Host
+
+MEGATRON = Host("megatron-core", ("0.19", "0.21"))
+BRIDGE = Host("megatron-bridge", ("0.6", "0.8"))
+MCORE_BRIDGE = Host("mcore-bridge", ("1.6",))
+SWIFT = Host("ms-swift", ("4.6",))
+VERL = Host("verl", ("0.9",))
+VLLM = Host("vllm", ("0.33", "0.34", "0.35"))
+SGLANG = Host("sglang", ("0.5.23", "1.0"))
+
+ENGINE_PACKAGES = ("vllm", "msgspec")  # of ms-swift's stack, those that only its rollouts need
+_SWIFT_EXTRA = 'pip install ".[swift]" in the vlkernels checkout'
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    found: str | None
+    wanted: str
+    status: Literal["ok", "untested", "missing", "unfit"]
+    cure: str = ""
+    reason: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("missing", "unfit")
+
+
+@dataclass(frozen=True)
+class _Python:
+    fits: str
+
+    def check(self, _: bool) -> Check:
+        version = platform.python_version()
+        if SpecifierSet(self.fits).contains(version.rstrip("+"), prereleases=True):
+            return Check("Python", version, self.fits, "ok")
+        cure = "python3.12 -m venv .venv, and install there"
+        return Check("Python", version, self.fits, "unfit", cure, "megatron-core 0.17 and later need it")
+
+
+@dataclass(frozen=True)
+class _Package:
+    host: Host
+    module: str
+    fits: str = ""  # other releases fail, while an untested one may work
+    reason: str = ""
+    cure: str = ""
+    compiled: str = ""  # a module that is built for one torch, so that only importing it shows whether it works
+
+    def check(self, load: bool) -> Check:
+        name, version, tested = self.host.distribution, self.host.version, self.host.tested
+        pin = self.fits or (f"=={tested[-1]}.*" if tested else "")
+        wanted, cure = self.fits or ", ".join(tested) or "any", self.cure or f'pip install "{name}{pin}"'
+        if not _is_importable(self.module):
+            return Check(name, None, wanted, "missing", cure)
+        if version and not SpecifierSet(self.fits).contains(version, prereleases=True):
+            return Check(name, version, wanted, "unfit", cure, self.reason)
+        if load and self.compiled:
+            try:
+                importlib.import_module(self.compiled)
+            except Exception as error:  # its loader raises many kinds
+                reason = f"importing it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+                return Check(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {cure}", reason)
+        if tested and not self.host.is_tested:
+            return Check(name, version, wanted, "untested", cure)
+        return Check(name, version, wanted, "ok")
+
+
+@dataclass(frozen=True)
+class _EntryPoint:
+    """A host finds its plugin through the installed metadata, which a folder on PYTHONPATH lacks."""
+
+    group: str
+
+    def check(self, _: bool) -> Check:
+        if metadata.entry_points(group=self.group, name="vlkernels"):
+            return Check("vlkernels plugin", self.group, self.group, "ok")
+        return Check("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
+
+
+def _is_importable(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # its parent is missing
+        return False
+
+
+def _by_swift_extra(*packages: _Package) -> tuple[_Package, ...]:
+    return tuple(replace(package, cure=_SWIFT_EXTRA) for package in packages)
+
+
+_TRANSFORMERS = _Package(Host("transformers", ()), "transformers", ">=5.17", "vlkernels needs its Qwen3-VL")
+_TRANSFORMER_ENGINE = _Package(
+    Host("transformer-engine", ()),
+    "transformer_engine",
+    cure='pip install --no-build-isolation --no-cache-dir "transformer-engine[pytorch,core_cu13]"',
+    compiled="transformer_engine.pytorch",
+)
+_MEGATRON = (_Python(">=3.12"), _Package(MEGATRON, "megatron.core"))
+_BRIDGE = (*_MEGATRON, _Package(BRIDGE, "megatron.bridge"), _TRANSFORMER_ENGINE)
+_SWIFT = _by_swift_extra(
+    _Package(SWIFT, "swift"),
+    _Package(Host("vllm", ()), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
+    _Package(Host("datasets", ()), "datasets", ">=4.7", "ms-swift imports its Json feature"),
+    replace(_TRANSFORMERS, host=Host("transformers", ("5.17", "5.18", "5.19"))),
+    _Package(Host("qwen-vl-utils", ()), "qwen_vl_utils", ">=0.0.14", "earlier releases lack Qwen3-VL's sizes"),
+    _Package(Host("msgspec", ()), "msgspec"),
+)
+_SWIFT_MEGATRON = _by_swift_extra(
+    _Package(replace(MEGATRON, tested=("0.19",)), "megatron.core"), _Package(MCORE_BRIDGE, "mcore_bridge")
+)
+STACKS: dict[str, tuple[_Python | _Package | _EntryPoint, ...]] = {
+    "swift": (_Python(">=3.12"), *_SWIFT, *_SWIFT_MEGATRON, _TRANSFORMER_ENGINE),
+    "swift-rollout": _SWIFT,
+    "megatron": _MEGATRON,
+    "megatron-bridge": _BRIDGE,
+    "verl": (*_BRIDGE, _Package(VERL, "verl"), _EntryPoint("verl.plugins")),
+    "slime": (*_MEGATRON, _TRANSFORMER_ENGINE),
+    "vllm": (_Package(VLLM, "vllm"), _EntryPoint("vllm.general_plugins")),
+    "sglang": (_Package(SGLANG, "sglang"), _EntryPoint("sglang.srt.plugins")),
+    "transformers": (_TRANSFORMERS,),
+}
+
+
+def examine_stack(host: str, load: bool = False) -> list[Check]:
+    """From the installed metadata. With `load`, compiled packages are also imported, which takes seconds."""
+    return [need.check(load) for need in STACKS[host]]
+
+
+def faults_of(host: str, checks: Iterable[Check]) -> str:
+    """One message with every fault, and then each cure once. It is empty if there is no fault."""
+    if not (failed := [check for check in checks if check.failed]):
+        return ""
+    faults = [
+        f"{check.name} is missing"
+        if check.status == "missing"
+        else f"{' '.join(filter(None, (check.name, check.found)))} is unfit (wanted: {check.wanted}; {check.reason})"
+        for check in failed
+    ]
+    cures = dict.fromkeys(check.cure for check in failed)
+    lines = [f"this environment cannot run {host}:", *faults, "The cure, in this order:", *cures]
+    return "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+
+
+def require_stack(host: str, optional: Collection[str] = ()) -> None:
+    """Raise an ImportError with `faults_of`. The `optional` packages may be missing, but not unfit."""
+    checks = examine_stack(host)
+    if any(check.failed and not (check.status == "missing" and check.name in optional) for check in checks):
+        raise ImportError(f"vlkernels: {faults_of(host, checks)}")

@@ -1,0 +1,60 @@
+"""ms-swift's GRPO trainer, with each video of a generation decoded once and the engine's prompts checked."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+from swift.rlhf_trainers.utils import encode_sample
+
+from vlkernels.integrations.swift import advice
+from vlkernels.integrations.swift.samples import Media, replaced
+from vlkernels.integrations.swift.template import decode_side_by_side
+from vlkernels.integrations.swift.videos import keeping_videos
+from vlkernels.rollout_check import check_prompt_ids
+
+_SHOWN_CHARACTERS = 200  # of a request's videos, which may be base64
+
+
+class CheckedGRPOTrainer(MegatronGRPOTrainer):
+    """The step is ms-swift's own."""
+
+    _media: Media | None = None
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        if self.unwrapped_models[0].training:
+            self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
+        media = Media(self.template, self.config.params_dtype)
+        with replaced(self, _media=media), keeping_videos():
+            decode_side_by_side(media.template, inputs)
+            return super()._generate_and_score_completions(inputs)
+
+    def _generate_completions(self, samples: list[Any]) -> Any:
+        if self._media is not None and self.args.vllm_max_model_len:
+            prompts = (encode_sample(s, self._media.template, encode_prompt_only=True) for s in samples)
+            longest = torch.tensor(max((len(prompt["input_ids"]) for prompt in prompts), default=0), device=self.device)
+            dist.all_reduce(longest, dist.ReduceOp.MAX)
+            advice.check_engine_length(self.args, int(longest))
+        return super()._generate_completions(samples)
+
+    def _rollout(self, samples: list[Any]) -> list[Any]:
+        return self._checked(self.samples2requests(samples), super()._rollout(samples))
+
+    def _rollout_requests(self, requests: list[Any], request_config: Any) -> list[Any]:
+        return self._checked(requests, super()._rollout_requests(requests, request_config))
+
+    def _checked(self, requests: list[Any], outputs: list[Any]) -> list[Any]:
+        template = (self._media or Media(self.template, self.config.params_dtype)).template
+        for request, output in zip(requests, outputs, strict=True):
+            if output.messages is None:  # or the server ran further turns, and reports the prompt of its last
+                ours, theirs = template.encode(request)["input_ids"], output.response.prompt_token_ids
+                try:
+                    check_prompt_ids(np.array(ours), np.array(theirs), self.template.processor, _name_of(request))
+                except ValueError as error:
+                    raise ValueError(f"vlkernels: {error}{advice.for_prompt_difference(self.args)}") from None
+        return outputs
+
+
+def _name_of(request: Any) -> str:
+    return f"the prompt of {str(request.videos)[:_SHOWN_CHARACTERS]}" if request.videos else "a prompt"

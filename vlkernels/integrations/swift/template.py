@@ -1,0 +1,66 @@
+"""Our videos in ms-swift's Qwen3-VL template, for the trainer, a colocated engine and `swift rollout` alike."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from qwen_vl_utils import vision_process
+from swift.infer_engine.infer_engine import InferEngine
+from swift.template.templates.qwen import Qwen3VLTemplate
+
+from vlkernels.integrations.swift.videos import DecodedVideo, keeping_videos
+
+_DECODERS = 8  # videos at a time; each decoder has threads of its own
+_stock_replace_tag, _stock_batch_encode = Qwen3VLTemplate.replace_tag, InferEngine._batch_encode
+
+
+def install() -> None:
+    Qwen3VLTemplate.replace_tag, InferEngine._batch_encode = _replace_tag, _batch_encode
+
+
+def decode_side_by_side(template: Any, rows: Iterable[Any]) -> None:
+    """Call it in `keeping_videos`. An error is left for the row's own turn, where ms-swift may resample."""
+    distinct = {}
+    for row in rows:
+        fields = row if isinstance(row, dict) else vars(row)
+        if fields.get("videos"):
+            distinct[repr((fields["videos"], fields.get("chat_template_kwargs")))] = row
+    with ThreadPoolExecutor(_DECODERS) as pool:
+        for row in distinct.values():
+            pool.submit(template.encode, row)
+
+
+def _batch_encode(engine: Any, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """The stock threads take requests in order, so they would all wait for the first group's video."""
+    with keeping_videos():
+        if isinstance(engine.template, Qwen3VLTemplate) and engine.template.mode == "vllm":
+            decode_side_by_side(engine.template, requests)
+        return _stock_batch_encode(engine, requests, *args, **kwargs)
+
+
+def _replace_tag(template: Any, media_type: str, index: int, inputs: Any) -> list[Any]:
+    if media_type != "video":
+        return _stock_replace_tag(template, media_type, index, inputs)
+
+    request = {"video": inputs.videos[index], **inputs.chat_template_kwargs}
+    if isinstance(request["video"], list):
+        request["sample_fps"] = vision_process.FPS
+    video = DecodedVideo.of(request, template.processor.image_processor.patch_size)
+    vars(inputs).setdefault("vlk_videos", []).append(video)  # an asynchronous engine holds `inputs` while it runs
+
+    # ms-swift's engine counts time from `video_start`. The GRPO trainer has to score the prompt that was sampled.
+    for_engine, numbers = template.mode == "vllm", video.metadata["frames_indices"]
+    origin = numbers[0] if for_engine or getattr(template, "vlk_window_times", False) else 0
+    metadata = video.metadata | {"frames_indices": [number - origin for number in numbers]}
+
+    options = inputs.mm_processor_kwargs
+    options["do_sample_frames"] = False
+    if for_engine:
+        from vllm.multimodal.media import MediaWithBytes
+
+        # vLLM hashes these bytes for its caches, in place of all the frames of every request.
+        inputs.videos[index], options["do_resize"] = (MediaWithBytes(video.frames, video.digest), metadata), False
+        return ["<|vision_start|><|video_pad|><|vision_end|>"]
+    inputs.videos[index] = video.frames
+    options.setdefault("video_metadata", []).append(metadata)
+    return ["<|video_pad|>"]
