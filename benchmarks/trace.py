@@ -5,15 +5,13 @@ Run: python -m benchmarks.trace update | tower | ranks | targets
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import vlkernels as vlk
+from benchmarks.fake_cluster import fake_ranks
 from benchmarks.meter import Meter, StockOnMeta
 from benchmarks.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_host
 from vlkernels.cli.workload import Group, patched_update
@@ -30,17 +28,8 @@ def lora_model(adapter_dtype: torch.dtype) -> Any:
     return model
 
 
-@contextmanager
-def fake_ranks(rank: int, world_size: int) -> Iterator[Any]:
-    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=world_size)
-    try:
-        yield dist.group.WORLD
-    finally:
-        dist.destroy_process_group()
-
-
 def trace_update(model: Any, frames: int, rank: int = 0, world_size: int = 1, **options: Any) -> Meter:
-    """One patched update of the whole group. The pixels are on the host, so only chunks of them count."""
+    """One patched update of the whole group. The pixels are on the CPU, so only chunks of them count."""
     group = with_pixels_on_host(reference_group(frames, "meta"))
     with fake_ranks(rank, world_size) as ranks, Meter([*model.parameters(), *model.buffers()]) as meter:
         patched_update(vlk.patch(model, ranks, **options), group)

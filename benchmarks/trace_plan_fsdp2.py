@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fully_shard
 
 import vlkernels as vlk
+from benchmarks.fake_cluster import fake_ranks
 from benchmarks.meter import Meter
 from benchmarks.reference_workload import config_of, planned_group, random_model, with_pixels_on_host
-from benchmarks.trace import fake_ranks, stock_sample
+from benchmarks.trace import stock_sample
 from examples import train_fsdp2_cp as example
 from vlkernels.planner.commands import fsdp2_flags
 from vlkernels.planner.layouts import Layout

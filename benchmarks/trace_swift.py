@@ -25,8 +25,8 @@ import torch
 import torch.distributed as dist
 from mcore_bridge.bridge import GPTBridge
 from megatron.core.fusions import fused_bias_swiglu
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.fake_cluster import join_fake_cluster
 from benchmarks.meter import Meter
 from benchmarks.reference_workload import config_8b, reference_group
 from benchmarks.trace import GIB, header, row
@@ -64,7 +64,7 @@ def samples_of(group: Group) -> list[Sample]:
 
 
 def build_pipeline(config: Any, flags: dict[str, Any], rank: int, ranks: int, plugin: bool = True) -> Any:
-    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=ranks)
+    join_fake_cluster(rank, ranks)
     new_group = dist.new_group
     dist.new_group = lambda *args, backend=None, **kwargs: new_group(*args, **kwargs)  # or gloo would wait for peers
     _fuse_swiglu()

@@ -71,10 +71,10 @@ def test_bad_input(call, error, message):
 
 def test_pairs_are_dealt_by_cost_and_stay_home_where_they_can():
     homes = np.repeat(np.arange(4), [6, 2, 2, 2])
-    encoders = place_pairs(np.full(12, 100), 64, homes, 4)
+    encoders = place_pairs(np.full(12, 100), 64, 4, homes)
     assert np.bincount(encoders).tolist() == [3] * 4
     assert (encoders == homes).sum() == 9
-    assert place_pairs(np.array([100, 100, 100, 400]), 64, np.zeros(4, dtype=int), 2).tolist() == [1, 1, 1, 0]
+    assert place_pairs(np.array([100, 100, 100, 400]), 64, 2, np.zeros(4, dtype=int)).tolist() == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -190,8 +190,8 @@ def test_a_failed_patch_changes_nothing(spoil, options, message):
 
 def test_transformers_version_is_checked(monkeypatch):
     model = new_model()
-    monkeypatch.setattr("transformers.__version__", "5.12.1")
-    with pytest.raises(ValueError, match=r"5\.17 or later, but 5\.12\.1"):
+    monkeypatch.setattr("transformers.__version__", "5.4.1")
+    with pytest.raises(ValueError, match=r"5\.5 or later, but 5\.4\.1"):
         vlk.patch(model)
     monkeypatch.setattr("transformers.__version__", "6.0.0")
     with pytest.warns(UserWarning, match="newest that was tested"):

@@ -10,6 +10,7 @@ import vlkernels as vlk
 from tests.support.fake_gpu import DeviceRules, fake_h100
 from tests.support.models import mixed_groups, new_model
 from tests.support.processes import run_python
+from vlkernels.distributed import agreement
 from vlkernels.ops.gelu import gelu
 
 
@@ -33,7 +34,8 @@ def test_the_forward_keeps_its_tensors_on_the_gpu_and_copies_nothing_for_each_la
 
 
 @pytest.mark.parametrize("all_to_all", [1, 2, 4])
-def test_context_parallel_ranks_send_only_gpu_tensors(all_to_all):
+def test_context_parallel_ranks_send_only_gpu_tensors(all_to_all, monkeypatch):
+    monkeypatch.setattr(agreement, "_all_gather", lambda words, comm: words[None].repeat(comm.size, 0))
     dist.init_process_group("cuda:fake", store=FakeStore(), rank=1, world_size=4)
     try:
         rules = rehearsed(False, cp_group=dist.group.WORLD, all_to_all=all_to_all)

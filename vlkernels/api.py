@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from vlkernels.samples import Samples
 from vlkernels.video.video import Video
 
-Model = TypeVar("Model", bound=nn.Module)
+AnyModel = TypeVar("AnyModel", bound=nn.Module)
 
 
 def patch(
-    model: Model,
+    model: AnyModel,
     cp_group: Any = None,
     vision_chunk: int | None = None,
     *,
@@ -21,8 +21,8 @@ def patch(
     offload: bool | None = None,
     keep_logits: bool | None = None,
     tile_mlp: bool | None = None,
-) -> Model:
-    """Make this Transformers Qwen3-VL run batches as packs, in place, and return it.
+) -> AnyModel:
+    """Make this Transformers Qwen3-VL or Qwen3 run batches as packs, in place, and return it.
 
     Patching again changes the options that are given and keeps the others. A refused patch changes nothing.
 
@@ -33,8 +33,8 @@ def patch(
         vision_chunk: patches per tower call, 8,192 by default. A call always takes at least one frame pair.
         backend: as for `attention`; "auto" by default. "torch" also turns the other fused kernels off.
         all_to_all: as for `ring_attention`.
-        offload: keep the inputs of checkpointed decoder layers in host memory until backward.
-        keep_logits: return logits even from a call with `labels`, which otherwise gives only the loss.
+        offload: keep the inputs of checkpointed decoder layers in CPU memory until backward.
+        keep_logits: return logits from a call with `labels`: always, never, or by default only in evaluation.
         tile_mlp: run the decoder's MLPs a tile of tokens at a time on long packs; on by default.
     """
     from vlkernels.integrations.hf import patching
@@ -52,7 +52,7 @@ def patch(
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch(model: AnyModel) -> AnyModel:
     """Give the model its stock behaviour back, in place, and return it. Harmless if it is not patched."""
     from vlkernels.integrations.hf import patching
 
@@ -108,7 +108,7 @@ def completion_logprobs(
 
     Args:
         model: a patched model, as the trainer holds it.
-        prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Its tensors may stay on the host.
+        prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Its tensors may stay on the CPU.
         completions: `completions[i]` is a list of 1-D token tensors for prompt i, without padding.
         temperature: divides the logits.
         return_entropy: also return each position's entropy, in the same shape.
@@ -152,5 +152,5 @@ def sample_group(
     """
     from vlkernels.integrations.hf import sampling
 
-    options = sampling.Options(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    options = sampling.SamplingOptions(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
     return sampling.sample_group(model, prompt, options)

@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 
@@ -18,6 +19,16 @@ MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_gr
 def new_model(moe=False, device=DEVICE, **options):
     """Equal weights on every call."""
     return small_model(processor(), width=64, experts=4 * moe, **options).to(device)
+
+
+def new_text_model(moe=False, device=DEVICE, **options):
+    """A Qwen3 for the same vocabulary."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.125}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 264}
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32} if moe else {}
+    torch.manual_seed(0)
+    config = (transformers.Qwen3MoeConfig if moe else transformers.Qwen3Config)(**sizes, **options)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
 
 
 def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", **options):
@@ -96,6 +107,11 @@ def values_and_gradients(model, values):
     model.zero_grad()
     weighted_sum(values).backward()
     return {"values": values.detach(), **gradients(model)}
+
+
+def mean_over_ranks(results):
+    """As DDP reduces them. A gradient that a rank lacks, such as an idle expert's, counts as zero."""
+    return {name: sum(one.get(name, 0) for one in results) / len(results) for name in set().union(*results)}
 
 
 def assert_same(actual, expected, tolerance=1e-4):

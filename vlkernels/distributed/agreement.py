@@ -34,12 +34,7 @@ class Report:
 
 def agree(comm: Communicator, report: Report | Exception) -> list[int]:
     """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
-    words = _encode(report)
-    if "fake" in comm.backends.values():  # a trace: there is no one to ask
-        everyone = np.tile(words, (comm.size, 1))
-        everyone[:, _NODE] = np.arange(comm.size) // int(os.environ.get("LOCAL_WORLD_SIZE", "8"))
-    else:
-        everyone = _all_gather(words, comm)
+    everyone = _all_gather(_encode(report), comm)
     _nodes[comm.group] = everyone[:, _NODE].tolist()
 
     if isinstance(report, Exception):

@@ -12,9 +12,11 @@ from vlkernels.distributed.agreement import Report, agree, nodes_of
 from vlkernels.distributed.all_to_all import UlyssesGroup, best_ulysses_size, check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.ring import Ring
-from vlkernels.layout.mask import spans_of
+from vlkernels.host_data import usable_beside
+from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention, checked_inputs
+from vlkernels.ops.attention.registered import attention_forward
 
 
 class ShardedAttention:
@@ -36,7 +38,30 @@ class ShardedAttention:
         return self._ulysses.join_heads(self._ring.attend(q, k, v, scale, backend), backend)
 
 
-_schedules: WeakKeyDictionary[Partition, dict[Any, ShardedAttention]] = WeakKeyDictionary()
+class LocalAttention:
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
+        return attention_forward(q, k, v, usable_beside(self._mask._table, q), scale, backend)[0]
+
+
+def pack_attention(
+    partition: Partition,
+    comm: Communicator | None,
+    heads: int,
+    kv_heads: int,
+    all_to_all: int | None,
+    device: torch.device,
+) -> LocalAttention | ShardedAttention:
+    """This rank's attention over a pack, for checked inputs. The first one in a group runs a collective."""
+    if comm is None or comm.size == 1:
+        return LocalAttention(partition.mask)
+    picked = best_ulysses_size(nodes_of(comm), heads, kv_heads)
+    return ShardedAttention(partition, comm, all_to_all or picked, device)
+
+
+_schedules: WeakKeyDictionary[Partition, dict[Any, LocalAttention | ShardedAttention]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -59,10 +84,10 @@ def ring_attention(
         partition: the same on every rank.
         group: a process group or one-dimensional DeviceMesh; None is the default group.
         scale, backend: as for `attention`.
-        all_to_all: how many consecutive ranks trade heads for tokens; the ring runs across such groups. 1 is the
+        all_to_all: how many consecutive ranks trade heads for tokens; the ring runs across such sets. 1 is the
             plain ring and the group's size is plain Ulysses. None picks the size that sends least within a node.
         check: compare the ranks' arguments in one small collective, so that a mistake raises on every rank. It
-            makes the host wait for the GPU; turn it off for the later layers of a model.
+            makes the CPU wait for the GPU; turn it off for the later layers of a model.
 
     Returns:
         This rank's rows of the output.
@@ -89,11 +114,10 @@ def ring_attention(
         }
         agree(comm, Report(facts))
 
-    nodes = nodes_of(comm)
-    ulysses_size = all_to_all or best_ulysses_size(nodes, q.shape[1], k.shape[1])
-    known, key = _schedules.setdefault(partition, {}), (comm.group, ulysses_size, q.device, type(q))
+    heads = q.shape[1], k.shape[1]
+    known, key = _schedules.setdefault(partition, {}), (comm.group, heads, all_to_all, q.device, type(q))
     if key not in known:
-        known[key] = ShardedAttention(partition, comm, ulysses_size, q.device)
+        known[key] = pack_attention(partition, comm, *heads, all_to_all, q.device)
     return known[key](q, k, v, scale, backend)
 
 

@@ -53,7 +53,7 @@ class Communicator:
 
     @property
     def device(self) -> torch.device:
-        """Where host data goes for a collective: the accelerator if it has a backend of its own, else the CPU.
+        """Where CPU data goes for a collective: the accelerator if it has a backend of its own, else the CPU.
 
         So "cpu:gloo,cuda:nccl" gives the GPU. NCCL needs a collective of the whole group before any batch of sends
         that some rank sits out, and one over gloo would not count.

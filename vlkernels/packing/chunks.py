@@ -1,13 +1,9 @@
 """Cutting the tower's work into chunks of whole frame pairs. Attention stays inside a pair, so this is exact."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from vlkernels.packing.clips import Clip, Geometry
+from vlkernels.packing.clips import Clip
 
 DEFAULT_CHUNK_PATCHES = 8192
 
@@ -51,48 +47,3 @@ def plan_chunks(pairs: Iterable[Piece], budget: int) -> list[Chunk]:
 
 def patches_in(chunk: Chunk) -> int:
     return sum(piece.patches for piece in chunk)
-
-
-def spare_chunk(geometry: Geometry, device: torch.device) -> Chunk:
-    """The smallest image there is."""
-    pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
-    return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
-
-
-def encode_chunks(
-    chunks: Sequence[Chunk], encode: Callable[[Chunk], Sequence[Tensor]], spare: Chunk, calls: int
-) -> list[Tensor]:
-    """Each output of `encode`, over all chunks end to end. No second copy of an output ever exists.
-
-    `encode` is called `calls` times, on `spare` once the chunks run out. The spare's rows are dropped but stay in
-    the graph, so a rank with few frames or none makes the same collective calls as the others in both directions.
-    """
-    total = sum(map(patches_in, chunks))
-    buffers: list[Tensor] = []
-    done = 0
-    for index in range(calls):
-        chunk = chunks[index] if index < len(chunks) else spare
-        patches = patches_in(chunk)
-        kept = patches if index < len(chunks) else 0
-        for level, rows in enumerate(encode(chunk)):
-            per_row = patches // len(rows)
-            if index == 0:
-                buffers.append(rows.new_empty((total // per_row, rows.shape[1])))
-            buffers[level] = _WriteRows.apply(buffers[level], rows[: kept // per_row], done // per_row)
-        done += kept
-    return buffers
-
-
-class _WriteRows(torch.autograd.Function):
-    """`buffer[start:] = rows` for rows that are written once. Slice assignment would copy the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, buffer: Tensor, rows: Tensor, start: int) -> Tensor:
-        ctx.rows = slice(start, start + len(rows))
-        buffer[ctx.rows] = rows
-        ctx.mark_dirty(buffer)
-        return buffer
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, grad[ctx.rows], None

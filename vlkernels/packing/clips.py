@@ -1,6 +1,6 @@
 """Images and videos as the tower sees them, with each distinct one kept once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -23,6 +23,11 @@ from vlkernels.packing.frames import Frames, expand
 class Geometry:
     merge: int  # a token is merge x merge patches
     row_width: int  # values in one patch's row
+
+
+def geometry_of(vision: Any) -> Geometry:
+    """From a tower's config, in Transformers or Megatron."""
+    return Geometry(vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
 
 class Clip:
@@ -69,8 +74,8 @@ class Clip:
 class ClipSet:
     """Distinct clips. Their features are numbered end to end, in the order in which they were first added."""
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
+    def __init__(self, geometry: Geometry | None) -> None:
+        self.geometry, self.merge = geometry, geometry.merge if geometry else 1
         self.clips: list[Clip] = []
         self._features = 0
         self._by_place: dict[tuple[Any, ...], Clip] = {}
@@ -98,14 +103,19 @@ class ClipSet:
         if clip not in self._first_features:
             self._first_features[clip] = self._features
             self.clips.append(clip)
-            self._features += clip.grid[0] * clip.pair_patches // self.geometry.merge**2
+            self._features += clip.grid[0] * clip.pair_patches // self.merge**2
         return self._first_features[clip]
 
 
-def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, grids_name: str) -> list[Clip]:
+def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: str, grids_name: str) -> list[Clip]:
     """Cut a processor's patch rows into clips. The device is read once for the grids, and once for all digests."""
     if pixels is None and grids is None:
         return []
+    if geometry is None:
+        raise ValueError(
+            f"{grids_name if pixels is None else pixels_name} was passed, but this model has no vision tower and reads "
+            "only text; pass the tokenizer's output, or use a vision model"
+        )
     if pixels is None or grids is None:
         given, missing = (grids_name, pixels_name) if pixels is None else (pixels_name, grids_name)
         raise ValueError(f"{given} was passed without {missing}; pass both, as the processor returns them")
@@ -129,6 +139,13 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry, pixels_name: str, gr
         parts = pixels.split(patches.tolist()) if len(grids) else ()
     digests = Digests(pixels, patches.tolist())
     return [Clip(tuple(grid), parts[index], partial(digests.of, index)) for index, grid in enumerate(grids.tolist())]
+
+
+def read_media(inputs: Mapping[str, Any], geometry: Geometry | None) -> tuple[list[Clip], list[Clip]]:
+    """The images and the videos of a processor's output."""
+    names = ("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")
+    images, videos = (read_clips(inputs.get(rows), inputs.get(grids), geometry, rows, grids) for rows, grids in names)
+    return images, videos
 
 
 def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:

@@ -26,12 +26,12 @@ class Digests:
             return b""
         digest = xxhash.xxh3_128(self._salt)
         with unset_fake_temporarily():
-            for block in _blocks(self._host_rows[self._bounds[index] : self._bounds[index + 1]]):
+            for block in _blocks(self._cpu_rows[self._bounds[index] : self._bounds[index + 1]]):
                 digest.update(to_numpy(block.contiguous().view(torch.uint8)).data)
         return digest.digest()
 
     @cached_property
-    def _host_rows(self) -> Tensor:
+    def _cpu_rows(self) -> Tensor:
         """From a GPU, 8 bytes a row, in one read for all the clips."""
         return self._pixels.detach() if self._pixels.is_cpu else row_checksums(self._pixels.detach()).cpu()
 

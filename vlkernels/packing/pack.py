@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,10 +17,29 @@ NO_ROW = -1
 
 @dataclass(frozen=True)
 class Pack:
+    """A tree of segments, stored depth first. A token sees its segment's earlier tokens and all of its ancestors."""
+
     tokens: Ints  # [rows, 5], as in `tokens.py`
     mask: Mask
     clips: ClipSet
     uses: Ints  # [rows] how many of the batch's tokens each row stands for
+
+    @cached_property
+    def segments(self) -> Ints:
+        """[segments, 2] the first row of each, and one past its last."""
+        return spans_of(self.mask)[:, :2]
+
+    @cached_property
+    def parents(self) -> Ints:
+        """[segments] the segment that each continues, or NO_ROW for a root. A recurrent layer starts from its state."""
+        spans = spans_of(self.mask).tolist()
+        parents, ancestors = [], list[int]()
+        for segment, (start, *_) in enumerate(spans):
+            while ancestors and spans[ancestors[-1]][3] <= start:
+                ancestors.pop()
+            parents.append(ancestors[-1] if ancestors else NO_ROW)
+            ancestors.append(segment)
+        return np.array(parents, dtype=np.int64)
 
 
 def pack_sequences(sequences: Sequence[Ints], clips: ClipSet, least_rows: int) -> tuple[Pack, Ints]:
@@ -58,6 +78,8 @@ def pack_groups(
 def padded(pack: Pack, multiple: int) -> Pack:
     """The pack, ended by a spare sequence that brings its length to a multiple."""
     spare, spans = -pack.mask.tokens % multiple, spans_of(pack.mask)
+    if not spare:
+        return pack
     lengths, reaches = (spans[:, 1] - spans[:, 0]).tolist(), spans[:, 3].tolist()
     mask = Mask([*lengths, spare], [*reaches, pack.mask.tokens + spare], causal=True)
     zeros = np.zeros(spare, dtype=np.int64)
@@ -69,7 +91,7 @@ def _pack(
 ) -> tuple[Pack, list[Ints], list[list[Ints]]]:
     tree = share_prefixes(sequences, tails) if sequences else None
     if tree is None or tree.mask.tokens < least_rows:
-        # Host modules, experts above all, do not run on no rows. So a pack with fewer tokens than there are ranks
+        # A model's modules, experts above all, do not run on no rows. So a pack with fewer tokens than there are ranks
         # gets one more sequence, which nothing sees and nothing counts. Its positions keep it from being shared.
         spare = text_tokens(np.zeros(least_rows, dtype=np.int64), -least_rows)
         tree = share_prefixes([*sequences, spare], [*tails, []])

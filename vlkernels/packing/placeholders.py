@@ -17,10 +17,10 @@ _TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
-    image: int
-    video: int
-    vision_start: int
-    vision_end: int
+    image: int = -1  # no token has this id, so a text model has no placeholders
+    video: int = -1
+    vision_start: int = -1
+    vision_end: int = -1
 
     def placeholder(self, kind: str) -> int:
         return self.image if kind == "image" else self.video

@@ -10,8 +10,13 @@ from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.packing.tokens import TEXT
 
 
-def place_pairs(patches: Ints, tower_width: int, homes: Ints, world_size: int) -> Ints:
-    """[pairs] the rank that encodes each: even in cost and, within that, the pair's home rank where possible."""
+def place_pairs(patches: Ints, tower_width: int, world_size: int, homes: Ints | None = None) -> Ints:
+    """[pairs] the rank that encodes each: even in cost and, within that, the pair's home rank where possible.
+
+    A pair's home is the rank that will use its features. Without `homes` all ranks will, and neighbours stay together.
+    """
+    if homes is None:
+        homes = (patches.cumsum() - patches // 2) * world_size // max(patches.sum(), 1)
     # A block costs about 24 width^2 per patch in products and 4 width per two patches in attention.
     costs = patches * (6 * tower_width + patches)
     encoders = np.full(len(costs), -1)

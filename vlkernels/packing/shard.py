@@ -1,76 +1,57 @@
-"""One rank's share of a pack. On a single device that is all of it."""
+"""One rank's part of a pack under tensor and context parallelism. On a single device that is all of it."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.distributed.communicator import Communicator, exchange_rows, gather_rows
+from vlkernels.distributed.communicator import gather_rows
+from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.host_data import to_device
-from vlkernels.layout.partition import Partition, owners_of, partition
+from vlkernels.layout.partition import owners_of, partition
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.packing.chunks import pairs_of
 from vlkernels.packing.pack import NO_ROW, Pack
-from vlkernels.packing.placement import home_ranks, place_pairs, route_features
-from vlkernels.packing.tokens import FEATURE, ID, POSITION, TEXT
+from vlkernels.packing.tokens import FEATURE, ID, TEXT
 
 
 class Shard:
-    """The rank's tokens, the frame pairs that it encodes, and the maps that bring the two together."""
+    """A context-parallel rank attends for `rows` of the pack. They are cut into a slice per tensor-parallel rank.
 
-    def __init__(
-        self,
-        pack: Pack,
-        comm: Communicator | None,
-        tower_width: int,
-        device: torch.device,
-        backend: str,
-        dealt: Partition | None = None,
-    ) -> None:
-        self.pack, self.comm, self.device, self.backend = pack, comm, device, backend
-        self.rank, self.world_size = (comm.rank, comm.size) if comm else (0, 1)
-        self.partition = dealt or partition(pack.mask, self.world_size)
-        self.owners = owners_of(self.partition)
-        self.rows = np.flatnonzero(self.owners == self.rank)
+    `held` are the rows whose hidden states this rank has between layers: its slice under sequence parallelism, and
+    otherwise all of `rows`. The slices then only say which rank receives which features from the tower.
+    """
 
-        tokens = pack.tokens[self.rows]
-        is_text = tokens[:, FEATURE] == TEXT
-        self.positions = to_device(tokens[:, POSITION].T, device)  # [3, tokens]
-        self.text_ids = to_device(tokens[is_text, ID], device)
-        self._text_rows = RowMap(np.where(is_text, np.cumsum(is_text) - 1, NO_ROW), int(is_text.sum()), device)
+    def __init__(self, pack: Pack, parallelism: Parallelism, device: torch.device, backend: str) -> None:
+        assert pack.mask.tokens % parallelism.row_multiple == 0, "pad the pack to the parallelism's row_multiple"
+        self.pack, self.parallelism, self.device, self.backend = pack, parallelism, device, backend
+        self.partition = partition(pack.mask, parallelism.cp_size)
+        self.owners = owners_of(self.partition)  # [pack rows] the context-parallel rank of each
+        self.rows = np.flatnonzero(self.owners == parallelism.cp_rank)
+        self.slices = np.array_split(self.rows, parallelism.tp_size)
+        self.held = self.slices[parallelism.tp_rank] if parallelism.sequence_parallel else self.rows
 
-        pairs, features = pairs_of(pack.clips.clips), pack.tokens[:, FEATURE]
-        patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
-        pair_features = patches // pack.clips.geometry.merge**2
-        if comm is None:
-            self.pairs = pairs
-            self._feature_rows = RowMap(features, int(pair_features.sum()), device)
-            return
-        encoders = place_pairs(patches, tower_width, home_ranks(pair_features, features, self.owners), comm.size)
-        self.pairs = [pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == self.rank]
-        self._route = route_features(np.repeat(encoders, pair_features), features, self.owners, self.rank, comm.size)
-        self._outgoing_rows = RowMap(self._route.send, int(pair_features[encoders == self.rank].sum()), device)
-        self._feature_rows = RowMap(self._route.place, sum(self._route.receive_counts), device)
+    def slice_owners(self) -> Ints:
+        """[pack rows] the rank in TP x CP whose slice each is in."""
+        tp_size = self.parallelism.tp_size
+        by_rank = np.argsort(self.owners, kind="stable")
+        counts = np.bincount(self.owners, minlength=self.parallelism.cp_size)[:, None]
+        sizes = (counts // tp_size + (np.arange(tp_size) < counts % tp_size)).ravel()
+        owners = np.empty_like(self.owners)
+        owners[by_rank] = np.repeat(np.arange(len(sizes)), sizes)
+        return owners
 
-    def deliver(self, encoded: Tensor) -> Tensor:
-        """From the features that this rank encoded to the features that its tokens use."""
-        if self.comm is None:
-            return encoded
-        if torch.is_grad_enabled() and any(clip.pixels.requires_grad for clip in self.pack.clips.clips):
-            encoded.requires_grad_()  # a rank that encoded none of those pixels must still send gradients back
-        outgoing = place_rows(encoded, self._outgoing_rows, self.backend)
-        return exchange_rows(outgoing, self._route.send_counts, self._route.receive_counts, self.comm)
+    def text(self) -> tuple[Tensor, RowMap]:
+        """[1, length] ids to embed, and where this rank's part of their embeddings goes among `held`.
 
-    def embed(self, text: Tensor, features: Tensor) -> Tensor:
-        """[tokens, width] from the embeddings of `text_ids` and delivered features."""
-        return place_rows(features, self._feature_rows, self.backend, text, self._text_rows)
-
-    def add_features(self, hidden: Tensor | None, features: Tensor) -> Tensor:
-        """[tokens, width]. Without `hidden`, text tokens get zeros."""
-        return place_rows(features, self._feature_rows, self.backend, hidden)
-
-    def sum_over_ranks(self, values: Tensor) -> Tensor:
-        return values if self.comm is None else gather_rows(values[None], [1] * self.world_size, self.comm).sum(0)
+        Under sequence parallelism the embedding scatters equal blocks, so each slice's text is padded to one size.
+        """
+        is_text = self.pack.tokens[:, FEATURE] == TEXT
+        texts = [rows[is_text[rows]] for rows in (self.slices if self.parallelism.sequence_parallel else [self.rows])]
+        blocks = np.zeros((len(texts), max(1, *map(len, texts))), dtype=np.int64)
+        for block, rows in zip(blocks, texts, strict=True):
+            block[: len(rows)] = self.pack.tokens[rows, ID]
+        places = np.where(is_text[self.held], np.cumsum(is_text[self.held]) - 1, NO_ROW)
+        return to_device(blocks.reshape(1, -1), self.device), RowMap(places, blocks.shape[1], self.device)
 
 
 class Selection:
@@ -78,31 +59,37 @@ class Selection:
 
     def __init__(self, shard: Shard, rows: Ints, targets: Ints | None = None) -> None:
         """`rows` has any shape and NO_ROW at padding. `targets` is the token to score at each."""
-        self._shard, self.shape = shard, rows.shape
+        self._shard, self.shape, parallelism = shard, rows.shape, shard.parallelism
         asked = rows.ravel() != NO_ROW
         asked_rows = rows.ravel()[asked]
         asked_targets = np.zeros_like(asked_rows) if targets is None else targets.ravel()[asked]
         # Sorting by rank first puts the distinct questions in the order in which the ranks' answers are gathered.
-        sizes = shard.world_size, len(shard.owners), int(asked_targets.max(initial=0)) + 1
+        sizes = parallelism.cp_size, len(shard.owners), int(asked_targets.max(initial=0)) + 1
         questions = np.ravel_multi_index((shard.owners[asked_rows], asked_rows, asked_targets), sizes)
         distinct, answer_of = np.unique(questions, return_inverse=True)
         ranks, distinct_rows, distinct_targets = np.unravel_index(distinct, sizes)
 
-        mine = ranks == shard.rank
+        mine = ranks == parallelism.cp_rank
         self.count = int(mine.sum())
         self.targets = to_device(distinct_targets[mine], shard.device)
-        self._counts = np.bincount(ranks, minlength=shard.world_size).tolist()
-        self._mine = RowMap(np.searchsorted(shard.rows, distinct_rows[mine]), len(shard.rows), shard.device)
+        self._counts = np.bincount(ranks, minlength=parallelism.cp_size).tolist()
+        held = distinct_rows[mine]
+        if parallelism.sequence_parallel:
+            self._slice_counts = [int(np.isin(held, part).sum()) for part in shard.slices]
+            held = held[np.isin(held, shard.held)]
+        self._held = RowMap(np.searchsorted(shard.held, held), len(shard.held), shard.device)
         answers = np.full(rows.size, NO_ROW)
         answers[asked] = answer_of
         self._answers = RowMap(answers, len(distinct), shard.device)
 
     def take(self, per_token: Tensor) -> Tensor:
-        """[the rank's tokens, width] -> [count, width]"""
-        return place_rows(per_token, self._mine, self._shard.backend)
+        """[held, width] -> [count, width], the same on every tensor-parallel rank."""
+        taken, parallelism = place_rows(per_token, self._held, self._shard.backend), self._shard.parallelism
+        if parallelism.tp and parallelism.sequence_parallel:
+            return gather_rows(taken, self._slice_counts, parallelism.tp)
+        return taken
 
     def spread(self, answers: Tensor) -> Tensor:
         """[count, width] -> [*shape, width] on every rank, with zeros at padding."""
-        if self._shard.comm is not None:
-            answers = gather_rows(answers, self._counts, self._shard.comm)
+        answers = self._shard.parallelism.gather(answers, self._counts)
         return place_rows(answers, self._answers, self._shard.backend).unflatten(0, self.shape)

@@ -1,4 +1,4 @@
-"""From token ids and grids to each token's feature and M-RoPE position, in whole-array steps on the host."""
+"""From token ids and grids to each token's feature and position, in whole-array steps."""
 
 import numpy as np
 
@@ -20,14 +20,14 @@ def describe_tokens(sequences: Sequences, vocabulary: Vocabulary, clips: ClipSet
     """[tokens, 5]. Adds the sequences' clips to `clips`.
 
     A frame pair that starts at position p has positions (p, p + row, p + column), and text resumes at
-    p + max(rows, columns).
+    p + max(rows, columns). Text has one position three times, which is all that a model without M-RoPE needs.
     """
     vocabulary.check(sequences.ids, sequences.name)
     tokens = text_tokens(sequences.ids, 0)
     advance = np.ones(len(tokens), dtype=np.int64)
     offset = np.zeros((len(tokens), 3), dtype=np.int64)
     for kind in ("image", "video"):
-        media, merge = sequences.media(kind), clips.geometry.merge
+        media, merge = sequences.media(kind), clips.merge
         grids = np.array([clip.grid for clip in media], dtype=np.int64).reshape(-1, 3) // [1, merge, merge]
         where = find_placeholders(sequences, kind, vocabulary, merge)
         clip, within_clip = enumerate_runs(grids.prod(axis=1))

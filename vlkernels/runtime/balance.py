@@ -5,18 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vlkernels.distributed.communicator import gather_for_one_loss
 from vlkernels.host_data import to_device
 from vlkernels.packing.shard import Shard
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> Tensor:
-    """`router_logits` is [the rank's tokens, experts] per layer. A prompt shared by G completions counts G times."""
-    uses = to_device(shard.pack.uses[shard.rows], shard.device).float()[:, None]
+    """`router_logits` is [held, experts] per layer. A prompt shared by G completions counts G times."""
+    uses = to_device(shard.pack.uses[shard.held], shard.device).float()[:, None]
     per_layer = []
     for logits in router_logits:
         probabilities = logits.softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1.0)
         per_layer.append(torch.stack([(chosen * uses).sum(0), (probabilities * uses).sum(0)]))
-    totals = shard.sum_over_ranks(torch.stack(per_layer).sum(0))
+    totals, parallelism = torch.stack(per_layer).sum(0)[None], shard.parallelism
+    if parallelism.tp and parallelism.sequence_parallel:
+        totals = gather_for_one_loss(totals, [1] * parallelism.tp_size, parallelism.tp).sum(0, keepdim=True)
+    totals = parallelism.gather(totals, [1] * parallelism.cp_size).sum(0)
     load, preference = totals / max(int(shard.pack.uses.sum()) * len(router_logits), 1)
     return (load * preference).sum() * len(load)

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.packing.chunks import Chunk, Piece, encode_chunks, pairs_of, patches_in, plan_chunks
+from vlkernels.packing.chunks import Piece, pairs_of, patches_in, plan_chunks
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.placement import place_pairs
+from vlkernels.runtime.tower import encode_chunks, grids_of
 
 Grids = Sequence[Sequence[int]]
 Encode = Callable[[Tensor, list[list[int]]], Tensor]  # patch rows and their grids -> one row per token
 
 
-class Ranks(Protocol):
+class EngineGroup(Protocol):
     """What is used of an engine's tensor-parallel group."""
 
     rank_in_group: int
@@ -30,17 +31,15 @@ def encode_in_chunks(encode: Encode, pixels: Tensor, grids: Grids, budget: int) 
     if len(chunks) <= 1:
         return encode(pixels, [list(grid) for grid in grids])
     rows = iter(pixels.split([patches_in(chunk) for chunk in chunks]))
-    (out,) = encode_chunks(chunks, lambda chunk: [encode(next(rows), _grids_of(chunk))], [], len(chunks))
+    (out,) = encode_chunks(chunks, lambda chunk: [encode(next(rows), grids_of(chunk))], [], len(chunks))
     return out
 
 
-def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, ranks: Ranks) -> Tensor:
+def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, ranks: EngineGroup) -> Tensor:
     """Every rank has the whole tower and all the pixels. It encodes its share of the pairs and gets all the output."""
     pairs, per_token = _pairs(pixels, grids), tower.spatial_merge_size**2
     patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
-    # Neighbours stay on one rank where the balance allows, so that few broadcasts are needed.
-    homes = (patches.cumsum() - patches // 2) * ranks.world_size // max(len(pixels), 1)
-    encoders = place_pairs(patches, tower.hidden_size, homes, ranks.world_size).tolist()
+    encoders = place_pairs(patches, tower.hidden_size, ranks.world_size).tolist()
 
     out = torch.empty((len(pixels) // per_token, tower.out_hidden_size), dtype=tower.dtype, device=tower.device)
     runs, done = [], 0
@@ -49,7 +48,7 @@ def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, r
         for chunk in plan_chunks([pair for _, pair in run], budget):
             start, done = done, done + patches_in(chunk)
             if encoder == ranks.rank_in_group:
-                out[start // per_token : done // per_token] = tower(pixels[start:done], _grids_of(chunk))
+                out[start // per_token : done // per_token] = tower(pixels[start:done], grids_of(chunk))
         runs.append((out[first // per_token : done // per_token], encoder))
     for rows, encoder in runs:  # only now, or the ranks would take turns at encoding
         ranks.broadcast(rows, encoder)
@@ -64,7 +63,3 @@ def _pairs(pixels: Tensor, grids: Grids) -> list[Piece]:
             "pass the two from the same processor call"
         )
     return pairs_of(Clip((t, h, w), part, b"") for (t, h, w), part in zip(grids, pixels.split(patches), strict=True))
-
-
-def _grids_of(chunk: Chunk) -> list[list[int]]:
-    return [[piece.pairs, *piece.clip.grid[1:]] for piece in chunk]

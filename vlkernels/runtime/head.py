@@ -1,10 +1,14 @@
-"""Log-probs from hidden states, a chunk of logits at a time in both directions."""
+"""Log-probs from hidden states, a chunk of logits at a time in both directions, and one shard of them under TP."""
 
+from collections.abc import Callable
 from math import ceil
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.functional import pad
 
+from vlkernels.distributed.communicator import Communicator, gather_for_one_loss
+from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.runtime.recompute import recomputed
@@ -18,19 +22,46 @@ def head_calls(rows: int, vocabulary: int) -> int:
 
 
 def score_tokens(
-    head: nn.Module,
+    head: Callable[[Tensor], Tensor],
+    state: ModuleState,
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
     entropy: bool,
     calls: int,
+    parallelism: Parallelism,
     backend: str,
 ) -> Tensor:
-    """As `token_logprobs` of the head's logits. `head` is called `calls` times."""
+    """As `token_logprobs` of the head's logits. `head` is called `calls` times, and `state` is that of its modules."""
+    tp, count = parallelism.tp, len(hidden)
+    if tp:  # its layers need equal, non-empty parts
+        padding = max(1, ceil(count / calls / tp.size)) * tp.size * calls - count
+        hidden, targets = pad(hidden, (0, 0, 0, padding)), pad(targets, (0, padding))
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_logprobs(head(hidden), targets, temperature, entropy, backend)
+        if tp is None:
+            return token_logprobs(head(hidden), targets, temperature, entropy, backend)
+        logits = head(hidden.chunk(tp.size)[tp.rank] if parallelism.sequence_parallel else hidden)
+        return _shard_statistics(logits, targets - tp.rank * logits.shape[1], temperature, entropy, backend)
 
+    if calls == 1 and tp is None:
+        return score(hidden, targets)
     chunks = zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)
-    state = ModuleState(head)
-    return torch.cat([score(*chunk) if calls == 1 else recomputed(score, *chunk, state=state) for chunk in chunks])
+    scores = torch.cat([recomputed(score, *chunk, state=state) for chunk in chunks])
+    return _combine(scores[:count], tp) if tp else scores
+
+
+def _shard_statistics(logits: Tensor, targets: Tensor, temperature: float, entropy: bool, backend: str) -> Tensor:
+    """Per row: the target's logit, or 0 if another shard has it; the shard's log-sum-exp; and its entropy."""
+    nearest = targets.clamp(0, logits.shape[1] - 1)
+    within = token_logprobs(logits, nearest, temperature, entropy, backend)
+    logit = logits.gather(1, nearest[:, None]).to(within.dtype) / temperature
+    return torch.cat([logit * (nearest == targets)[:, None], logit - within[:, :1], within[:, 1:]], dim=1)
+
+
+def _combine(statistics: Tensor, tp: Communicator) -> Tensor:
+    shards = gather_for_one_loss(statistics[None], [1] * tp.size, tp)
+    logit, lse, entropy = shards[..., :1], shards[..., 1:2], shards[..., 2:]
+    total = lse.logsumexp(0)
+    log_share = lse - total
+    return torch.cat([logit.sum(0) - total, (log_share.exp() * (entropy - log_share)).sum(0)], dim=1)

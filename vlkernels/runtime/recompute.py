@@ -1,7 +1,6 @@
 """Two ways not to keep activations on the device."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
@@ -20,7 +19,7 @@ _NON_REENTRANT = partial(checkpoint, use_reentrant=False)
 def recomputed(
     function: Callable[..., Result],
     *inputs: Any,
-    state: ModuleState | None = None,
+    state: ModuleState,
     using: Callable[..., Any] = _NON_REENTRANT,
 ) -> Result:
     """Run now without keeping activations, and again in backward, with the modules as `state` has them.
@@ -32,7 +31,7 @@ def recomputed(
         return function(*inputs)
 
     def run(*inputs: Any) -> Result:
-        with state.restored() if state else nullcontext():
+        with state.restored():
             return function(*inputs)
 
     with set_checkpoint_early_stop(False):
@@ -40,7 +39,7 @@ def recomputed(
 
 
 def offloading(hidden: Tensor) -> saved_tensors_hooks:
-    """Inside, `hidden` goes to host memory if it is saved for backward, as a checkpointed layer's input is."""
+    """Inside, `hidden` goes to CPU memory if it is saved for backward, as a checkpointed layer's input is."""
     storage = ref(hidden.untyped_storage())  # autograd keeps the hooks, and they must not keep the tensor
 
     def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:

@@ -1,3 +1,22 @@
-"""The adapter for Hugging Face Transformers. Its functions are offered at the top of `vlkernels`."""
+"""The driver for Hugging Face Transformers. Its other functions are offered at the top of `vlkernels`."""
 
-__all__: list[str] = []
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vlkernels.runtime.settings import Settings
+    from vlkernels.runtime.tower import TowerWork
+
+__all__ = ["chunked_tower"]
+
+
+def chunked_tower(visual: Any, settings: "Settings") -> "Callable[[TowerWork], Sequence[Tensor]]":
+    """For a model of another library that holds Transformers' vision tower: what `Job.encode` takes.
+
+    The tower is patched in place, so its stock call runs in chunks too.
+    """
+    from vlkernels.integrations.hf import tower
+
+    return tower.patch_tower(visual, settings)

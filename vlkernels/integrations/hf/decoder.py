@@ -1,4 +1,4 @@
-"""The decoder over a pack, on the host's own layers."""
+"""The decoder over a pack, on Transformers' own layers."""
 
 from contextlib import nullcontext
 from math import ceil
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlkernels.integrations.hf.job import Job, Step
+from vlkernels.integrations.hf.job import DecodeStep, ModelJob
+from vlkernels.integrations.hf.releases import CHECKPOINTS_IN_FORWARD
 from vlkernels.integrations.hf.replacement import Replacement, is_plain
 from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
@@ -18,63 +18,64 @@ from vlkernels.ops.tiled import tiled
 from vlkernels.runtime.recompute import offloading
 
 _MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B
-# Earlier releases checkpoint around a layer's forward. Later ones do it in the forward that is replaced here.
-_CHECKPOINTS_IN_FORWARD = "__call__" not in vars(GradientCheckpointingLayer)
 
 
 def decoder_forward(
     call: Replacement,
     *args: Any,
-    vlk_job: Job | Step | None = None,
+    vlk_job: ModelJob | DecodeStep | None = None,
     vlk_features: tuple[Tensor, ...] = (),
     **kwargs: Any,
 ) -> Any:
-    """For a job, the final hidden states of its selected rows, and then each layer's router logits if it wants them."""
-    if vlk_job is None:
-        return call.stock(*args, **kwargs)
-    if isinstance(vlk_job, Step):
-        return (_decode(call.module, vlk_job),)
-    text, shard = call.module, vlk_job.shard
-    hidden = text.embed_tokens(shard.text_ids[None]).squeeze(0)  # its hooks expect [batch, length, width]
-    if vlk_features:
-        hidden = shard.embed(hidden, vlk_features[0])
-    hidden = hidden[None]
-    rotation = text.rotary_emb(hidden, shard.positions[:, None])
+    return call.stock(*args, **kwargs) if vlk_job is None else run_decoder(call.module, vlk_job, vlk_features)
 
-    with recording_routers(vlk_job.request.router_logits) as router_logits:
-        for level, layer in enumerate(text.layers, start=1):
-            vlk_job.remember(layer)
+
+def run_decoder(decoder: Any, job: ModelJob | DecodeStep, features: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The final hidden states of the job's selected rows, and then each layer's router logits if it wants them."""
+    if isinstance(job, DecodeStep):
+        return (_decode(decoder, job),)
+    hidden = job.embed(lambda ids: decoder.embed_tokens(ids).squeeze(0), features)[None]
+    rotation = _rotation(decoder, hidden, job.positions)
+
+    with recording_routers(job.request.router_logits) as router_logits:
+        for level, layer in enumerate(decoder.layers, start=1):
+            job.remember(layer.self_attn.layer_idx, layer)
             # The job goes where the mask would. If the model were unpatched before a checkpointed layer is run
             # again, the stock attention would fail on it rather than give a wrong gradient.
-            with offloading(hidden) if call.settings.offload else nullcontext():
-                hidden = layer(hidden, attention_mask=vlk_job, position_embeddings=rotation)
-            if level < len(vlk_features):
-                hidden = shard.add_features(hidden.squeeze(0), vlk_features[level])[None]
-    return text.norm(vlk_job.selection.take(hidden.squeeze(0))), *router_logits
+            with offloading(hidden) if job.settings.offload else nullcontext():
+                hidden = layer(hidden, attention_mask=job, position_embeddings=rotation)
+            if level < len(features):
+                hidden = job.add_deepstack(hidden.squeeze(0), features[level])[None]
+    return decoder.norm(job.select(hidden.squeeze(0))), *router_logits
 
 
-def _decode(text: Any, step: Step) -> Tensor:
-    hidden = text.embed_tokens(step.tokens[None])
-    rotation = text.rotary_emb(hidden, torch.full_like(step.tokens, step.position).expand(3, 1, -1))
-    for layer in text.layers:
+def _decode(decoder: Any, step: DecodeStep) -> Tensor:
+    hidden = decoder.embed_tokens(step.tokens[None])
+    rotation = _rotation(decoder, hidden, step.positions)
+    for layer in decoder.layers:
         hidden = layer(hidden, attention_mask=step, position_embeddings=rotation)
-    return text.norm(hidden.squeeze(0))
+    return decoder.norm(hidden.squeeze(0))
+
+
+def _rotation(decoder: Any, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Transformers takes positions as [batch, length], or with M-RoPE as [3, batch, length]."""
+    return decoder.rotary_emb(hidden, positions[:, None].squeeze(0))
 
 
 def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Tensor:
     job = kwargs.get("attention_mask")
-    if not isinstance(job, Job | Step):
+    if not isinstance(job, ModelJob | DecodeStep):
         return call.stock(*args, **kwargs)
-    layer = call.module
+    layer, index = call.module, call.module.self_attn.layer_idx
 
     def run(hidden: Tensor) -> Tensor:
         # Any checkpoint around the layer comes through here again in backward. A compiled graph repeats itself.
-        with job.restored(layer) if isinstance(job, Job) and not torch.compiler.is_compiling() else nullcontext():
+        with job.restored(index) if isinstance(job, ModelJob) and not torch.compiler.is_compiling() else nullcontext():
             hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
-            may_tile = isinstance(job, Job) and job.settings.tile_mlp and not job.request.router_logits
+            may_tile = isinstance(job, ModelJob) and job.settings.tile_mlp and not job.request.router_logits
             return _feed_forward(layer, hidden, may_tile)
 
-    if _CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+    if CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         return layer._gradient_checkpointing_func(run, *args)
     return run(*args)
 
@@ -97,7 +98,7 @@ def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
 
 def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     job = kwargs.get("attention_mask")
-    if not isinstance(job, Job | Step):
+    if not isinstance(job, ModelJob | DecodeStep):
         return call.stock(*args, **kwargs)
     module, hidden = call.module, kwargs["hidden_states"]
     cos, sin = (table.squeeze(0) for table in kwargs["position_embeddings"])
@@ -106,7 +107,7 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
         return projection(hidden).squeeze(0).unflatten(1, (-1, module.head_dim))
 
     def rotated(x: Tensor, norm: Any) -> Tensor:
-        if is_plain(norm, "TextRMSNorm"):
+        if is_plain(norm, "RMSNorm") and hasattr(norm, "variance_epsilon"):
             return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, job.settings.backend)
         return rotate(norm(x), cos, sin)
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from vlkernels.integrations.hf.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
+from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.releases import CACHE_NAMES
 from vlkernels.integrations.hf.wrappers import unsupported_adapter
 
 _SERVED = {
@@ -23,13 +25,13 @@ _INERT = {
 
 def is_decoding(inputs: Mapping[str, Any]) -> bool:
     """Whether this is a step of `generate` or the like. Those are the stock decoder's job, and need no warning."""
-    cache = inputs.get("past_key_values") if inputs.get("cache") is None else inputs["cache"]
+    cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
     if isinstance(cache, UnbuiltCache):
         raise ValueError(NO_CACHE_MESSAGE)
     return cache is not None and not torch.is_grad_enabled()
 
 
-def unsupported_call(inputs: Mapping[str, Any], base: Any) -> str | None:
+def unsupported_call(inputs: Mapping[str, Any], parts: ModelParts) -> str | None:
     if unknown := [name for name, value in inputs.items() if value is not None and name not in _SERVED | _INERT]:
         return f"the argument {unknown[0]}"
     if inputs.get("input_ids") is None:
@@ -41,16 +43,16 @@ def unsupported_call(inputs: Mapping[str, Any], base: Any) -> str | None:
         return "an attention_mask that is not [batch, length]"
     if positions is not None and positions.is_floating_point():
         return "fractional position_ids"
-    return wants_recordings(inputs, base.config.text_config)
+    return wants_recordings(inputs, parts.config)
 
 
-def unsupported_model(model: Any, base: Any) -> str | None:
-    attention = base.language_model.layers[0].self_attn
+def unsupported_setup(model: Any, parts: ModelParts) -> str | None:
+    attention = parts.decoder.layers[0].self_attn
     if attention.training and attention.attention_dropout:
         return "attention dropout"
-    if getattr(base.config.text_config, "is_causal", True) is False:
+    if getattr(parts.config, "is_causal", True) is False:
         return "is_causal=False"
-    embedding = base.language_model.embed_tokens
+    embedding = parts.decoder.embed_tokens
     if embedding.training and getattr(embedding, "neftune_noise_alpha", None):
         return "NEFTune"  # each row has noise of its own, scaled by the padded length
     return unsupported_adapter(model)

@@ -2,45 +2,48 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from packaging.version import Version
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from vlkernels.host_data import to_device
-from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, unsupported_model
-from vlkernels.integrations.hf.inputs import NeedsStockPath, PackedBatch, pack_batch, vocabulary_of
-from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
+from vlkernels.integrations.hf.decoder import run_decoder
+from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, unsupported_setup
+from vlkernels.integrations.hf.inputs import PackedBatch, pack_batch
+from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
+from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.releases import adds_balance_loss
 from vlkernels.integrations.hf.replacement import Replacement
-from vlkernels.integrations.hf.sampling import Rollout
+from vlkernels.integrations.hf.tower import call_tower
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.pack import NO_ROW
+from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.packing.shard import Selection
 from vlkernels.packing.tokens import POSITION
-from vlkernels.runtime.balance import balance_loss
-from vlkernels.runtime.head import score_tokens
+from vlkernels.runtime.job import Request
+from vlkernels.runtime.planning import NeedsStockPath
 
 _HUGE_LOGITS = 8 * 2**30
 
 
 @torch.compiler.disable
-def causal_lm_forward(call: Replacement, *args: Any, vlk_job: Job | None = None, **kwargs: Any) -> Any:
-    host = call.module
+def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = None, **kwargs: Any) -> Any:
+    lm = call.module
     if vlk_job is not None:
-        return vlk_job.run(host) if isinstance(vlk_job, Rollout) else _run(host, vlk_job)
+        return vlk_job.run(lm)
 
-    inputs = call.by_name(args, kwargs)
-    planned = _plan(call, inputs, host.model, host.lm_head, lambda batch: _head_request(call, inputs, batch))
+    inputs, parts = call.by_name(args, kwargs), ModelParts(lm.model)
+    planned = _plan(call, inputs, parts, lm.lm_head, lambda batch: _head_request(call, inputs, parts, batch))
     if planned is None:
         return call.stock(*args, **kwargs, vlk_stock=True)
     job, batch = planned
-    result = _run(host, job)
+    result = job.run(lm)
 
     logits, loss = result.get("logits"), None
     if "scores" in result:
@@ -51,94 +54,70 @@ def causal_lm_forward(call: Replacement, *args: Any, vlk_job: Job | None = None,
         options = {
             name: inputs[name] for name in ("shift_labels", "ignore_index", "num_items_in_batch") if name in inputs
         }
-        loss = host.loss_function(
-            logits=logits, labels=inputs["labels"], vocab_size=job.config.text_config.vocab_size, **options
-        )
-    aux_loss = result.get("aux_loss") if _adds_balance_loss(inputs) else None
+        loss = lm.loss_function(logits=logits, labels=inputs["labels"], vocab_size=parts.config.vocab_size, **options)
+    aux_loss = result.get("aux_loss") if adds_balance_loss(inputs, parts.tower is not None) else None
     if loss is not None and aux_loss is not None:
-        loss = loss + job.config.text_config.router_aux_loss_coef * aux_loss
-    extras = _extras(host.model, inputs, job, batch, result.get("router_logits", ()))
-    return build_output(host, inputs, loss=loss, aux_loss=aux_loss, logits=logits, **extras)
+        loss = loss + parts.config.router_aux_loss_coef * aux_loss
+    extras = _extras(inputs, job, batch, result.get("router_logits", ()))
+    return build_output(lm, inputs, loss=loss, aux_loss=aux_loss, logits=logits, **extras)
 
 
 @torch.compiler.disable
 def base_model_forward(
-    call: Replacement, *args: Any, vlk_job: Job | Step | None = None, vlk_stock: bool = False, **kwargs: Any
+    call: Replacement, *args: Any, vlk_job: ModelJob | DecodeStep | None = None, vlk_stock: bool = False, **kwargs: Any
 ) -> Any:
     """Trainers with a fused loss of their own call this module directly, for `last_hidden_state`."""
-    base = call.module
     if vlk_job is not None:
-        return base.language_model(vlk_job=vlk_job) if isinstance(vlk_job, Step) else _hidden_states(base, vlk_job)
-    inputs = call.by_name(args, kwargs)
-    planned = None if vlk_stock else _plan(call, inputs, base, None, lambda batch: Request(batch.pack, batch.rows))
-    if planned is None:
+        return _hidden_states(call.module, vlk_job)
+    if vlk_stock:
+        return call.stock(*args, **kwargs)
+    inputs, parts = call.by_name(args, kwargs), ModelParts(call.module)
+    if (planned := _plan(call, inputs, parts, None, lambda batch: Request(batch.pack, batch.rows))) is None:
         return call.stock(*args, **kwargs)
     job, batch = planned
-    hidden, *router_logits = _hidden_states(base, job)
-    extras = _extras(base, inputs, job, batch, router_logits)
-    return build_output(base, inputs, last_hidden_state=job.selection.spread(hidden), **extras)
+    hidden, *router_logits = _hidden_states(call.module, job)
+    extras = _extras(inputs, job, batch, router_logits)
+    return build_output(call.module, inputs, last_hidden_state=job.selection.spread(hidden), **extras)
 
 
-def _hidden_states(base: Any, job: Job) -> tuple[Tensor, ...]:
-    # Every module is entered through its own __call__, so FSDP and other hooks see it.
-    encoded = base.visual(vlk_work=job.tower) if job.tower.calls else ()
-    features = tuple(map(job.shard.deliver, encoded))
-    del encoded
-    return base.language_model(vlk_job=job, vlk_features=features)
-
-
-def _run(host: Any, job: Job) -> dict[str, Any]:
-    hidden, *router_logits = host.model(vlk_job=job)
-    request, selection = job.request, job.selection
-    result: dict[str, Any] = {}
-    if request.targets is None:
-        result["logits"] = selection.spread(host.lm_head(hidden))
-    else:
-        scores = score_tokens(
-            host.lm_head,
-            hidden,
-            selection.targets,
-            request.temperature,
-            request.entropy,
-            job.head_calls,
-            job.shard.backend,
-        )
-        result["scores"] = selection.spread(scores)
-    if router_logits:
-        result["aux_loss"] = balance_loss(router_logits, job.config.text_config.num_experts_per_tok, job.shard)
-        result["router_logits"] = router_logits
-    return result
+def _hidden_states(base: Any, job: ModelJob | DecodeStep) -> tuple[Tensor, ...]:
+    parts = job.parts
+    features = job.encode(partial(call_tower, parts.tower)) if isinstance(job, ModelJob) else ()
+    if parts.decoder is parts.base:
+        return run_decoder(base, job, features)
+    return parts.decoder(vlk_job=job, vlk_features=features)
 
 
 def _plan(
-    call: Replacement, inputs: Mapping[str, Any], base: Any, head: Any, ask: Callable[[PackedBatch], Request]
-) -> tuple[Job, PackedBatch] | None:
+    call: Replacement, inputs: Mapping[str, Any], parts: ModelParts, head: Any, ask: Callable[[PackedBatch], Request]
+) -> tuple[ModelJob, PackedBatch] | None:
     """None if the call is for the stock path."""
     if is_decoding(inputs):
         return None
     batches = []
 
-    def read() -> Request:
-        if reason := unsupported_call(inputs, base) or unsupported_model(call.module, base):
+    def build() -> ModelJob:
+        if reason := unsupported_call(inputs, parts) or unsupported_setup(call.module, parts):
             raise NeedsStockPath(f"the packed path does not serve {reason}")
-        batches.append(pack_batch(inputs, base.config, call.settings))
-        return replace(ask(batches[0]), router_logits=_wants_router_logits(inputs, base.config.text_config))
+        batches.append(pack_batch(inputs, parts.architecture, call.settings))
+        request = replace(ask(batches[0]), router_logits=_wants_router_logits(inputs, parts.config))
+        return ModelJob(request, parts, call.settings)
 
     try:
-        return plan_job(read, call.module, base, head, call.settings), batches[0]
+        return plan_model_job(build, call.module, parts, head, call.settings), batches[0]
     except NeedsStockPath as reason:
         call.settings.warn_once(f"{reason}. Such calls run on the stock decoder, with its time and memory.")
         return None
 
 
-def _head_request(call: Replacement, inputs: Mapping[str, Any], batch: PackedBatch) -> Request:
-    host, keep = call.module, inputs.get("logits_to_keep")
+def _head_request(call: Replacement, inputs: Mapping[str, Any], parts: ModelParts, batch: PackedBatch) -> Request:
+    lm, keep = call.module, inputs.get("logits_to_keep")
     keeps_all = keep is None or (isinstance(keep, int) and keep == 0)
     rows = batch.rows if keeps_all else _kept_rows(batch.rows, keep)
-    size = rows.size * host.config.text_config.vocab_size * host.dtype.itemsize
+    size = rows.size * parts.config.vocab_size * lm.dtype.itemsize
     if inputs.get("labels") is not None:
-        targets, counted = _targets(inputs, rows, host.config)
-        if keeps_all and host.loss_function is ForCausalLMLoss and not _wants_logits(call, inputs, size):
+        targets, counted = _targets(inputs, rows, parts.architecture.vocabulary)
+        if keeps_all and lm.loss_function is ForCausalLMLoss and not _wants_logits(call, inputs, size):
             return Request(batch.pack, np.where(counted, rows, NO_ROW), targets)
 
     if size > _HUGE_LOGITS:
@@ -183,7 +162,7 @@ def _kept_rows(rows: Ints, keep: Any) -> Ints:
         raise ValueError(f"logits_to_keep does not fit a batch of shape {rows.shape}: {error}") from None
 
 
-def _targets(inputs: Mapping[str, Any], rows: Ints, config: Any) -> tuple[Ints, Any]:
+def _targets(inputs: Mapping[str, Any], rows: Ints, vocabulary: Vocabulary) -> tuple[Ints, Any]:
     """The token that each position is to predict, and whether that counts."""
     ignored = inputs.get("ignore_index", -100)
     if inputs.get("shift_labels") is None:
@@ -195,7 +174,7 @@ def _targets(inputs: Mapping[str, Any], rows: Ints, config: Any) -> tuple[Ints, 
         raise ValueError(f"labels have shape {targets.shape}, but the logits are for {rows.shape}; give one for each")
     targets = targets.reshape(rows.shape)
     counted = targets != ignored
-    vocabulary_of(config).check(targets[counted], "labels")
+    vocabulary.check(targets[counted], "labels")
     if (counted & (rows == NO_ROW)).any():
         raise NeedsStockPath(
             f"the packed path does not serve labels that are predicted from padding; set labels to {ignored} at "
@@ -209,13 +188,8 @@ def _wants_router_logits(inputs: Mapping[str, Any], text_config: Any) -> bool:
     return bool(getattr(text_config, "output_router_logits", False) if asked is None else asked)
 
 
-def _adds_balance_loss(inputs: Mapping[str, Any]) -> bool:
-    """Before 5.18 the stock model adds it only on the argument, not on the config's flag."""
-    return bool(inputs.get("output_router_logits")) or Version(transformers.__version__).release >= (5, 18)
-
-
-def _extras(base: Any, inputs: Mapping[str, Any], job: Job, batch: PackedBatch, router_logits: Any) -> dict[str, Any]:
-    extras: dict[str, Any] = {"cache": unbuilt_cache(base.language_model, inputs)}
+def _extras(inputs: Mapping[str, Any], job: ModelJob, batch: PackedBatch, router_logits: Any) -> dict[str, Any]:
+    extras: dict[str, Any] = {"cache": unbuilt_cache(job.parts.decoder, inputs)}
     if batch.pack.clips.clips and inputs.get("position_ids") is None:
         real = batch.rows != NO_ROW
         last = (batch.pack.tokens[:, POSITION].max(axis=1)[batch.rows] * real).max(axis=1)

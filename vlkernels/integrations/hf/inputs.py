@@ -9,17 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
-from vlkernels.packing.clips import Clip, ClipSet, Geometry, count_tokens, read_clips, read_integers
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.clips import Clip, ClipSet, count_tokens, read_integers, read_media
 from vlkernels.packing.pack import NO_ROW, Pack, pack_groups, pack_sequences
 from vlkernels.packing.placeholders import Sequences, Vocabulary, masked_shares, warn_of_vision_spans
 from vlkernels.packing.tokens import POSITION, describe_tokens
-
-
-class NeedsStockPath(ValueError):
-    """A valid call that the packed path cannot serve."""
+from vlkernels.runtime.planning import NeedsStockPath
 
 
 @dataclass(frozen=True)
@@ -28,26 +26,19 @@ class PackedBatch:
     rows: Ints  # [batch, length] the pack row of each token, or NO_ROW at padding
 
 
-def geometry_of(vision: Any) -> Geometry:
-    return Geometry(vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
-
-
-def vocabulary_of(config: Any) -> Vocabulary:
-    marks = config.image_token_id, config.video_token_id, config.vision_start_token_id, config.vision_end_token_id
-    return Vocabulary(config.text_config.vocab_size, *marks)
-
-
-def pack_batch(batch: Mapping[str, Any], config: Any, settings: Settings) -> PackedBatch:
+def pack_batch(batch: Mapping[str, Any], architecture: Architecture, settings: PatchSettings) -> PackedBatch:
     """A padded or flattened batch, as the stock forward takes it."""
-    clips = ClipSet(geometry_of(config.vision_config))
-    sequences, real = _read_sequences(batch, "the batch", config, clips, settings)
-    pack, token_rows = pack_sequences(sequences, clips, _ranks(settings))
+    clips = ClipSet(architecture.geometry)
+    sequences, real = _read_sequences(batch, "the batch", architecture, clips, settings)
+    pack, token_rows = pack_sequences(sequences, clips, cp_size(settings))
     rows = np.full(real.shape, NO_ROW)
     rows[real] = token_rows
     return PackedBatch(pack, rows)
 
 
-def pack_completions(prompts: Any, completions: Any, config: Any, settings: Settings) -> tuple[Pack, Ints, Ints]:
+def pack_completions(
+    prompts: Any, completions: Any, architecture: Architecture, settings: PatchSettings
+) -> tuple[Pack, Ints, Ints]:
     """As `pack_groups`, from the arguments of `completion_logprobs`."""
     if not isinstance(prompts, Sequence) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
         raise TypeError(
@@ -55,28 +46,28 @@ def pack_completions(prompts: Any, completions: Any, config: Any, settings: Sett
             "put a single prompt in brackets"
         )
     check_token_count(count_tokens([prompt["input_ids"] for prompt in prompts]) + count_tokens(completions))
-    groups = _read_completions(completions, vocabulary_of(config))
+    groups = _read_completions(completions, architecture.vocabulary)
     if len(groups) != len(prompts):
         raise ValueError(
             f"got {len(prompts)} prompts but {len(groups)} lists of completions; pass one list for each prompt"
         )
-    clips = ClipSet(geometry_of(config.vision_config))
+    clips = ClipSet(architecture.geometry)
     tokens = []
     for index, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
         # A prompt without completions is checked, but its frames are not encoded.
         sequences, _ = _read_sequences(
-            prompt, f"prompt {index}", config, clips if group else ClipSet(clips.geometry), settings
+            prompt, f"prompt {index}", architecture, clips if group else ClipSet(clips.geometry), settings
         )
         if len(sequences) != 1:
             raise ValueError(
                 f"prompt {index} holds {len(sequences)} sequences with tokens; call the processor once for each prompt"
             )
         tokens += sequences if group else []
-    return pack_groups(tokens, [group for group in groups if group], clips, _ranks(settings))
+    return pack_groups(tokens, [group for group in groups if group], clips, cp_size(settings))
 
 
-def _ranks(settings: Settings) -> int:
-    return settings.comm.size if settings.comm else 1
+def cp_size(settings: PatchSettings) -> int:
+    return settings.cp.size if settings.cp else 1
 
 
 def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Ints]]:
@@ -102,7 +93,7 @@ def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Int
 
 
 def _read_sequences(
-    batch: Mapping[str, Any], name: str, config: Any, clips: ClipSet, settings: Settings
+    batch: Mapping[str, Any], name: str, architecture: Architecture, clips: ClipSet, settings: PatchSettings
 ) -> tuple[list[Ints], NDArray[np.bool_]]:
     """Each sequence's tokens, and which places of the [batch, length] grid hold them."""
     ids = read_integers(batch["input_ids"], "input_ids")
@@ -111,20 +102,11 @@ def _read_sequences(
     ids = np.atleast_2d(ids)
     mask, types = (_read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
     real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
-    positions, text_positions = _read_positions(batch, ids.shape)
+    positions, text_positions = _read_positions(batch, ids.shape, architecture.position_axes)
     starts = _sequence_starts(batch, real, positions, text_positions, settings)[real]
 
-    images = read_clips(
-        batch.get("pixel_values"), batch.get("image_grid_thw"), clips.geometry, "pixel_values", "image_grid_thw"
-    )
-    videos = read_clips(
-        batch.get("pixel_values_videos"),
-        batch.get("video_grid_thw"),
-        clips.geometry,
-        "pixel_values_videos",
-        "video_grid_thw",
-    )
-    vocabulary, row_starts = vocabulary_of(config), np.arange(ids.size) % max(ids.shape[1], 1) == 0
+    images, videos = read_media(batch, clips.geometry)
+    vocabulary, row_starts = architecture.vocabulary, np.arange(ids.size) % max(ids.shape[1], 1) == 0
     padded = Sequences(name, ids.ravel(), row_starts, None if types is None else types.ravel(), images, videos)
     seen = [_unmasked_clips(padded, real.ravel(), kind, vocabulary, clips) for kind in ("image", "video")]
     sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen)
@@ -142,7 +124,7 @@ def _unmasked_clips(
 ) -> list[Clip]:
     """Collators put a dummy under a zero mask so that the tower runs. It still does, and its gradients are zeros."""
     seen = []
-    shares = masked_shares(padded, real, kind, vocabulary, clips.geometry.merge)
+    shares = masked_shares(padded, real, kind, vocabulary, clips.merge)
     for clip, masked in zip(padded.media(kind), shares, strict=True):
         if masked == 0:
             seen.append(clip)
@@ -165,11 +147,15 @@ def _read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
     return values
 
 
-def _read_positions(batch: Mapping[str, Any], shape: tuple[int, ...]) -> tuple[Ints | None, Ints | None]:
+def _read_positions(
+    batch: Mapping[str, Any], shape: tuple[int, ...], model_axes: int
+) -> tuple[Ints | None, Ints | None]:
     """The [3, batch, length] M-RoPE positions and the [batch, length] text positions, where given."""
     if batch.get("position_ids") is None:
         return None, None
     given = read_integers(batch["position_ids"], "position_ids")
+    if model_axes == 1 and given.ndim != 2:
+        raise ValueError(f"position_ids has shape {given.shape}, but this model takes them as [batch, length]")
     axes = 4 if given.ndim == 2 else len(given)
     if given.ndim not in (2, 3) or axes not in (1, 3, 4) or given.shape[-2:] not in (shape, (1, shape[1])):
         raise ValueError(
@@ -184,7 +170,7 @@ def _sequence_starts(
     real: NDArray[np.bool_],
     positions: Ints | None,
     text_positions: Ints | None,
-    settings: Settings,
+    settings: PatchSettings,
 ) -> NDArray[np.bool_]:
     """Each row starts a sequence. A flattened row starts more, by the same signs that Transformers goes by."""
     starts = real & (np.cumsum(real, axis=1) == 1)
@@ -206,6 +192,6 @@ def _sequence_starts(
     ):
         settings.warn_once(
             "position_ids restart within a row, yet its sequences see each other, as they do in the stock model. To "
-            "keep them apart pass cu_seq_lens_q, or 4 rows of position_ids and no attention_mask."
+            "keep them apart pass cu_seq_lens_q, or no attention_mask and position_ids as [batch, length] or in 4 rows."
         )
     return starts

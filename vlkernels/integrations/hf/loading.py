@@ -8,6 +8,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from vlkernels.integrations.hf.prompts import chat_text
+from vlkernels.integrations.hf.releases import enable_checkpointing
 from vlkernels.video.video import Video
 
 
@@ -30,8 +31,7 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
 
 
 def with_checkpointing(model: Any) -> Any:
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # its newer name
-    enable({"use_reentrant": False})
+    enable_checkpointing(model, {"use_reentrant": False})
     model.disable_input_require_grads()  # or the stock model would run backward through its frozen tower
     return model
 

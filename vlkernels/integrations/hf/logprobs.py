@@ -1,51 +1,63 @@
 """`completion_logprobs`: prompts with their completions, through the model as the trainer holds it."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vlkernels.integrations.hf.fallback import unsupported_model
+from vlkernels.integrations.hf.fallback import unsupported_setup
 from vlkernels.integrations.hf.inputs import pack_completions
-from vlkernels.integrations.hf.job import Request, plan_job
-from vlkernels.integrations.hf.patching import find_host, reclaim_forward
-from vlkernels.integrations.hf.replacement import Settings, settings_of
+from vlkernels.integrations.hf.job import ModelJob, plan_model_job
+from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.patching import reclaim_forward
+from vlkernels.integrations.hf.replacement import PatchSettings, settings_of
 from vlkernels.integrations.hf.wrappers import check_wrappers
+from vlkernels.layout.spans import Ints
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.pack import Pack
+from vlkernels.runtime.job import Request
+
+Packer = Callable[[Architecture, PatchSettings], tuple[Pack, Ints, Ints]]  # the pack, predictors and targets
 
 
-def completion_logprobs(
-    model: nn.Module, prompts: Any, completions: Any, temperature: float, entropy: bool, aux_loss: bool
+def completion_logprobs(model: nn.Module, prompts: Any, completions: Any, *options: Any) -> Any:
+    return _logprobs(model, "completion_logprobs", lambda *how: pack_completions(prompts, completions, *how), *options)
+
+
+def _logprobs(
+    model: nn.Module, caller: str, pack: Packer, temperature: float, entropy: bool, aux_loss: bool
 ) -> Tensor | tuple[Tensor, ...]:
-    host, settings = patched_host(model, "completion_logprobs")
+    lm, parts, settings = patched_lm(model, caller)
 
-    def read() -> Request:
+    def build() -> ModelJob:
         if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
             raise ValueError(f"temperature must be a positive number, got {temperature!r}; use 1.0 for greedy rollouts")
-        if aux_loss and not any(hasattr(layer.mlp, "gate") for layer in host.model.language_model.layers):
+        if aux_loss and not any(hasattr(layer.mlp, "gate") for layer in parts.decoder.layers):
             raise ValueError("return_aux_loss needs a mixture of experts, and this model is dense; leave it out")
-        check_model(model, host, "completion_logprobs")
-        pack, predictors, targets = pack_completions(prompts, completions, host.config, settings)
-        return Request(pack, predictors, targets, float(temperature), entropy, aux_loss)
+        check_setup(model, lm, parts, caller)
+        request = Request(*pack(parts.architecture, settings), float(temperature), entropy, aux_loss)
+        return ModelJob(request, parts, settings)
 
     # Planned out here, so that bad input never leaves DDP or FSDP halfway through a forward.
-    result = model(vlk_job=plan_job(read, model, host.model, host.lm_head, settings))
+    result = model(vlk_job=plan_model_job(build, model, parts, lm.lm_head, settings))
     # Copies, because autograd forbids editing one of several views in place.
     answers = [part.to(torch.float32, copy=True) for part in result["scores"].unbind(-1)]
     answers += [result["aux_loss"]] if aux_loss else []
     return answers[0] if len(answers) == 1 else tuple(answers)
 
 
-def patched_host(model: nn.Module, caller: str) -> tuple[Any, Settings]:
-    host = find_host(model)
-    if (settings := settings_of(host)) is None:
+def patched_lm(model: nn.Module, caller: str) -> tuple[Any, ModelParts, PatchSettings]:
+    lm = find_lm(model)
+    if (settings := settings_of(lm)) is None:
         raise ValueError(f"{caller} needs a patched model; call vlkernels.patch(model) first")
-    reclaim_forward(host, settings)
-    return host, settings
+    reclaim_forward(lm, settings)
+    return lm, ModelParts(lm.model), settings
 
 
-def check_model(model: nn.Module, host: Any, caller: str) -> None:
-    if reason := unsupported_model(model, host.model):
+def check_setup(model: nn.Module, lm: Any, parts: ModelParts, caller: str) -> None:
+    if reason := unsupported_setup(model, parts):
         raise ValueError(f"{caller} does not serve {reason}; turn it off, or call the model itself")
-    check_wrappers(host)
+    check_wrappers(lm, parts.tower)

@@ -7,6 +7,8 @@ from typing import Any, NoReturn, get_args
 
 import torch
 
+from vlkernels.integrations.hf.releases import CACHE_NAMES
+
 NO_CACHE_MESSAGE = "the packed path built no key-value cache; pass use_cache=True to the call whose cache you need"
 
 
@@ -17,9 +19,11 @@ class UnbuiltCache:
         raise AttributeError(NO_CACHE_MESSAGE)
 
 
-def unbuilt_cache(text: Any, inputs: Mapping[str, Any]) -> UnbuiltCache | None:
-    checkpointing = text.gradient_checkpointing and text.training and torch.is_grad_enabled()
-    return UnbuiltCache() if inputs.get("use_cache") is None and text.config.use_cache and not checkpointing else None
+def unbuilt_cache(decoder: Any, inputs: Mapping[str, Any]) -> UnbuiltCache | None:
+    checkpointing = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
+    return (
+        UnbuiltCache() if inputs.get("use_cache") is None and decoder.config.use_cache and not checkpointing else None
+    )
 
 
 def wants_recordings(inputs: Mapping[str, Any], config: Any) -> str | None:
@@ -33,8 +37,9 @@ def wants_recordings(inputs: Mapping[str, Any], config: Any) -> str | None:
 
 def build_output(module: Any, inputs: Mapping[str, Any], **values: Any) -> Any:
     """The class that the module's forward declares, with those values that it has fields for."""
-    _, output_class = get_args(inspect.signature(type(module).forward).return_annotation)
-    values["past_key_values"] = values.get("cache")  # its name in earlier releases
+    declared = inspect.signature(type(module).forward).return_annotation  # the class, or `tuple | ` it
+    output_class = (declared, *get_args(declared))[-1]
+    values |= dict.fromkeys(CACHE_NAMES, values.get("cache"))
     output = output_class(**{field.name: values[field.name] for field in fields(output_class) if field.name in values})
     as_dict = module.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     return output if as_dict else output.to_tuple()

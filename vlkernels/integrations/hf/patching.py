@@ -1,110 +1,80 @@
-"""`patch` and `unpatch`: finding the model, checking that it can be served, and replacing its forwards."""
+"""`patch` and `unpatch`: checking that the model can be served, and replacing its forwards."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import transformers
-from packaging.version import Version
 from torch import nn
 
 from vlkernels.distributed.all_to_all import check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.integrations.hf.replacement import Replacement, Settings, settings_of
+from vlkernels.integrations.hf import decoder
+from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forward
+from vlkernels.integrations.hf.parts import ModelParts, find_lm, is_a
+from vlkernels.integrations.hf.releases import check_transformers, untested_warning
+from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
+from vlkernels.integrations.hf.routers import router_forward
+from vlkernels.integrations.hf.tower import tower_seams
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.limits import whole_number
 from vlkernels.ops.choice import check_backend_name
-
-OLDEST_TRANSFORMERS, NEWEST_TESTED_TRANSFORMERS = (5, 17), (5, 27)
-_HOSTS = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
-_ROUTERS = ("Qwen3VLMoeTextTopKRouter",)
+from vlkernels.packing.architecture import Architecture
 
 
 def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
-    release = check_transformers()
-    host = find_host(model)
-    settings = settings_of(host) or Settings()
-    changes = _checked_options(host, settings, cp_group, options)
+    check_transformers()
+    lm = find_lm(model)
+    parts = ModelParts(lm.model)
+    settings = settings_of(lm) or PatchSettings()
+    changes = _checked_options(parts.architecture, settings, cp_group, options)
     replacements = []
-    if settings_of(host) is None:
-        _check_model(host)
-        replacements = [Replacement(module, function, settings) for module, function in _seams(host)]
-        if release > NEWEST_TESTED_TRANSFORMERS:
-            settings.warn_once(
-                f"transformers {transformers.__version__} is newer than 5.27, the newest that was tested; "
-                "run `vlkernels demo` to compare it with the stock model"
-            )
+    if settings_of(lm) is None:
+        _check_model(lm, parts)
+        replacements = [Replacement(module, function, settings) for module, function in _seams(lm, parts)]
+        if warning := untested_warning():
+            settings.warn_once(warning)
 
     # Nothing below can fail, so a refused patch has changed nothing.
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
-    for module in host.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
+    for module in lm.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
         if isinstance(forward := vars(module).get("forward"), Replacement) and forward.settings.active:
             forward.settings = settings
-    reclaim_forward(host, settings)
-    host._vlkernels = settings
-
-
-def patch_tower(visual: nn.Module, settings: Settings) -> None:
-    """For a host that builds Transformers' tower inside a model of its own."""
-    for module, function in _tower_seams(visual):
-        Replacement(module, function, settings).install()
-
-
-def check_transformers() -> tuple[int, ...]:
-    """The installed release, as (major, minor)."""
-    release = Version(transformers.__version__).release[:2]
-    if release < OLDEST_TRANSFORMERS:
-        raise ValueError(
-            f"vlkernels needs transformers 5.17 or later, but {transformers.__version__} is installed; "
-            "run pip install -U transformers"
-        )
-    return release
+    reclaim_forward(lm, settings)
+    lm._vlkernels = settings
 
 
 def unpatch(model: nn.Module) -> None:
-    host = find_host(model)
-    if (settings := settings_of(host)) is None:
+    lm = find_lm(model)
+    if (settings := settings_of(lm)) is None:
         return
     settings.active = False  # a forward that was wrapped since cannot be taken out, but now passes calls through
-    for module in host.modules():
+    for module in lm.modules():
         if isinstance(forward := vars(module).get("forward"), Replacement):
             forward.remove()
-    del host._vlkernels
+    del lm._vlkernels
 
 
-def find_host(model: Any) -> Any:
-    """The Qwen3-VL inside whatever wraps it."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    hosts = [module for module in modules if _is_a(module, _HOSTS)]
-    if len(hosts) != 1:
-        found = f", which holds {len(hosts)}" if hosts else ""
-        raise TypeError(
-            f"expected one Transformers {' or '.join(_HOSTS)}, bare or wrapped by PEFT, DDP or FSDP2; "
-            f"got {type(model).__name__}{found}"
-        )
-    return hosts[0]
-
-
-def _checked_options(host: Any, settings: Settings, cp_group: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _checked_options(
+    architecture: Architecture, settings: PatchSettings, cp_group: Any, options: dict[str, Any]
+) -> dict[str, Any]:
     changes = {name: value for name, value in options.items() if value is not None}
     if "vision_chunk" in changes:
         changes["vision_chunk"] = whole_number(changes["vision_chunk"], "vision_chunk", least=1)
     check_backend_name(changes.get("backend", "auto"))
     if cp_group is not None:
         comm = Communicator(cp_group)
-        changes["comm"] = comm if comm.size > 1 else None
+        changes["cp"] = comm if comm.size > 1 else None
     merged = vars(settings) | changes
     if merged["all_to_all"] is not None:
-        text = host.config.text_config
-        ranks = merged["comm"].size if merged["comm"] else 1
-        check_ulysses_size(merged["all_to_all"], ranks, text.num_attention_heads, text.num_key_value_heads)
+        ranks = merged["cp"].size if merged["cp"] else 1
+        check_ulysses_size(merged["all_to_all"], ranks, architecture.heads, architecture.kv_heads)
     return changes
 
 
-def _check_model(host: Any) -> None:
-    check_wrappers(host)
-    rope = host.config.text_config.rope_parameters["rope_type"]
+def _check_model(lm: Any, parts: ModelParts) -> None:
+    check_wrappers(lm, parts.tower)
+    rope = parts.config.rope_parameters["rope_type"]
     if "dynamic" in rope or rope == "longrope":
         raise ValueError(
             f"rope_type {rope!r} changes with the length of the padded batch, so a pack cannot match it; "
@@ -112,61 +82,26 @@ def _check_model(host: Any) -> None:
         )
 
 
-def _seams(host: Any) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    from vlkernels.integrations.hf import decoder, forward, routers  # these need a supported transformers
-
-    texts = _copies([host.model.language_model])
-    layers = _unwrapped([layer for text in texts for layer in text.layers], "self_attn")
+def _seams(lm: Any, parts: ModelParts) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
+    decoders = peft_copies([parts.decoder])
+    layers = unwrapped([layer for copy in decoders for layer in copy.layers], "self_attn")
     for module, function in [
-        (host, forward.causal_lm_forward),
-        (host.model, forward.base_model_forward),
-        *((text, decoder.decoder_forward) for text in texts),
+        (lm, causal_lm_forward),
+        (parts.base, base_model_forward),
+        *((copy, decoder.decoder_forward) for copy in decoders if copy is not parts.base),
         *((layer, decoder.layer_forward) for layer in layers),
-        *((attention, decoder.attention_forward) for attention in _copies(layer.self_attn for layer in layers)),
-        *_tower_seams(host.model.visual),
+        *((attention, decoder.attention_forward) for attention in peft_copies(layer.self_attn for layer in layers)),
+        *(tower_seams(parts.tower) if parts.tower is not None else ()),
     ]:
         _check_forward_is_stock(module)
         yield module, function
-    yield from ((module, routers.router_forward) for module in host.modules() if _is_a(module, _ROUTERS))
+    yield from ((module, router_forward) for module in lm.modules() if is_a(module, parts.family.routers))
 
 
-def _tower_seams(visual: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
-    from vlkernels.integrations.hf import tower, vision_block
-
-    towers = _copies([visual])
-    blocks = _unwrapped([block for copy in towers for block in copy.blocks], "attn")
-    return [
-        *((copy, tower.tower_forward) for copy in towers),
-        *((embed, vision_block.patch_embed_forward) for embed in _copies(copy.patch_embed for copy in towers)),
-        *((block, vision_block.block_forward) for block in blocks),
-        *((attention, vision_block.attention_forward) for attention in _copies(block.attn for block in blocks)),
-    ]
-
-
-def _copies(modules: Iterable[Any]) -> list[Any]:
-    """Each module or, where PEFT saves it whole, the original and every adapter's copy."""
-    found = []
-    for module in modules:
-        saved = "modules_to_save" in module._modules
-        found += _copies([module.original_module, *module.modules_to_save.values()]) if saved else [module]
-    return found
-
-
-def _unwrapped(layers: Iterable[nn.Module], child: str) -> list[Any]:
-    """The layers themselves, inside any wrapper for checkpointing or compilation."""
-    return [next(module for module in copy.modules() if child in module._modules) for copy in _copies(layers)]
-
-
-def _is_a(module: nn.Module, class_names: tuple[str, ...]) -> bool:
-    return any(base.__name__ in class_names for base in type(module).__mro__)
-
-
-def reclaim_forward(host: Any, settings: Settings) -> None:
+def reclaim_forward(lm: Any, settings: PatchSettings) -> None:
     """Liger-Kernel, if applied after the patch, replaces the model's forward without calling the earlier one."""
-    from vlkernels.integrations.hf.forward import causal_lm_forward
-
-    if str(getattr(vars(host).get("forward"), "__module__", "")).startswith("liger_kernel."):
-        Replacement(host, causal_lm_forward, settings).install()
+    if str(getattr(vars(lm).get("forward"), "__module__", "")).startswith("liger_kernel."):
+        Replacement(lm, causal_lm_forward, settings).install()
 
 
 def _check_forward_is_stock(module: nn.Module) -> None:

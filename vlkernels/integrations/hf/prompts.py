@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.video_processing_utils import BaseVideoProcessor
 
+from vlkernels.integrations.hf.releases import uncapped_frames
 from vlkernels.ops.pack_frames import MERGE, PAIR, PATCH
 from vlkernels.packing.frames import Frames
 from vlkernels.video.video import Video
@@ -34,7 +35,7 @@ def media_prompt(processor: Any, text: str, videos: Sequence[Video], images: Seq
         each = [video.processor_inputs() for video in videos]
         metadata = tuple(one["video_metadata"][0] for one in each)
         inputs |= {"videos": [one["videos"][0].to("meta") for one in each], "video_metadata": list(deepcopy(metadata))}
-        inputs |= {"do_sample_frames": False, "cap_pixels_per_frame": False}
+        inputs |= {"do_sample_frames": False, **uncapped_frames()}
     if images:  # which a processor that works through Pillow must be able to read
         inputs["images"] = [image[0] for image in images]
     prompt = processor(text=[text], return_tensors="pt", **inputs)
@@ -54,7 +55,7 @@ def _frames(clips: Sequence[Tensor], settings: Any) -> Frames:
 
 def video_size(processor: Any, frames: int, size: tuple[int, int], keep_size: bool) -> tuple[int, int]:
     """The height and width that the processor gives to so many frames of this size."""
-    options = {"size": {"shortest_edge": 1, "longest_edge": 2**62}, "cap_pixels_per_frame": False} if keep_size else {}
+    options = {"size": {"shortest_edge": 1, "longest_edge": 2**62}, **uncapped_frames()} if keep_size else {}
     blank = torch.empty((max(frames, PAIR), 3, *size), dtype=torch.uint8, device="meta")
     grid = processor.video_processor(
         videos=[blank], do_sample_frames=False, do_rescale=False, do_normalize=False, return_tensors="pt", **options

@@ -2,24 +2,21 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.runtime.settings import Settings
 
 
 @dataclass
-class Settings:
+class PatchSettings(Settings):
     """Shared by all the replaced modules of one model."""
 
-    comm: Communicator | None = None
-    vision_chunk: int = DEFAULT_CHUNK_PATCHES
-    backend: str = "auto"
-    all_to_all: int | None = None
+    cp: Communicator | None = None
     offload: bool = False
     keep_logits: bool | None = None  # None: only in evaluation
     tile_mlp: bool = True
@@ -35,7 +32,7 @@ class Settings:
 class Replacement:
     """Stands in for `module.forward`. It is an object, not a closure, so a copied or pickled model gets its own."""
 
-    def __init__(self, module: Any, function: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, module: Any, function: Callable[..., Any], settings: PatchSettings) -> None:
         self.module, self.function, self.settings = module, function, settings
         self._previous = vars(module).get("forward")
 
@@ -75,5 +72,19 @@ def is_plain(module: nn.Module, class_suffix: str) -> bool:
     return stock and not hooked and "forward" not in vars(module)
 
 
-def settings_of(host: nn.Module) -> Settings | None:
-    return vars(host).get("_vlkernels")
+def settings_of(lm: nn.Module) -> PatchSettings | None:
+    return vars(lm).get("_vlkernels")
+
+
+def peft_copies(modules: Iterable[Any]) -> list[Any]:
+    """Each module or, where PEFT saves it whole, the original and every adapter's copy."""
+    found = []
+    for module in modules:
+        saved = "modules_to_save" in module._modules
+        found += peft_copies([module.original_module, *module.modules_to_save.values()]) if saved else [module]
+    return found
+
+
+def unwrapped(layers: Iterable[nn.Module], child: str) -> list[Any]:
+    """The layers themselves, inside any wrapper for checkpointing or compilation."""
+    return [next(module for module in copy.modules() if child in module._modules) for copy in peft_copies(layers)]

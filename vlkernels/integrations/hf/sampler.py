@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from vlkernels.limits import whole_number
 from vlkernels.packing.clips import read_integers
-from vlkernels.packing.tokens import Vocabulary
+from vlkernels.packing.placeholders import Vocabulary
 
 
 class Sampler:
@@ -41,9 +41,9 @@ class Sampler:
         return (self._filters(None, logprobs).exp() / noise.clamp_(min=torch.finfo(noise.dtype).tiny)).argmax(-1)
 
 
-def stop_tokens_of(given: Any, host: Any, vocabulary: Vocabulary) -> frozenset[int]:
+def stop_tokens_of(given: Any, lm: Any, vocabulary: Vocabulary) -> frozenset[int]:
     if given is None:
-        given = host.generation_config.eos_token_id
+        given = lm.generation_config.eos_token_id
         return frozenset([] if given is None else [given] if isinstance(given, int) else given)
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Tensor) else given
     tokens = read_integers(listed, "stop_tokens").ravel()

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.host_data import to_device
-from vlkernels.integrations.hf.inputs import pack_completions, vocabulary_of
-from vlkernels.integrations.hf.job import Job, Request, Step, plan_job
-from vlkernels.integrations.hf.logprobs import check_model, patched_host
-from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf.inputs import pack_completions
+from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
+from vlkernels.integrations.hf.logprobs import check_setup, patched_lm
+from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.integrations.hf.sampler import Sampler, stop_tokens_of
 from vlkernels.integrations.hf.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.limits import check_token_count, whole_number
@@ -25,11 +25,12 @@ from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.job import Request
 from vlkernels.samples import Samples
 
 
 @dataclass(frozen=True)
-class Options:
+class SamplingOptions:
     """As the caller gave them."""
 
     n: Any
@@ -42,21 +43,21 @@ class Options:
 
 
 @torch.no_grad()
-def sample_group(model: nn.Module, prompt: Any, options: Options) -> Samples:
-    host, settings = patched_host(model, "sample_group")
+def sample_group(model: nn.Module, prompt: Any, options: SamplingOptions) -> Samples:
+    lm, parts, settings = patched_lm(model, "sample_group")
 
-    def read() -> Request:
-        check_model(model, host, "sample_group")
+    def build() -> Rollout:
+        check_setup(model, lm, parts, "sample_group")
         if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
             raise TypeError(
                 f"prompt must be one processor output or video_prompt, got {type(prompt).__name__}; "
                 "call sample_group once for each prompt"
             )
-        pack, _, _ = pack_completions([prompt], [[[]]], host.config, settings)
+        pack, _, _ = pack_completions([prompt], [[[]]], parts.architecture, settings)
         # A pack shorter than the group of ranks has spare rows, which no sequence uses.
-        return Request(pack, np.flatnonzero(pack.uses)[-1:])
+        return Rollout(Request(pack, np.flatnonzero(pack.uses)[-1:]), parts, settings, lm, options)
 
-    job = plan_job(read, model, host.model, None, settings, partial(Rollout, host=host, options=options))
+    job = plan_model_job(build, model, parts, None, settings)
     samples = Samples(**model(vlk_job=job))
     torch.clear_autocast_cache()  # a training call in the same autocast block must not get casts without a gradient
     if not torch.cat(samples.logprobs).isfinite().all():
@@ -64,22 +65,23 @@ def sample_group(model: nn.Module, prompt: Any, options: Options) -> Samples:
     return samples
 
 
-class Rollout(Job):
+class Rollout(ModelJob):
     """The prompt's pass, which leaves its keys and values in a cache, and the steps after it."""
 
-    def __init__(self, request: Request, base: Any, settings: Settings, host: Any, options: Options) -> None:
-        super().__init__(request, base, settings)
+    def __init__(
+        self, request: Request, parts: ModelParts, settings: PatchSettings, lm: Any, options: SamplingOptions
+    ) -> None:
+        super().__init__(request, parts, settings)
         self._samples = whole_number(options.n, "n", least=1)
         self._steps = whole_number(options.max_new_tokens, "max_new_tokens", least=1)
         self._prompt_rows = np.flatnonzero(request.pack.uses)
         check_token_count(len(self._prompt_rows) + self._samples * self._steps)
         device = self.shard.device
         self._sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed, device)
-        self._stop_tokens = stop_tokens_of(options.stop_tokens, host, vocabulary_of(self.config))
+        self._stop_tokens = stop_tokens_of(options.stop_tokens, lm, parts.architecture.vocabulary)
         self._agreed = (self._samples, self._steps, options.temperature, sorted(self._stop_tokens))
         self._cache = GroupCache(len(self._prompt_rows), self._samples, self._steps - 1, device)
-        text = self.config.text_config
-        self._planner = DecodePlanner.of(text.num_attention_heads, text.num_key_value_heads, PAGE_SIZE, device)
+        self._planner = DecodePlanner.of(self.architecture.heads, self.architecture.kv_heads, PAGE_SIZE, device)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"options": (self._agreed, self.settings.all_to_all)}
@@ -90,20 +92,20 @@ class Rollout(Job):
         return super().attend(q, k, v, scale, layer)
 
     def _whole_prompt(self, rows: Tensor) -> Tensor:
-        shard = self.shard
-        if shard.comm is None:
+        shard, parallelism = self.shard, self.shard.parallelism
+        if parallelism.cp is None:
             return rows
-        gathered = gather_rows(rows, np.bincount(shard.owners, minlength=shard.world_size).tolist(), shard.comm)
+        gathered = parallelism.gather(rows, np.bincount(shard.owners, minlength=parallelism.cp_size).tolist())
         place = np.argsort(np.argsort(shard.owners, kind="stable"))
         return gathered[to_device(place[self._prompt_rows], shard.device)]
 
-    def run(self, host: Any) -> dict[str, Any]:
+    def run(self, lm: Any) -> dict[str, Any]:
         """The fields of `Samples`. A sample that has stopped leaves the batch."""
         tokens: list[list[int]] = [[] for _ in range(self._samples)]
         scores: list[list[float]] = [[] for _ in range(self._samples)]
-        (last,) = host.model(vlk_job=self)
-        logits = host.lm_head(self.selection.spread(last)).expand(self._samples, -1)
-        running, groups, gathers = list(range(self._samples)), fsdp_groups(host), gathers_per_call(host)
+        (last,) = lm.model(vlk_job=self)
+        logits = lm.lm_head(self.selection.spread(last)).expand(self._samples, -1)
+        running, groups, gathers = list(range(self._samples)), fsdp_groups(lm), gathers_per_call(lm)
         for step in range(self._steps):
             for sample, token, score in zip(running, *self._choose(logits), strict=True):
                 tokens[sample].append(token)
@@ -114,9 +116,9 @@ class Rollout(Job):
             _any_rank(groups, True)
             # Steps are bound by dispatch, which this mode shortens. FSDP's gathered weights must be ordinary tensors.
             with nullcontext() if gathers else torch.inference_mode():
-                logits = self._decode(host, running, [tokens[sample][-1] for sample in running], step)
+                logits = self._decode(lm, running, [tokens[sample][-1] for sample in running], step)
         while _any_rank(groups, False):  # FSDP gathers each layer on all ranks, so one that is done keeps step
-            self._idle(host)
+            self._idle(lm)
 
         device = self.shard.device
         return {
@@ -128,12 +130,14 @@ class Rollout(Job):
     def _choose(self, logits: Tensor) -> tuple[list[int], list[float]]:
         logprobs = self._sampler.logprobs(logits)
         chosen = self._sampler.choose(logprobs)
-        if (comm := self.shard.comm) is not None:  # the first rank's choice, so that rounding cannot part the ranks
+        if (
+            comm := self.shard.parallelism.cp
+        ) is not None:  # the first rank's choice, so that rounding cannot part the ranks
             counts = [len(chosen)] + [0] * (comm.size - 1)
             chosen = gather_rows(chosen[: counts[comm.rank]], counts, comm)
         return chosen.tolist(), logprobs.gather(1, chosen[:, None])[:, 0].tolist()
 
-    def _decode(self, host: Any, samples: list[int], tokens: list[int], step: int) -> Tensor:
+    def _decode(self, lm: Any, samples: list[int], tokens: list[int], step: int) -> Tensor:
         """The next logits of these samples, after their tokens of this step."""
         device, slot = self.shard.device, len(self._prompt_rows) + step
         table = self._cache.table[samples]
@@ -145,15 +149,15 @@ class Rollout(Job):
             return decode_attention(q, keys, values, plan, scale, self.settings.backend)
 
         position = int(self.request.pack.tokens[self._prompt_rows[-1], POSITION].max()) + 1 + step
-        return _logits(host, Step(torch.tensor(tokens, device=device), position, attend, self.settings))
+        return _logits(lm, DecodeStep(torch.tensor(tokens, device=device), position, attend, self))
 
-    def _idle(self, host: Any) -> None:
+    def _idle(self, lm: Any) -> None:
         token = torch.zeros(1, dtype=torch.int64, device=self.shard.device)
-        _logits(host, Step(token, 0, lambda q, *_: q, self.settings))
+        _logits(lm, DecodeStep(token, 0, lambda q, *_: q, self))
 
 
-def _logits(host: Any, step: Step) -> Tensor:
-    return host.lm_head(host.model(vlk_job=step)[0])
+def _logits(lm: Any, step: DecodeStep) -> Tensor:
+    return lm.lm_head(lm.model(vlk_job=step)[0])
 
 
 def _any_rank(groups: list[Communicator], running: bool) -> bool:

@@ -10,23 +10,23 @@ from torch.distributed.fsdp import FSDPModule
 from vlkernels.integrations.hf.wrappers import compute_device
 
 
-def setup_facts(model: nn.Module, base: Any) -> dict[str, Any]:
+def setup_facts(model: nn.Module, decoder: Any) -> dict[str, Any]:
     """For `agree`. Without gradients, checkpointing and what is trained may differ."""
     training = torch.is_grad_enabled()
     parameters = list(model.parameters())
     return {
         "gradient modes": "on" if training else "off",
-        "precision": _precision(model, base),
+        "precision": _precision(model, decoder),
         "models or adapters": ([tuple(p.shape) for p in parameters], _adapters(model)),
         "precision of some weights": [p.dtype for p in parameters],
-        "checkpointing": training and [_checkpointing(layer) for layer in base.language_model.layers],
-        "trained parameters": training and ([p.requires_grad for p in parameters], _inputs_need_gradients(base)),
+        "checkpointing": training and [_checkpointing(layer) for layer in decoder.layers],
+        "trained parameters": training and ([p.requires_grad for p in parameters], _inputs_need_gradients(decoder)),
     }
 
 
-def _precision(model: nn.Module, base: Any) -> str:
-    device = compute_device(base.language_model).type
-    words = [f"weights in {next(base.language_model.parameters()).dtype}"]
+def _precision(model: nn.Module, decoder: Any) -> str:
+    device = compute_device(decoder).type
+    words = [f"weights in {next(decoder.parameters()).dtype}"]
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         words.append(f"autocast to {torch.get_autocast_dtype(device)}")
     # These two take effect only inside the model's forward, and a call is planned before that.
@@ -49,8 +49,8 @@ def _checkpointing(layer: Any) -> tuple[Any, ...]:
     return own, bool(reentrant), [name for name, _ in layer.named_modules() if name.endswith("_wrapped_module")]
 
 
-def _inputs_need_gradients(base: Any) -> bool:
+def _inputs_need_gradients(decoder: Any) -> bool:
     """Through `enable_input_require_grads`, which takes backward through layers that train nothing."""
-    embedding = base.language_model.embed_tokens
+    embedding = decoder.embed_tokens
     hooks = [getattr(hook, "__name__", "") for hook in embedding._forward_hooks.values()]
     return any(p.requires_grad for p in embedding.parameters()) or any("require_grad" in name for name in hooks)

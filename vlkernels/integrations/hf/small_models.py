@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from vlkernels.integrations.hf.releases import uncapped_frames
+
 _MARKS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\n' }}"
@@ -39,7 +41,7 @@ def small_processor() -> Any:
             size={"shortest_edge": 4096, "longest_edge": 16_777_216}, **_PATCHES
         ),
         video_processor=transformers.Qwen3VLVideoProcessor(
-            size={"shortest_edge": 4096, "longest_edge": 25_165_824}, cap_pixels_per_frame=False, **_PATCHES
+            size={"shortest_edge": 4096, "longest_edge": 25_165_824}, **uncapped_frames(), **_PATCHES
         ),
         chat_template=_CHAT_TEMPLATE,
     )

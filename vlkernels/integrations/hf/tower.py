@@ -1,39 +1,30 @@
-"""The vision tower in chunks, on the host's own blocks and mergers."""
+"""The vision tower in chunks, on Transformers' own blocks and mergers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn.functional import embedding
-from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
 from vlkernels.distributed.agreement import Report, agree
-from vlkernels.host_data import to_device
+from vlkernels.integrations.hf import vision_block
 from vlkernels.integrations.hf.block_checkpoints import BlockRunner
-from vlkernels.integrations.hf.inputs import geometry_of
 from vlkernels.integrations.hf.outputs import build_output, wants_recordings
-from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.releases import check_transformers, position_interpolation, tower_rotation
+from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, unwrapped
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.layout.mask import Mask
-from vlkernels.ops.module_state import ModuleState
-from vlkernels.packing.chunks import Chunk, encode_chunks, pairs_of, patches_in, plan_chunks, spare_chunk
-from vlkernels.packing.clips import read_clips
-from vlkernels.runtime.recompute import recomputed
+from vlkernels.packing.chunks import Chunk, pairs_of, patches_in, plan_chunks
+from vlkernels.packing.clips import geometry_of, read_clips
+from vlkernels.runtime.settings import Settings
+from vlkernels.runtime.tower import TowerWork, joined, patch_rows, run_tower, tower_grad_mode
 
 # Above this many activation values in a chunk (0.5 GiB in bf16), its blocks are also recomputed one by one.
 _CHUNK_ACTIVATIONS = 2**28
 _PRECOMPUTED = ("interp_indices", "interp_weights", "position_ids", "cu_seqlens")
-
-
-class TowerWork:
-    """No dataclass: FSDP would copy one, and cast the pixels in it."""
-
-    def __init__(self, chunks: list[Chunk], calls: int) -> None:
-        self.chunks, self.calls = chunks, calls
 
 
 @dataclass(frozen=True)
@@ -45,8 +36,27 @@ class _GridTables:
     sin: Tensor
 
 
-def is_trained(visual: nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in visual.parameters())
+def patch_tower(visual: Any, settings: Settings) -> Callable[[TowerWork], Sequence[Tensor]]:
+    check_transformers()
+    shared = PatchSettings(settings.vision_chunk, settings.backend)
+    for module, function in tower_seams(visual):
+        Replacement(module, function, shared).install()
+    return partial(call_tower, visual)
+
+
+def call_tower(visual: Any, work: TowerWork) -> Sequence[Tensor]:
+    return visual(vlk_work=work)
+
+
+def tower_seams(visual: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
+    towers = peft_copies([visual])
+    blocks = unwrapped([block for copy in towers for block in copy.blocks], "attn")
+    return [
+        *((copy, tower_forward) for copy in towers),
+        *((embed, vision_block.patch_embed_forward) for embed in peft_copies(copy.patch_embed for copy in towers)),
+        *((block, vision_block.block_forward) for block in blocks),
+        *((attention, vision_block.attention_forward) for attention in peft_copies(block.attn for block in blocks)),
+    ]
 
 
 @torch.compiler.disable
@@ -69,37 +79,30 @@ def tower_forward(call: Replacement, *args: Any, vlk_work: TowerWork | None = No
 
 
 def _encode(visual: Any, work: TowerWork, with_last_hidden: bool) -> list[Tensor]:
-    device = compute_device(visual)
-    pixels_trained = any(piece.clip.pixels.requires_grad for chunk in work.chunks for piece in chunk)
-    with torch.set_grad_enabled(is_trained(visual) or (torch.is_grad_enabled() and pixels_trained)):
-        learned = visual.pos_embed(torch.arange(visual.config.num_position_embeddings, device=device))
-        tables_for = cache(partial(_grid_tables, visual, learned))
-        state, blocks = ModuleState(visual), [BlockRunner(block) for block in visual.blocks]
-
-        def encode(chunk: Chunk) -> list[Tensor]:
-            tables = [tables_for(*piece.clip.grid[1:]) for piece in chunk]
-            run = partial(_encode_chunk, visual, blocks, chunk, tables, with_last_hidden)
-            return run(learned) if work.calls == 1 else recomputed(run, learned, state=state)
-
-        return encode_chunks(work.chunks, encode, spare_chunk(geometry_of(visual.config), device), work.calls)
+    geometry = geometry_of(visual.config)
+    sizes = [piece.clip.grid[1:] for chunk in work.chunks for piece in chunk]
+    sizes += [(geometry.merge, geometry.merge)] * (work.calls > len(work.chunks))  # the spare chunk's
+    with tower_grad_mode(visual, work):
+        learned = visual.pos_embed(torch.arange(visual.config.num_position_embeddings, device=compute_device(visual)))
+        tables = {size: _grid_tables(visual, learned, *size) for size in dict.fromkeys(sizes)}
+        blocks = [BlockRunner(block) for block in visual.blocks]
+        return run_tower(
+            visual, work, geometry, partial(_encode_chunk, visual, blocks, tables, with_last_hidden), learned
+        )
 
 
 def _encode_chunk(
     visual: Any,
     blocks: list[BlockRunner],
-    chunk: Chunk,
-    tables: list[_GridTables],
+    tables: dict[tuple[int, int], _GridTables],
     with_last_hidden: bool,
+    chunk: Chunk,
     learned: Tensor,
 ) -> list[Tensor]:
-    """`learned` gives the tower's device and dtype."""
-
     def per_patch(pick: Callable[[_GridTables], Tensor]) -> Tensor:
-        return _joined([pick(table).repeat(piece.pairs, 1) for table, piece in zip(tables, chunk, strict=True)])
+        return joined([pick(tables[piece.clip.grid[1:]]).repeat(piece.pairs, 1) for piece in chunk])
 
-    hidden = visual.patch_embed(
-        _joined([p.clip.rows(p.first_pair, p.pairs, learned.device, learned.dtype) for p in chunk])
-    )
+    hidden = visual.patch_embed(patch_rows(chunk, learned))
     hidden = hidden + per_patch(lambda table: table.embedding).to(hidden.dtype)
     rotation = per_patch(lambda table: table.cos), per_patch(lambda table: table.sin)
     mask = Mask.bidirectional([piece.clip.pair_patches for piece in chunk for _ in range(piece.pairs)])
@@ -115,22 +118,6 @@ def _encode_chunk(
 
 
 def _grid_tables(visual: Any, learned: Tensor, rows: int, columns: int) -> _GridTables:
-    with unset_fake_temporarily(), torch.device("cpu"):
-        grid = torch.tensor([[1, rows, columns]])
-        corners, weights = get_vision_interpolation_indices_and_weights(
-            grid,
-            num_grid_per_side=visual.num_grid_per_side,
-            mode=visual.interpolation_mode,
-            align_corners=visual.interpolation_align_corners,
-            spatial_merge_size=visual.spatial_merge_size,
-        )
-        arrays = [
-            table.numpy() for table in (corners, weights, get_vision_position_ids(grid, visual.spatial_merge_size))
-        ]
-    corners, weights, positions = (to_device(array, learned.device) for array in arrays)
-    rotary = visual.rotary_emb if hasattr(visual, "rotary_emb") else visual.rotary_pos_emb
-    return _GridTables((embedding(corners, learned) * weights[..., None]).sum(1), *rotary(learned, positions))
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    corners, weights = position_interpolation(visual, rows, columns, learned.device)
+    mixed = (embedding(corners, learned) * weights[..., None]).sum(1)
+    return _GridTables(mixed, *tower_rotation(visual, rows, columns, learned))

@@ -1,4 +1,4 @@
-"""The tower's patch embedding and blocks, on the fused kernels and the host's own linear layers."""
+"""The tower's patch embedding and blocks, on the fused kernels and the tower's own linear layers."""
 
 from typing import Any
 

@@ -12,16 +12,16 @@ from torch.distributed.tensor import DTensor
 from vlkernels.distributed.communicator import Communicator
 
 
-def check_wrappers(host: Any) -> None:
-    placements = set(map(str, (getattr(host, "hf_device_map", None) or {}).values()))
+def check_wrappers(lm: Any, tower: nn.Module | None) -> None:
+    placements = set(map(str, (getattr(lm, "hf_device_map", None) or {}).values()))
     if len(placements) > 1 or "disk" in placements:
         raise ValueError(
             f"the model's device_map spreads it over {sorted(placements)}; load it on one device per process, "
             "and use FSDP2 if its weights do not fit"
         )
-    chunked = [*host.model.visual.modules(), host.lm_head]
+    chunked = [*(tower.modules() if tower is not None else ()), lm.lm_head]
     if any(isinstance(module, FullyShardedDataParallel) for module in chunked) or hasattr(
-        next(host.parameters()), "ds_id"
+        next(lm.parameters()), "ds_id"
     ):
         raise TypeError(
             "FSDP1 and DeepSpeed ZeRO-3 would hang when ranks run the tower or the head in different numbers of "

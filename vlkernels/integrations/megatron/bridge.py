@@ -16,11 +16,13 @@ from vlkernels.integrations.megatron.attention import CoreAttention, check_confi
 from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.integrations.stacks import BRIDGE
 from vlkernels.limits import whole_number
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES, Chunk, encode_chunks, pairs_of, plan_chunks, spare_chunk
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES, Chunk, pairs_of, plan_chunks
 from vlkernels.packing.clips import ClipSet, Geometry, read_clips
 from vlkernels.packing.placement import place_pairs
 from vlkernels.runtime.recompute import recomputed
+from vlkernels.runtime.tower import TowerWork, grids_of, patch_rows, run_tower
 
 PROVIDERS_MODULE = "megatron.bridge.models.qwen_vl.qwen3_vl_provider"
 _TOWER = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.vision_model.Qwen3VLVisionModel.forward"
@@ -122,7 +124,7 @@ def _complete_deepstack_gradients(tower: Any, _: Any, output: tuple[Tensor, list
 
 
 def _recomputed_layer(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
-    return recomputed(partial(type(layer).forward, layer, **kwargs), hidden_states)
+    return recomputed(partial(type(layer).forward, layer, **kwargs), hidden_states, state=ModuleState(layer))
 
 
 def _encode(
@@ -146,22 +148,16 @@ def _encode(
     rank, ranks = (peers.rank, peers.size) if peers else (0, 1)
     if peers:
         agree(peers, Report({"grids": grid_thw.tolist(), "pixels": [clip.fingerprint for clip in clips]}))
-    encoders = place_pairs(patches, config.hidden_size, np.arange(len(pairs)) * ranks // len(pairs), ranks)
+    encoders = place_pairs(patches, config.hidden_size, ranks)
     chunks = plan_chunks([pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == rank], chunk)
 
     def encode(pieces: Chunk, _: Tensor) -> list[Tensor]:
-        rows = torch.cat(
-            [piece.clip.rows(piece.first_pair, piece.pairs, weight.device, weight.dtype) for piece in pieces]
-        )
-        grids = np.array([(piece.pairs, *piece.clip.grid[1:]) for piece in pieces])
-        features, deepstack = type(tower).forward(tower, rows, to_device(grids, grid_thw.device))
+        grids = to_device(np.array(grids_of(pieces)), grid_thw.device)
+        features, deepstack = type(tower).forward(tower, patch_rows(pieces, weight), grids)
         return [features, *deepstack]
 
-    trained = any(tensor.requires_grad for tensor in (hidden_states, *tower.parameters()))
-    with torch.set_grad_enabled(trained and torch.is_grad_enabled()):
-        # A rank without frames runs a spare one, so that its parameters get a gradient and it joins every exchange.
-        spare = spare_chunk(geometry, weight.device)
-        levels = encode_chunks(chunks, lambda pieces: recomputed(encode, pieces, weight), spare, max(len(chunks), 1))
+    # A rank without frames runs a spare one, so that its parameters get a gradient and it joins every exchange.
+    levels = run_tower(tower, TowerWork(chunks, max(len(chunks), 1)), geometry, encode, weight)
 
     feature_encoders = np.repeat(encoders, patches // geometry.merge**2)
     gathered_row = np.argsort(np.argsort(feature_encoders, kind="stable"))

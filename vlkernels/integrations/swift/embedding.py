@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor
 
 from vlkernels.host_data import to_device
-from vlkernels.integrations.hf.tower import TowerWork, is_trained
 from vlkernels.integrations.swift.job import Job
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.chunks import plan_chunks
 from vlkernels.packing.pack import NO_ROW
 from vlkernels.packing.tokens import FEATURE, ID, TEXT
+from vlkernels.runtime.tower import TowerWork, is_trained
 
 
 def embed(embedding: Any, visual: Any, job: Job, vision_chunk: int) -> tuple[Tensor, list[Tensor]]:

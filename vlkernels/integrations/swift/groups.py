@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlkernels.integrations.hf.inputs import geometry_of, vocabulary_of
+from vlkernels.families import architecture_of
 from vlkernels.integrations.swift.samples import Sample
 from vlkernels.layout.spans import offsets_of
 from vlkernels.packing.clips import ClipSet
@@ -41,7 +41,8 @@ class Group:
         self, micro_batches: Sequence[Sequence[Sample]], hf_config: Any, least_rows: int, multiple: int
     ) -> None:
         samples = [sample for micro_batch in micro_batches for sample in micro_batch]
-        clips, vocabulary = ClipSet(geometry_of(hf_config.vision_config)), vocabulary_of(hf_config)
+        architecture = architecture_of(hf_config)
+        clips, vocabulary = ClipSet(architecture.geometry), architecture.vocabulary
         sequences = [describe_tokens(_sequence(sample), vocabulary, clips) for sample in samples]
         pack, rows = pack_sequences(sequences, clips, least_rows)
         self.pack = padded(pack, multiple)

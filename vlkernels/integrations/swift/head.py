@@ -12,6 +12,7 @@ from vlkernels.host_data import to_device
 from vlkernels.integrations.swift.job import Job
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.logprob import token_logprobs
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW
 from vlkernels.runtime.head import head_calls
@@ -19,7 +20,13 @@ from vlkernels.runtime.recompute import recomputed
 
 
 def score(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, job: Job, vocabulary: int, temperature: float, entropy: bool
+    head: Callable[[Tensor], Tensor],
+    state: ModuleState,
+    hidden: Tensor,
+    job: Job,
+    vocabulary: int,
+    temperature: float,
+    entropy: bool,
 ) -> Tensor:
     """[samples, longest, 1] on every rank, or [..., 2] with the entropy. `hidden` is [held, width].
 
@@ -45,7 +52,7 @@ def score(
         return _shard_statistics(head(hidden[:, None]).squeeze(1), targets, temperature, entropy)
 
     chunks = zip(hidden.chunk(calls), targets.chunk(calls), strict=True)
-    answers = _combine(torch.cat([recomputed(run, *chunk) for chunk in chunks])[:count], tp)
+    answers = _combine(torch.cat([recomputed(run, *chunk, state=state) for chunk in chunks])[:count], tp)
     answers = gather_for_one_loss(answers, np.bincount(job.owners[rows], minlength=job.cp.size).tolist(), job.cp)
     places = np.full(predictors.size, NO_ROW)
     places[asked] = np.arange(len(asked))

@@ -12,10 +12,10 @@ from vlkernels.distributed.communicator import Communicator, gather_for_one_loss
 from vlkernels.host_data import to_device
 from vlkernels.integrations.swift.groups import Group
 from vlkernels.layout.mask import spans_of
-from vlkernels.layout.partition import Partition, owners_of, partition
+from vlkernels.layout.partition import owners_of, partition
 from vlkernels.layout.spans import Ints
-from vlkernels.packing.shard import Shard
 from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.features import FeatureExchange
 
 
 class Job:
@@ -40,15 +40,14 @@ class Job:
         self.held = self.slices[self.tp.rank] if self.sequence_parallel else self.rows
         self.positions = to_device(group.pack.tokens[self.rows, POSITION].T[:, None], device)  # [3, 1, rows]
 
-    def frame_shard(self, tower_width: int) -> Shard:
+    def frame_shard(self, tower_width: int) -> FeatureExchange:
         """The frame pairs that this rank encodes, out of all the tensor- and context-parallel ranks."""
         slice_owners = np.empty_like(self.owners)
         for rank in range(self.cp.size):
             for place, rows in enumerate(np.array_split(np.flatnonzero(self.owners == rank), self.tp.size)):
                 slice_owners[rows] = rank * self.tp.size + place
-        dealt = Partition(self.partition.mask, self.tp_cp.size, slice_owners)
         peers = self.tp_cp if self.tp_cp.size > 1 else None
-        return Shard(self.group.pack, peers, tower_width, self.device, "auto", dealt)
+        return FeatureExchange(self.group.pack, slice_owners, peers, tower_width, self.device, "auto")
 
     def from_slice(self, values: Tensor) -> Tensor:
         """[this rank's slice, width] -> [held, width]"""

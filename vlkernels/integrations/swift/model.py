@@ -10,8 +10,7 @@ from mcore_bridge.model.mm_gpts.qwen3_vl import Qwen3VLLoader, Qwen3VLTransforme
 from torch import Tensor
 
 from vlkernels import environment
-from vlkernels.integrations.hf.patching import patch_tower
-from vlkernels.integrations.hf.replacement import Settings
+from vlkernels.integrations.hf import chunked_tower
 from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.integrations.megatron.partitioned import carrying
 from vlkernels.integrations.megatron.specs import with_core_attention
@@ -20,7 +19,9 @@ from vlkernels.integrations.swift.embedding import embed
 from vlkernels.integrations.swift.groups import Group
 from vlkernels.integrations.swift.head import score
 from vlkernels.integrations.swift.job import Job
+from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.runtime.settings import Settings
 
 _EVERY_TOKEN = "every token"  # in place of the mask of visual tokens, when a level has a row for each token
 
@@ -52,7 +53,7 @@ class Model(MultimodalGPTModel):
         super().__init__(*args, **kwargs)
         self.vision_chunk = environment.vision_chunk() or DEFAULT_CHUNK_PATCHES
         if self._tower() is not None:
-            patch_tower(self._tower(), Settings(vision_chunk=self.vision_chunk))
+            chunked_tower(self._tower(), Settings(vision_chunk=self.vision_chunk))
 
     def forward(self, *args: Any, vlk_request: Request | None = None, **kwargs: Any) -> Tensor:
         """For a request, the last stage returns what `score` does, and the others their hidden states."""
@@ -80,7 +81,13 @@ class Model(MultimodalGPTModel):
             return hidden
         unfuse_weight_gradients(text.output_layer)  # here, since adapters wrap or copy it after it is built
         return score(
-            self._logits, hidden.squeeze(1), job, text.vocab_size, vlk_request.temperature, vlk_request.entropy
+            self._logits,
+            ModuleState(text.output_layer),
+            hidden.squeeze(1),
+            job,
+            text.vocab_size,
+            vlk_request.temperature,
+            vlk_request.entropy,
         )
 
     def _logits(self, hidden: Tensor) -> Tensor:

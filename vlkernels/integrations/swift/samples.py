@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlkernels.integrations.hf.inputs import geometry_of
 from vlkernels.integrations.hf.prompts import check_processor
 from vlkernels.layout.spans import Ints
-from vlkernels.packing.clips import Clip, read_clips, read_integers
+from vlkernels.packing.clips import Clip, geometry_of, read_clips, read_integers
 from vlkernels.packing.frames import Frames
 
 _IGNORED_LABEL = -100

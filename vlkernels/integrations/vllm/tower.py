@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,18 +12,11 @@ from torch import Tensor, nn
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rotary import rotate_qkv
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.engine_tower import Grids, encode_across_ranks, encode_in_chunks
+from vlkernels.runtime.settings import Settings
 
 Stock = Callable[..., Any]
 _STRIDED_ATTENTION = ("FLASH_ATTN", "TORCH_SDPA")  # the others assume the strides that vLLM's own rotation leaves
-
-
-@dataclass
-class Settings:
-    vision_chunk: int = DEFAULT_CHUNK_PATCHES
-    backend: str = "auto"
-
 
 settings = Settings()
 

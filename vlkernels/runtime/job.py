@@ -1,0 +1,161 @@
+"""The packed forward, as the steps that a driver takes on its own library's modules.
+
+A driver packs its samples, says in a `Request` what it wants back, and has `plan_job` build a `Job` on every rank:
+
+    job = plan_job(lambda: Job(request, architecture, parallelism, settings, device, tower), parallelism)
+    features = job.encode(run_my_tower)                    # the first pipeline stage
+    hidden = job.embed(my_embedding, features)
+    for level, layer in enumerate(my_layers, start=1):     # every stage: rotate by job.positions, call job.attend
+        hidden = layer(hidden)
+        if level < len(features):
+            hidden = job.add_deepstack(hidden, features[level])
+    logprobs = job.score(my_head, job.select(hidden), head_module)    # the last stage
+
+The driver holds the loop because its modules must be entered by their own calls, for FSDP's hooks and Megatron's
+schedules. Each pipeline stage plans its own job from the same pack, and takes only its own steps.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from vlkernels.distributed.attention import pack_attention
+from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.host_data import to_device
+from vlkernels.layout.mask import spans_of
+from vlkernels.layout.spans import Ints
+from vlkernels.ops.attention import checked_inputs
+from vlkernels.ops.module_state import ModuleState
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.chunks import plan_chunks
+from vlkernels.packing.pack import Pack
+from vlkernels.packing.shard import Selection, Shard
+from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.features import FeatureExchange
+from vlkernels.runtime.head import head_calls, score_tokens
+from vlkernels.runtime.settings import Settings
+from vlkernels.runtime.tower import TowerWork, is_trained
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a call wants from a pack. For `PackedSamples`, `rows` and `targets` are its predictors and targets."""
+
+    pack: Pack
+    rows: Ints  # the pack rows whose hidden states are wanted, in the shape of the answer, with NO_ROW at padding
+    targets: Ints | None = None  # the token to score at each; None where logits or hidden states are wanted
+    temperature: float = 1.0
+    entropy: bool = False
+    router_logits: bool = False
+
+
+class Job:
+    """One rank's work for a request. It is no dataclass, so that DDP and FSDP pass it on untouched.
+
+    `tower` is None for a text model, and on a pipeline stage that has none. `shard` says which rows the rank has.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        architecture: Architecture,
+        parallelism: Parallelism,
+        settings: Settings,
+        device: torch.device,
+        tower: nn.Module | None = None,
+    ) -> None:
+        self.request, self.architecture, self.settings, pack = request, architecture, settings, request.pack
+        self.shard = shard = Shard(pack, parallelism, device, settings.backend)
+        self.selection = Selection(shard, request.rows, request.targets)
+        self.positions = to_device(pack.tokens[shard.rows, POSITION].T, device)[: architecture.position_axes]
+        self.head_calls = head_calls(self.selection.count, architecture.vocabulary.size // parallelism.tp_size)
+        self.tower_work = TowerWork([], 0)
+        if tower is not None:
+            replicas = None if parallelism.sequence_parallel or parallelism.tp_size == 1 else parallelism.tp
+            owners, width = shard.slice_owners(), architecture.tower_width
+            self._features = FeatureExchange(pack, owners, parallelism.tp_cp, width, device, settings.backend, replicas)
+            chunks = plan_chunks(self._features.pairs, settings.vision_chunk)
+            # DDP waits for a gradient from every trained parameter, so there the tower runs even without frames.
+            must_run = bool(pack.clips.clips) or ((is_distributed() or bool(parallelism.tp)) and is_trained(tower))
+            self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
+        self._layer_states: dict[int, ModuleState] = {}
+
+    def encode(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+        """The features that this rank's tokens use, and then each DeepStack level's. Nothing if no tower runs.
+
+        `tower` does as `run_tower`. Every rank of TP x CP has the whole tower and other frames, so its gradients
+        must be summed over TP, and reduced over CP as the other parameters' are.
+        """
+        levels = list(tower(self.tower_work)) if self.tower_work.calls else []
+        for index in range(len(levels)):  # in place, so that only one level exists twice
+            levels[index] = self._features.deliver(levels[index])
+        return tuple(levels)
+
+    def embed(self, embedding: Callable[[Tensor], Tensor], features: Sequence[Tensor]) -> Tensor:
+        """[held, width]. `embedding` takes [1, length] ids to [length, width], or to this rank's slice under SP."""
+        assert features or not self.request.pack.clips.clips, "a pack with clips needs the tower's features"
+        ids, rows = self.shard.text()
+        text = embedding(ids)
+        return self._features.add_features(text, features[0], rows) if features else text
+
+    def add_deepstack(self, hidden: Tensor | None, level: Tensor) -> Tensor:
+        """[held, width]: `hidden` plus a level from `encode`. Without `hidden`, text tokens get zeros."""
+        return self._features.add_features(hidden, level)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
+        """q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`, which is [axes, shard.rows]."""
+        backend = self.shard.backend
+        return self._attention(*checked_inputs(q, k, v, scale, backend), backend)
+
+    def select(self, hidden: Tensor) -> Tensor:
+        """[held, width] -> the requested rows that this context-parallel rank answers for."""
+        return self.selection.take(hidden)
+
+    def score(self, head: Callable[[Tensor], Tensor], selected: Tensor, *modules: nn.Module) -> Tensor:
+        """[*request.rows.shape, 1] log-probs on every rank, or [..., 2] with the entropy.
+
+        `head` takes [rows, width] to logits through `modules`. Under TP it gives this rank's part of the vocabulary
+        and sums its input's gradient over the ranks; under SP it first gathers their rows.
+        """
+        request, shard, state = self.request, self.shard, ModuleState(*modules)
+        options = request.temperature, request.entropy, self.head_calls, shard.parallelism, shard.backend
+        return self.selection.spread(score_tokens(head, state, selected, self.selection.targets, *options))
+
+    def remember(self, index: int, layer: nn.Module) -> None:
+        """Before a layer runs, so that a checkpoint can run it again inside `restored(index)`."""
+        self._layer_states[index] = ModuleState(layer)
+
+    def restored(self, index: int) -> AbstractContextManager[None]:
+        return self._layer_states[index].restored()
+
+    def facts(self) -> dict[str, Any]:
+        """What the ranks of TP x CP must have in common, by the name that an error gives it."""
+        request, pack = self.request, self.request.pack
+        pixels = [clip.pixels for clip in pack.clips.clips]
+        return {
+            "grids or arguments": [clip.grid for clip in pack.clips.clips],
+            "dtypes or devices of the pixels": [(part.dtype, part.device.type) for part in pixels],
+            "pixels": [clip.fingerprint for clip in pack.clips.clips],
+            "token ids or positions": pack.tokens,
+            "sequence lengths": spans_of(pack.mask),
+            "padding, loss masks or logits_to_keep": request.rows,
+            "labels": request.targets,
+            "options": (request.temperature, request.entropy, request.router_logits, self.settings.all_to_all),
+            "trained pixels": torch.is_grad_enabled() and [part.requires_grad for part in pixels],
+        }
+
+    def connect(self) -> None:
+        """`plan_job`'s last step, since it communicates."""
+        shard, tp_size = self.shard, self.shard.parallelism.tp_size
+        heads = self.architecture.heads // tp_size, max(1, self.architecture.kv_heads // tp_size)
+        all_to_all = self.settings.all_to_all
+        self._attention = pack_attention(shard.partition, shard.parallelism.cp, *heads, all_to_all, shard.device)
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

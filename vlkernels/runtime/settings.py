@@ -1,0 +1,12 @@
+"""The options that every driver and engine has."""
+
+from dataclasses import dataclass
+
+from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+
+
+@dataclass
+class Settings:
+    vision_chunk: int = DEFAULT_CHUNK_PATCHES
+    backend: str = "auto"
+    all_to_all: int | None = None

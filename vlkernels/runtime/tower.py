@@ -1,0 +1,110 @@
+"""Running any vision tower a chunk of frame pairs at a time, in memory that does not grow with the frames."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlkernels.ops.module_state import ModuleState
+from vlkernels.packing.chunks import Chunk, Piece, patches_in
+from vlkernels.packing.clips import Clip, Geometry
+from vlkernels.runtime.recompute import recomputed
+
+
+class TowerWork:
+    """One rank's chunks, and how many calls to make. No dataclass: FSDP would copy one, and cast the pixels in it."""
+
+    def __init__(self, chunks: list[Chunk], calls: int) -> None:
+        self.chunks, self.calls = chunks, calls
+
+
+def is_trained(tower: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in tower.parameters())
+
+
+def tower_grad_mode(tower: nn.Module, work: TowerWork) -> AbstractContextManager[Any]:
+    """Autograd is on inside only if the tower or the pixels are trained."""
+    pixels_trained = any(piece.clip.pixels.requires_grad for chunk in work.chunks for piece in chunk)
+    return torch.set_grad_enabled(is_trained(tower) or (torch.is_grad_enabled() and pixels_trained))
+
+
+def run_tower(
+    tower: nn.Module,
+    work: TowerWork,
+    geometry: Geometry,
+    encode: Callable[[Chunk, Tensor], Sequence[Tensor]],
+    weight: Tensor,
+) -> list[Tensor]:
+    """The features and then each DeepStack level, for all of `work`. Each chunk of several is redone in backward.
+
+    `encode(chunk, weight)` runs `tower` on one chunk, whose pixels `patch_rows` gives. `weight` is any tensor on the
+    tower's device and in its dtype.
+    """
+    with tower_grad_mode(tower, work):
+        state = ModuleState(tower)
+
+        def run(chunk: Chunk) -> Sequence[Tensor]:
+            return encode(chunk, weight) if work.calls == 1 else recomputed(partial(encode, chunk), weight, state=state)
+
+        return encode_chunks(work.chunks, run, spare_chunk(geometry, weight.device), work.calls)
+
+
+def patch_rows(chunk: Chunk, like: Tensor) -> Tensor:
+    """[patches, row width], with `like`'s device and dtype."""
+    return joined([piece.clip.rows(piece.first_pair, piece.pairs, like.device, like.dtype) for piece in chunk])
+
+
+def grids_of(chunk: Chunk) -> list[list[int]]:
+    return [[piece.pairs, *piece.clip.grid[1:]] for piece in chunk]
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def spare_chunk(geometry: Geometry, device: torch.device) -> Chunk:
+    """The smallest image there is."""
+    pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
+    return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
+
+
+def encode_chunks(
+    chunks: Sequence[Chunk], encode: Callable[[Chunk], Sequence[Tensor]], spare: Chunk, calls: int
+) -> list[Tensor]:
+    """Each output of `encode`, over all chunks end to end. No second copy of an output ever exists.
+
+    `encode` is called `calls` times, on `spare` once the chunks run out. The spare's rows are dropped but stay in
+    the graph, so a rank with few frames or none makes the same collective calls as the others in both directions.
+    """
+    total = sum(map(patches_in, chunks))
+    buffers: list[Tensor] = []
+    done = 0
+    for index in range(calls):
+        chunk = chunks[index] if index < len(chunks) else spare
+        patches = patches_in(chunk)
+        kept = patches if index < len(chunks) else 0
+        for level, rows in enumerate(encode(chunk)):
+            per_row = patches // len(rows)
+            if index == 0:
+                buffers.append(rows.new_empty((total // per_row, rows.shape[1])))
+            buffers[level] = _WriteRows.apply(buffers[level], rows[: kept // per_row], done // per_row)
+        done += kept
+    return buffers
+
+
+class _WriteRows(torch.autograd.Function):
+    """`buffer[start:] = rows` for rows that are written once. Slice assignment would copy the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, buffer: Tensor, rows: Tensor, start: int) -> Tensor:
+        ctx.rows = slice(start, start + len(rows))
+        buffer[ctx.rows] = rows
+        ctx.mark_dirty(buffer)
+        return buffer
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, grad[ctx.rows], None
