@@ -1,5 +1,5 @@
 # The public names. Each is imported on first use, so that `vlkernels plan` does not wait for torch.
-from .api import chat_prompt, completion_logprobs, patch, sample_group, unpatch, video_prompt
+from .api import chat_prompt, completion_logprobs, patch, sample_group, trajectory_logprobs, unpatch, video_prompt
 from .distributed.attention import ring_attention
 from .layout.mask import Mask
 from .layout.partition import partition
@@ -20,6 +20,7 @@ __all__ = [
     "patch",
     "ring_attention",
     "sample_group",
+    "trajectory_logprobs",
     "unpatch",
     "video_prompt",
 ]

@@ -123,6 +123,32 @@ def completion_logprobs(
     return logprobs.completion_logprobs(model, prompts, completions, temperature, return_entropy, return_aux_loss)
 
 
+def trajectory_logprobs(
+    model: nn.Module,
+    trajectories: Sequence[Mapping[str, Any]],
+    loss_masks: Sequence[Tensor],
+    temperature: float = 1.0,
+    return_entropy: bool = False,
+    *,
+    return_aux_loss: bool = False,
+) -> Any:
+    """The log-probability of the marked tokens of whole trajectories, with each prefix and each image run once.
+
+    Args:
+        model: a patched model, as the trainer holds it.
+        trajectories: one processor output or `chat_prompt` per trajectory, with all its turns.
+        loss_masks: `loss_masks[i]` is a 1-D bool tensor over trajectory i's tokens, True at each token to score.
+        temperature, return_entropy, return_aux_loss: as for `completion_logprobs`.
+
+    Returns:
+        float32 [trajectories, most scored tokens], in order, with zeros past each end. With either flag, a tuple of
+        the log-probs, then the entropy, then the loss.
+    """
+    from vlkernels.integrations.hf import logprobs
+
+    return logprobs.trajectory_logprobs(model, trajectories, loss_masks, temperature, return_entropy, return_aux_loss)
+
+
 def sample_group(
     model: nn.Module,
     prompt: Mapping[str, Any],

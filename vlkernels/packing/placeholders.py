@@ -114,9 +114,8 @@ def warn_of_vision_spans(ids: Ints, is_text: NDArray[np.bool_] | bool, vocabular
     if len(where) and _Runs(where, ids, np.arange(len(ids)) == 0, vocabulary).whole.any():
         warnings.warn(
             "vlkernels: a whole vision span (a vision start, placeholders and a vision end) has no pixels, and is "
-            "read as text. If it is a later image, such as a screenshot in a completion, put it in the prompt with "
-            "its pixels: score each turn as a completion of all that came before it, or pass the processor's output "
-            "for the whole conversation to the model.",
+            "read as text. If it is a later image, such as a screenshot in a completion, pass the whole conversation "
+            "with its pixels to vlkernels.trajectory_logprobs.",
             stacklevel=1,  # one place, so that Python shows it once
         )
 

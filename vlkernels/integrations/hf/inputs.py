@@ -40,11 +40,7 @@ def pack_completions(
     prompts: Any, completions: Any, architecture: Architecture, settings: PatchSettings
 ) -> tuple[Pack, Ints, Ints]:
     """As `pack_groups`, from the arguments of `completion_logprobs`."""
-    if not isinstance(prompts, Sequence) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
-        raise TypeError(
-            "prompts must be a list with one processor output per prompt, each with input_ids; "
-            "put a single prompt in brackets"
-        )
+    check_processor_outputs(prompts, "prompts", "prompt")
     check_token_count(count_tokens([prompt["input_ids"] for prompt in prompts]) + count_tokens(completions))
     groups = _read_completions(completions, architecture.vocabulary)
     if len(groups) != len(prompts):
@@ -64,6 +60,14 @@ def pack_completions(
             )
         tokens += sequences if group else []
     return pack_groups(tokens, [group for group in groups if group], clips, cp_size(settings))
+
+
+def check_processor_outputs(given: Any, name: str, noun: str) -> None:
+    if not isinstance(given, Sequence) or not all(isinstance(one, Mapping) and "input_ids" in one for one in given):
+        raise TypeError(
+            f"{name} must be a list with one processor output per {noun}, each with input_ids; "
+            f"put a single {noun} in brackets"
+        )
 
 
 def cp_size(settings: PatchSettings) -> int:
@@ -100,9 +104,9 @@ def _read_sequences(
     if ids.ndim not in (1, 2):
         raise ValueError(f"input_ids of {name} must be [batch, length], got shape {ids.shape}")
     ids = np.atleast_2d(ids)
-    mask, types = (_read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
+    mask, types = (read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
     real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
-    positions, text_positions = _read_positions(batch, ids.shape, architecture.position_axes)
+    positions, text_positions = read_positions(batch, ids.shape, architecture.position_axes)
     starts = _sequence_starts(batch, real, positions, text_positions, settings)[real]
 
     images, videos = read_media(batch, clips.geometry)
@@ -138,7 +142,7 @@ def _unmasked_clips(
     return seen
 
 
-def _read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
+def read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
     if batch.get(key) is None:
         return None
     values = np.atleast_2d(read_integers(batch[key], key))
@@ -147,7 +151,7 @@ def _read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
     return values
 
 
-def _read_positions(
+def read_positions(
     batch: Mapping[str, Any], shape: tuple[int, ...], model_axes: int
 ) -> tuple[Ints | None, Ints | None]:
     """The [3, batch, length] M-RoPE positions and the [batch, length] text positions, where given."""

@@ -1,4 +1,4 @@
-"""`completion_logprobs`: prompts with their completions, through the model as the trainer holds it."""
+"""`completion_logprobs` and `trajectory_logprobs`, through the model as the trainer holds it."""
 
 import math
 from collections.abc import Callable
@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from vlkernels.integrations.hf.fallback import unsupported_setup
-from vlkernels.integrations.hf.inputs import pack_completions
+from vlkernels.integrations.hf.inputs import cp_size, pack_completions
 from vlkernels.integrations.hf.job import ModelJob, plan_model_job
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.hf.patching import reclaim_forward
 from vlkernels.integrations.hf.replacement import PatchSettings, settings_of
+from vlkernels.integrations.hf.trajectories import read_trajectories
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.pack import Pack
+from vlkernels.packing.sample import pack_samples
 from vlkernels.runtime.job import Request
 
 Packer = Callable[[Architecture, PatchSettings], tuple[Pack, Ints, Ints]]  # the pack, predictors and targets
@@ -25,6 +27,15 @@ Packer = Callable[[Architecture, PatchSettings], tuple[Pack, Ints, Ints]]  # the
 
 def completion_logprobs(model: nn.Module, prompts: Any, completions: Any, *options: Any) -> Any:
     return _logprobs(model, "completion_logprobs", lambda *how: pack_completions(prompts, completions, *how), *options)
+
+
+def trajectory_logprobs(model: nn.Module, trajectories: Any, loss_masks: Any, *options: Any) -> Any:
+    def pack(architecture: Architecture, settings: PatchSettings) -> tuple[Pack, Ints, Ints]:
+        samples = read_trajectories(trajectories, loss_masks, architecture)
+        packed = pack_samples(samples, architecture, cp_size(settings), noun="trajectory")
+        return packed.pack, packed.predictors, packed.targets
+
+    return _logprobs(model, "trajectory_logprobs", pack, *options)
 
 
 def _logprobs(
