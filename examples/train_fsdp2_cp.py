@@ -31,27 +31,27 @@ parser.add_argument("--steps", type=int, default=3)
 parser.add_argument("--lora-rank", type=int, default=32, help="0 tunes the weights themselves, kept in fp32")
 parser.add_argument("--train-tower", action="store_true", help="train the vision tower too")
 parser.add_argument("--no-recompute", action="store_true", help="keep every activation")
-parser.add_argument("--offload", action="store_true", help="keep checkpointed activations in host memory")
+parser.add_argument("--offload", action="store_true", help="keep checkpointed activations in CPU memory")
 
 
-def prepare(host: Any, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
-    """The patched, sharded model and its optimizer. It computes in the dtype that `host` comes in."""
+def prepare(base: Any, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
+    """The patched, sharded model and its optimizer. It computes in the dtype that `base` comes in."""
     policy = MixedPrecisionPolicy()
     if not options.no_recompute:
-        host.gradient_checkpointing_enable({"use_reentrant": False})
-        host.disable_input_require_grads()  # only reentrant checkpoints need it
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.disable_input_require_grads()  # only reentrant checkpoints need it
     if options.lora_rank:
         targets = r".*language_model.*_proj" + r"|.*visual.*(attn\.(qkv|proj)|linear_fc\d)" * options.train_tower
         adapters = LoraConfig(r=options.lora_rank, target_modules=targets)
-        model = get_peft_model(host, adapters, autocast_adapter_dtype=False)
+        model = get_peft_model(base, adapters, autocast_adapter_dtype=False)
     else:
-        policy = MixedPrecisionPolicy(param_dtype=host.dtype, reduce_dtype=torch.float32)
-        model = host.float()  # small updates would be lost in bf16
-        host.model.visual.requires_grad_(options.train_tower)
+        policy = MixedPrecisionPolicy(param_dtype=base.dtype, reduce_dtype=torch.float32)
+        model = base.float()  # small updates would be lost in bf16
+        base.model.visual.requires_grad_(options.train_tower)
     vlk.patch(model.train(), cp_group=mesh["cp"], offload=options.offload)
 
     all_ranks = init_device_mesh(mesh.device_type, (mesh.size(),))  # FSDP averages over both dimensions
-    for layer in host.model.language_model.layers:
+    for layer in base.model.language_model.layers:
         fully_shard(layer, mesh=all_ranks, mp_policy=policy)
     # The root holds the tower, which is then gathered once and not once per chunk.
     fully_shard(model, mesh=all_ranks, mp_policy=policy)

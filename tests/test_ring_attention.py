@@ -40,27 +40,27 @@ def assert_exact(case, inputs, **options):
     assert_all_close(results, [x[mine] for x in dense_results(case, inputs)])
 
 
-def every_mask_and_strategy(rank, team_sizes):
+def every_mask_and_strategy(rank, ulysses_sizes):
     for case in CASES:
-        for size in (None, *team_sizes):
+        for size in (None, *ulysses_sizes):
             assert_exact(case, inputs_for(case), all_to_all=size)
 
 
 @pytest.mark.parametrize(
-    ("world_size", "team_sizes"), [(1, [1]), (2, [1, 2]), (3, [1]), (4, [1, 2, 4]), (8, [1, 2, 4, 8])]
+    ("world_size", "ulysses_sizes"), [(1, [1]), (2, [1, 2]), (3, [1]), (4, [1, 2, 4]), (8, [1, 2, 4, 8])]
 )
-def test_matches_float64(world_size, team_sizes):
-    run_ranks(world_size, every_mask_and_strategy, team_sizes)
+def test_matches_float64(world_size, ulysses_sizes):
+    run_ranks(world_size, every_mask_and_strategy, ulysses_sizes)
 
 
-def on_triton(rank, team_size):
+def on_triton(rank, ulysses_size):
     for case, dim in ((GROUP, 16), (Case("causal", [40, 1]), 72), (Case("causal", [2]), 16)):
-        assert_exact(case, inputs_for(case, heads=2, kv_heads=1, dim=dim), backend="triton", all_to_all=team_size)
+        assert_exact(case, inputs_for(case, heads=2, kv_heads=1, dim=dim), backend="triton", all_to_all=ulysses_size)
 
 
-@pytest.mark.parametrize(("world_size", "team_size"), [(3, 1), (4, 2)])
-def test_on_the_triton_kernels(world_size, team_size):
-    run_ranks(world_size, on_triton, team_size)
+@pytest.mark.parametrize(("world_size", "ulysses_size"), [(3, 1), (4, 2)])
+def test_on_the_triton_kernels(world_size, ulysses_size):
+    run_ranks(world_size, on_triton, ulysses_size)
 
 
 def checkpointed_in_subgroups(rank):
@@ -84,14 +84,14 @@ def test_subgroups_under_checkpointing():
 LONG = Case("shared_prefix", [(900, [40] * 4)])
 
 
-def in_bfloat16(rank, team_size):
-    return sharded_results(LONG, inputs_for(LONG, dim=64, dtype=torch.bfloat16), all_to_all=team_size)
+def in_bfloat16(rank, ulysses_size):
+    return sharded_results(LONG, inputs_for(LONG, dim=64, dtype=torch.bfloat16), all_to_all=ulysses_size)
 
 
-@pytest.mark.parametrize("team_size", [1, 4])
-def test_bfloat16_error_does_not_grow_with_the_ring(team_size):
+@pytest.mark.parametrize("ulysses_size", [1, 4])
+def test_bfloat16_error_does_not_grow_with_the_ring(ulysses_size):
     inputs = inputs_for(LONG, dim=64, dtype=torch.bfloat16)
-    rows, shards = zip(*run_ranks(8, in_bfloat16, team_size), strict=True)
+    rows, shards = zip(*run_ranks(8, in_bfloat16, ulysses_size), strict=True)
     for index, (exact, alone) in enumerate(zip(dense_results(LONG, inputs), our_results(LONG, inputs), strict=True)):
         spread = torch.cat([shard[index] for shard in shards]) - exact[torch.cat(rows)]
         assert spread.norm() <= 1.5 * (alone - exact).norm()

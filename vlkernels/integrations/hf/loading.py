@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from vlkernels.families import FAMILIES
 from vlkernels.integrations.hf.prompts import chat_text
 from vlkernels.integrations.hf.releases import enable_checkpointing
 from vlkernels.video.video import Video
@@ -18,7 +19,7 @@ def load_pretrained(name: str, device: torch.device) -> tuple[Any, Any]:
         raise ValueError(f"{name} is neither a folder nor a hub name such as Qwen/Qwen3-VL-2B-Instruct")
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        if config.model_type not in ("qwen3_vl", "qwen3_vl_moe"):
+        if not any(family.tower and config.model_type in family.classes for family in FAMILIES):
             raise TypeError(f"{name} is a {config.model_type} model; pass a Qwen3-VL one")
         processor = transformers.AutoProcessor.from_pretrained(name)
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
