@@ -23,10 +23,12 @@ from benchmarks.report import headline
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-GPU_TESTS = ["attention", "atomic_backward", "split", "fused_kernels", "checks", "rows", "pack_frames", "logprobs"]
-GPU_TESTS += ["forward", "tiled_mlp", "decode", "sample_group"]
+GPU_TESTS = ["ops", *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group"))]
+FIRST_TESTS = ["ops/attention/test_gpu.py", "distributed/test_one_device.py"]
+# These need no GPU, or have run already.
+SKIPPED_TESTS = [f"--ignore=tests/{path}" for path in ("ops/test_compiled.py", "ops/test_launcher.py", FIRST_TESTS[0])]
 # Every kernel in bf16, which takes attention through wgmma and TMA, accumulating and not.
-SANITIZED = "tests/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
+SANITIZED = "tests/ops/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
 OUR_KERNELS = (
     "^(attention|add_layer_norm|rotary|gelu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
 )
@@ -49,15 +51,15 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
     sanitizer = None if smoke else shutil.which("compute-sanitizer")
 
     def tests(*files: str, in_smoke: str) -> list[str]:
-        return [*PYTEST, *(f"tests/test_{file}.py" for file in files), *workers, *["-k", in_smoke] * smoke]
+        return [*PYTEST, *(f"tests/{file}" for file in files), *workers, *["-k", in_smoke] * smoke]
 
     def suite(name: str, ends_by: int, *files: str, only: str = "", may_run_out: bool = True) -> Stage:
-        paths = [f"benchmarks/test_{file}.py" for file in files]
+        paths = [f"benchmarks/timing/test_{file}.py" for file in files]
         return Stage(name, [*PYTEST, *paths, "-k", only, f"--results={out / name}.json", *flags], ends_by, may_run_out)
 
     def sanitized(tool: str, ends_by: int) -> Stage:
         options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", f"regex={OUR_KERNELS}"]
-        command = [*PYTEST, SANITIZED, "tests/test_pack_frames.py::test_same_bits_as_the_processor"]
+        command = [*PYTEST, SANITIZED, "tests/ops/test_pack_frames.py::test_same_bits_as_the_processor"]
         # Without the allocator's cache, or an overrun lands in its own block.
         return Stage(
             tool, sanitizer and [sanitizer, *options, *command], ends_by, True, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -65,14 +67,18 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
 
     # Its findings would steer the later stages, which are to show the defaults.
     doctors = {"VLKERNELS_CACHE_DIR": str(out / "doctor")} | interpreted
-    sweep = [sys.executable, "-m", "benchmarks.sweep", f"--results={out}/sweep.json", *flags]
+    sweep = [sys.executable, "-m", "benchmarks.timing.sweep", f"--results={out}/sweep.json", *flags]
     return [
-        Stage("correctness", tests("gpu", "one_device", in_smoke="reference_group and auto"), 80),
+        Stage("correctness", tests(*FIRST_TESTS, in_smoke="reference_group and auto"), 80),
         suite("group", 115, "attention", only="group and not flex", may_run_out=False),
         suite("update", 205, "update", may_run_out=False),
         suite("lengths", 250, "attention", "first_use", only="not group and not flex"),
         Stage("build", [sys.executable, "csrc/build.py"], 270),
-        Stage("tests", tests(*GPU_TESTS, in_smoke="head_sizes and 72-triton or same_bits_as and native"), 360),
+        Stage(
+            "tests",
+            tests(*GPU_TESTS, in_smoke="head_sizes and 72-triton or same_bits_as and native") + SKIPPED_TESTS,
+            360,
+        ),
         Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 390, True, doctors),
         sanitized("memcheck", 415),
         sanitized("racecheck", 440),

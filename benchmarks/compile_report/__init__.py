@@ -1,0 +1,1 @@
+"""Machine code, compiled without a GPU."""

@@ -1,0 +1,1 @@
+"""Work that is counted from masks and schedules."""

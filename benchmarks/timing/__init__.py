@@ -1,0 +1,1 @@
+"""Wall and CPU times, side by side with the peers."""

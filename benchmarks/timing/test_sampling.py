@@ -1,0 +1,44 @@
+"""`sample_group` against stock `generate` with `num_return_sequences`, on the demo's small model."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+import vlkernels as vlk
+from benchmarks.timing.results import DEVICE
+from instruments.reference_workload import COMPLETION_TOKENS, GROUP, reference_group
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.runtime.group_cache import GroupCache
+
+
+@pytest.fixture(scope="module")
+def workload(sized):
+    stock = small_model(small_processor()).to(DEVICE).eval()
+    prompt = reference_group(sized(smoke=4, cpu=180, gpu=180), "cpu", grid=(10, 18), config=stock.config).prompt
+    return stock, vlk.patch(deepcopy(stock)), {name: value.to(DEVICE) for name, value in prompt.items()}
+
+
+@pytest.mark.parametrize("new_tokens", [14, COMPLETION_TOKENS])  # the demo's, and the reference workload's
+def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch):
+    stock, patched, prompt = workload
+    tokens, kv_bytes, write = sized(smoke=2, cpu=new_tokens, gpu=new_tokens), {}, GroupCache.write_prompt
+
+    def noting_the_size(cache, *arguments):
+        write(cache, *arguments)
+        kv_bytes["vlkernels"] = sum(layer.nbytes for layer in cache.layers.values())
+
+    def generate():
+        options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP, "return_dict_in_generate": True}
+        output = stock.generate(**prompt, max_new_tokens=tokens, **options)
+        cache = output.get("past_key_values") or output["cache"]
+        kv_bytes["stock"] = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+    monkeypatch.setattr(GroupCache, "write_prompt", noting_the_size)
+    entries = {"vlkernels": lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens), "stock": lambda: generate}
+    case = f"sampling, {prompt['input_ids'].numel():,} prompt tokens, {GROUP} x {tokens} new"
+    compare(case, entries, "stock", rounds=2)
+    print(f"KV cache: {kv_bytes['vlkernels'] / 2**20:.1f} MiB, stock {kv_bytes['stock'] / 2**20:.1f} MiB")
+
+    greedy = stock.generate(**prompt, max_new_tokens=tokens, do_sample=False)[0, -tokens:]
+    assert all(torch.equal(row, greedy) for row in vlk.sample_group(patched, prompt, 2, tokens, temperature=0).tokens)

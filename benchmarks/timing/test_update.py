@@ -1,0 +1,38 @@
+"""A whole GRPO update with LoRA, against stock at its best: one sample at a time, completion logits only.
+
+A GPU runs the 8B's sizes on the reference workload. A CPU runs the demo's small model.
+"""
+
+import pytest
+
+import vlkernels as vlk
+from benchmarks.timing.results import DEVICE
+from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group
+from vlkernels.cli.workload import patched_update, random_group, stock_update
+from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+
+@pytest.fixture(scope="module")
+def workload(sized):
+    if sized(smoke=False, cpu=False, gpu=True):
+        model, group = random_model(config_8b(), "cuda"), reference_group(180, "cpu")
+        return with_lora(with_checkpointing(model), LORA_RANK).train(), group
+    model = small_model(small_processor()).to(DEVICE)
+    prompt = reference_group(sized(smoke=4, cpu=180, gpu=0), "cpu", grid=(10, 18), config=model.config).prompt
+    return with_lora(model, 8).train(), random_group(prompt, 16, 14)
+
+
+@pytest.mark.parametrize("size", [16, 1])
+def test_update(size, workload, compare, sized):
+    model, group = workload
+    if size == 1 and sized(smoke=False, cpu=False, gpu=True):
+        pytest.skip("no time for it at the 8B's sizes")
+    samples = sized(smoke=1, cpu=size, gpu=1)  # a whole stock group takes minutes on a GPU
+    entries = {
+        "vlkernels": lambda: lambda: patched_update(vlk.patch(model), group.first(size)),
+        "stock": lambda: lambda: stock_update(vlk.unpatch(model), group.first(samples)),
+    }
+    rounds = sized(smoke=1, cpu=3 if size > 1 else 11, gpu=2)
+    scales = {"stock": size // samples} if samples < size else {}
+    compare(f"update, {group.prompt_tokens:,} prompt tokens, G = {size}", entries, "stock", rounds, scales)

@@ -1,0 +1,1 @@
+"""Memory, FLOPs and traffic at the real sizes, on meta tensors."""

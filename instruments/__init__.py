@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks both measure with. None of it is in the installed package."""

@@ -1,0 +1,1 @@
+"""Real trainers and engines on a CPU, with stand-ins for their GPU kernels."""

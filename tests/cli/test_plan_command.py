@@ -1,0 +1,273 @@
+"""`vlkernels plan`, as a user calls it."""
+
+import json
+import re
+import shlex
+
+import pytest
+from huggingface_hub import constants as hub
+from PIL import Image
+
+from examples import train_fsdp2_cp
+from instruments.reference_workload import config_8b
+from tests.support.processes import ROOT
+from vlkernels import load_video
+from vlkernels.cli.main import main
+from vlkernels.cli.workload import write_sample_video
+
+REFERENCE = "--model Qwen3-VL-8B --lora-rank 32 --frames 180 --resolution 1280x720 --max-pixels 501760"
+CASE_A = f"{REFERENCE} --global-batch 32 --steps-per-generation 4 --engine-share 0.3"
+QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288}
+QWEN3 |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936, "max_position_embeddings": 40_960}
+
+
+@pytest.fixture
+def shown(capsys):
+    def show(arguments):
+        assert main(["plan", *shlex.split(arguments)]) == 0
+        return capsys.readouterr().out
+
+    return show
+
+
+@pytest.fixture
+def plan(shown):
+    return lambda arguments: json.loads(shown(f"{arguments} --json"))
+
+
+@pytest.fixture
+def error(capsys):
+    def refuse(arguments):
+        assert main(["plan", *shlex.split(arguments), "--json"]) == 1
+        out, err = capsys.readouterr()
+        assert (out, len(err.splitlines())) == ("", 1)
+        return err
+
+    return refuse
+
+
+def test_the_reference_workload(plan):
+    report = plan(REFERENCE)
+    assert (report["patches"], report["prompt_tokens"], report["fits"]) == (167_040, 42_610, True)
+    for layout in report["layouts"]:
+        assert layout["tp"] * layout["pp"] * layout["cp"] * layout["dp"] == 8
+        assert sum(layout["parts_gib"].values()) == pytest.approx(layout["peak_gib"], abs=0.01)
+        assert layout["peak_gib"] == layout["with_vlkernels"]["peak_gib"] < layout["stock"]["peak_gib"]
+
+
+def test_those_that_fit_come_first_by_speed_and_the_others_by_size(plan):
+    report = plan(f"{REFERENCE} --gpu-memory 24")
+    fitting = [layout for layout in report["layouts"] if layout["peak_gib"] <= 24 * 0.9]
+    others = report["layouts"][len(fitting) :]
+    assert [layout["fits"] for layout in report["layouts"]] == [True] * len(fitting) + [False] * len(others)
+    for layouts, key in ((fitting, "estimated_step_seconds"), (others, "peak_gib")):
+        assert len(layouts) > 1
+        assert [layout[key] for layout in layouts] == sorted(layout[key] for layout in layouts)
+
+
+def test_case_a_fails_stock_and_fits_with_vlkernels(plan, shown):
+    stock = shown(f"{CASE_A} --stock --recompute selective --tp 2 --pp 2 --cp 1")
+    assert re.search(r"Without vlkernels, 180 frames do not fit.*largest parts are decoder .*, pixels 61.2 GiB", stock)
+    assert not plan(f"{CASE_A} --stock --recompute selective")["fits"]
+    assert plan(CASE_A)["fits"]
+
+
+@pytest.mark.parametrize("options", ["--cp 1", "--tp 2 --pp 2 --stock", "--trainer fsdp2 --cp 2 --gpu-memory 24"])
+def test_the_most_frames_fit_and_one_more_pair_does_not(plan, options):
+    most = plan(f"{REFERENCE} {options}")["layouts"][0]["most_frames"]
+    assert [plan(f"{REFERENCE} {options} --frames {frames}")["fits"] for frames in (most, most + 2)] == [True, False]
+
+
+def test_the_models_context_limits_the_frames(plan):
+    most = plan(f"{REFERENCE} --cp 8")["layouts"][0]["most_frames"]
+    notes = [" ".join(plan(f"{REFERENCE} --cp 8 --frames {frames}")["notes"]) for frames in (most, most + 2)]
+    assert ["over the model's context" in note for note in notes] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "smallest"),
+    [
+        (f"{REFERENCE} --recompute none --gpu-memory 24", "--recompute full"),
+        (f"{REFERENCE} --engine-share 0.85", "--engine-sleeps"),
+        (f"{REFERENCE} --engine-share 0.85 --trainer fsdp2", "--engine-sleeps"),
+        (f"{REFERENCE} --engine-share 0.95", "--engine-share"),
+        ("--model 8B --gpus 2 --max-pixels 501760", "--offload"),
+        (f"{REFERENCE} --gpus 1 --completion-tokens 16k", "--pack-samples"),
+        ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400", "--frames"),
+        ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400 --prompt-tokens 60k", "--frames"),
+        ("--model Qwen3-8B --lora-rank 8 --gpus 1 --gpu-memory 40 --prompt-tokens 32k", "--prompt-tokens"),
+        ("--model Qwen3-8B --lora-rank 8 --gpus 1 --prompt-tokens 9 --completion-tokens 99k", "--completion-tokens"),
+        ("--model 32B --gpus 4 --trainer fsdp2", "--lora-rank"),
+        ("--model 32B --gpus 1 --lora-rank 8 --gpu-memory 40", "--gpus"),
+    ],
+)
+def test_every_suggested_change_fits(plan, arguments, smallest):
+    report = plan(arguments)
+    assert (report["fits"], report["layouts"][0]["fits"]) == (False, False)
+    assert report["changes"][0].startswith(smallest)
+    for change in report["changes"]:
+        assert plan(f"{arguments} {change.partition(',')[0].replace(' with ', ' ')}")["fits"], change
+
+
+def test_a_given_layout_is_explained_and_a_better_one_named(plan, shown):
+    arguments = f"{REFERENCE} --gpu-memory 24 --pp 2"
+    (layout,) = plan(arguments)["layouts"]
+    assert (layout["tp"], layout["pp"], layout["cp"], layout["dp"]) == (1, 2, 1, 4)
+    assert "# ms-swift on Megatron: " + plan(arguments)["changes"][0].removeprefix("use ") in shown(arguments[:-7])
+    assert "Nothing fits. The smallest change that would: use TP" in shown(arguments)
+
+
+def test_the_bar_is_in_proportion(plan, shown):
+    parts = plan(f"{CASE_A} --cp 2")["layouts"][0]["stock"]["parts_gib"]
+    bar = re.search(r"^stock +([A-Z|]+)$", shown(f"{CASE_A} --cp 2"), re.MULTILINE)[1]
+    for name, size in parts.items():
+        assert bar.count(name[0].upper()) == pytest.approx(60 * size / sum(parts.values()), abs=1)
+    assert bar.index("|") == pytest.approx(60 * 72 / sum(parts.values()), abs=1)
+
+
+def test_all_lists_every_layout(plan, shown):
+    rows = [len(re.findall(r" (?:yes|no) +[A-Z]", shown(f"{REFERENCE} {flag}"))) for flag in ("", "--all")]
+    assert rows == [8, len(plan(REFERENCE)["layouts"])]
+
+
+def test_groups_stay_inside_a_node(plan):
+    layouts = plan("--model 30B-A3B --gpus 16 --gpus-per-node 2")["layouts"]
+    assert max(x["tp"] * x["all_to_all"] for x in layouts) == max(x["ep"] for x in layouts) == 2
+    assert max(x["cp"] for x in layouts) == 16
+
+
+def settings_of(script):
+    return dict(re.findall(r"^(?:export |  --)(\w+)[= ](\"[^\"]+\"|\S+)", script, re.MULTILINE))
+
+
+def test_the_swift_command_has_the_form_of_the_documented_script(plan):
+    printed = settings_of(plan(f"{CASE_A} --engine-sleeps --tp 2 --cp 2")["commands"]["megatron"])
+    documented = settings_of((ROOT / "examples" / "swift_grpo_180_frames.sh").read_text())
+    chosen = {"max_length": "43008", "vllm_max_model_len": "43008", "vllm_tensor_parallel_size": "2"}
+    assert printed == documented | chosen
+
+
+def test_the_swift_command_keeps_small_frames_and_long_clips_as_planned(plan):
+    small, long = (
+        settings_of(plan(f"--model 2B --cp 8 {video}")["commands"]["megatron"])
+        for video in ("--resolution 320x180", "--frames 1000 --max-pixels 501760")
+    )
+    assert small["VIDEO_MIN_TOKEN_NUM"] == "1"
+    assert int(long["MODEL_SEQ_LEN"]) * 0.9 >= 500 * int(long["VIDEO_MAX_TOKEN_NUM"])
+
+
+def test_the_example_takes_the_fsdp2_command(plan):
+    report = plan("--model 8B --trainer fsdp2 --gpus 16 --train-tower --offload --group 8 --max-pixels 501760")
+    launch, _, flags = report["commands"]["fsdp2"].replace("\\\n", "").partition("examples/train_fsdp2_cp.py")
+    options = train_fsdp2_cp.parser.parse_args(shlex.split(flags))
+    assert "--nnodes 2" in launch
+    assert (options.cp, options.lora_rank, options.group) == (report["layouts"][0]["cp"], 0, 8)
+    assert (options.max_pixels, options.train_tower, options.offload) == (501_760, True, True)
+
+
+def test_an_engine_share_that_is_too_small_is_named_with_one_that_is_enough(plan):
+    (note,) = plan(f"{REFERENCE} --engine-share 0.03")["notes"]
+    assert plan(f"{REFERENCE} --engine-share {note.split()[-1].rstrip('.')}")["engine"]["tp"] == 8
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--model qwen3-vl-8b-instruct --gpu-memory 80GB --resolution 720p",
+        "--model Qwen/Qwen3-VL-8B-Instruct --gpu-memory '81920 MiB' --max-pixels 490k",
+        "--model 8b --margin 10% --max-pixels 501,760 --resolution 1280X720 --trainer Megatron",
+    ],
+)
+def test_values_as_people_type_them(plan, typed):
+    assert plan(f"{REFERENCE} --cp 2 {typed}") == plan(f"{REFERENCE} --cp 2")
+
+
+def test_prompt_tokens_are_text_or_with_frames_a_video(plan):
+    text, video = (plan(f"--model 8B --cp 2 --prompt-tokens {size}") for size in ("32k", "42610 --frames 180"))
+    assert (text["prompt_tokens"], text["patches"], text["layouts"][0]["most_frames"]) == (32_768, 0, None)
+    assert (video["prompt_tokens"], video["patches"]) == (42_610, 167_040)
+
+
+def test_a_video_gives_its_size_and_no_more_frames_than_it_has(plan, tmp_path):
+    for number in range(3):
+        Image.new("RGB", (64, 96)).save(tmp_path / f"{number}.png")
+    for path in (tmp_path, write_sample_video(tmp_path / "clip.mp4", 30)):
+        report, frames = plan(f"--model 2B --cp 1 --video {path}"), load_video(path).frames
+        assert (report["frames"], 3, report["frame_height"], report["frame_width"]) == frames.shape
+        assert str(path) in report["commands"]["fsdp2"]
+    assert report["prompt_tokens"] == plan("--model 2B --cp 1 --frames 30 --resolution 288x160")["prompt_tokens"]
+
+
+def test_a_text_model_from_the_hubs_cache_is_planned_stock(plan, tmp_path, monkeypatch):
+    folder, commit = tmp_path / "models--someone--text", "0" * 40
+    for path, content in (("refs/main", commit), (f"snapshots/{commit}/config.json", json.dumps(QWEN3))):
+        (folder / path).parent.mkdir(parents=True)
+        (folder / path).write_text(content)
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path))
+    cached, built_in = (plan(f"--model {name} --prompt-tokens 4k") for name in ("someone/text", "qwen3-8b"))
+    assert cached["layouts"] == built_in["layouts"]
+    assert (cached["vlkernels"], cached["layouts"][0]["with_vlkernels"]) == (False, None)
+    assert "--model someone/text" in cached["commands"]["megatron"]
+    assert "plugin" not in cached["commands"]["megatron"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model llama", "unknown model llama; pass one of Qwen3-VL-2B, Qwen3-VL-8B, Qwen3-VL-32B, Qwen3-VL-30B-A3B"),
+        ("--model nobody/nothing", "the hub gave no config.json"),
+        ("--model nowhere/config.json", "cannot read nowhere/config.json"),
+        ("--model 8B --tp 3", "--tp 3 does not divide the 32 attention heads; use one of 1, 2, 4, 8"),
+        ("--model 30B-A3B --tp 8", "--tp 8 does not divide the 4 key-value heads"),
+        ("--model 8B --pp 8", "--pp 8 does not divide the 36 layers"),
+        ("--model 8B --gpus 72 --pp 18", "2 layers, fewer than the 3 DeepStack levels"),
+        ("--model 30B-A3B --gpus 6 --ep 6", "--ep 6 does not divide the 128 experts"),
+        ("--model 30B-A3B --pp 2 --ep 8", "--ep 8 does not divide the 4 GPUs of a pipeline stage"),
+        ("--model 30B-A3B --gpus 16 --ep 16", "--ep 16 does not divide the 8 GPUs of a node"),
+        ("--model 8B --gpus-per-node 2 --tp 4", "--tp 4 does not divide the 2 GPUs of a node"),
+        ("--model 8B --ep 2", "has none"),
+        ("--model 8B --tp 4 --cp 4", "is 16, which does not divide the 8 GPUs"),
+        ("--model 8B --gpus 12", "nodes of 8 GPUs do not divide --gpus 12"),
+        ("--model 8B --trainer fsdp2 --tp 2", "FSDP2 has only CP and DP"),
+        ("--model 8B --global-batch 32 --cp 1", "whole groups of 16 for each of 8 DP ranks"),
+        ("--model 8B --trainer fsdp2 --recompute none --offload", "--offload needs --recompute full"),
+        ("--model 8B --engine-sleeps", "pass --engine-share"),
+        ("--model Qwen3-8B --frames 8", "takes no video; pass --prompt-tokens"),
+        ("--model Qwen3-8B --prompt-tokens 8 --train-tower", "no vision tower"),
+        ("--model 8B --prompt-tokens 100 --frames 180", "180 frames take at least 940 tokens"),
+        ("--model 8B --resolution 30000x40", "200 times"),
+        ("--model 8B --video missing.mp4", "missing.mp4"),
+        (f"--model 8B --video {__file__}", "not a video"),
+    ],
+)
+def test_one_clear_message(error, arguments, message):
+    assert message in error(arguments)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda config: config["text_config"].pop("hidden_size"), "text_config.hidden_size is missing"),
+        (lambda config: config["text_config"].update(num_hidden_layers="36"), 'num_hidden_layers is "36"'),
+        (lambda config: config["text_config"].update(num_key_value_heads=5), "num_key_value_heads is 5"),
+        (lambda config: config["vision_config"].update(depth=-1), "vision_config.depth is -1"),
+        (lambda config: config.update(vision_config=[]), "vision_config must be a JSON object"),
+        (lambda config: config.update(model_type="llama"), 'model_type is "llama"'),
+    ],
+)
+def test_a_damaged_config_names_the_file_and_the_field(error, tmp_path, damage, message):
+    config, file = config_8b().to_dict(), tmp_path / "config.json"
+    damage(config)
+    file.write_text(json.dumps(config))
+    assert re.search(f"{re.escape(str(file))}: .*{message}", error(f"--model {file}"))
+    file.write_text(json.dumps(config)[:99])
+    assert f"{file} is not JSON" in error(f"--model {tmp_path}")
+
+
+@pytest.mark.parametrize(
+    "argument", ["--gpus 0", "--gpus 1.5", "--gpu-memory nan", "--engine-share 30", "--resolution 0x9", "--tflops 0"]
+)
+def test_bad_values(argument, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--model", "8B", *argument.split()])
+    assert f"argument {argument.split()[0]}: expected" in capsys.readouterr().err

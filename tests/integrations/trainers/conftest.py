@@ -1,0 +1,52 @@
+"""Run these with a host's own Python: see `.ci/trainers`."""
+
+import pytest
+
+from instruments.hosts import megatron_environment  # noqa: F401
+from tests.support import ranks
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+# The experts are not square, because the hosts tell a transposed one by its shape.
+MOE = {"experts": 4, "moe_intermediate_size": 48, "norm_topk_prob": True}
+
+
+def pytest_collection_finish(session):
+    modules = {item.module.__name__ for item in session.items}
+    if any("swift" in name for name in modules) and not all("swift" in name for name in modules):
+        raise pytest.UsageError("run the ms-swift tests apart: importing mcore-bridge changes Megatron's RoPE")
+    ranks.preload("instruments.hosts.megatron_environment", "tests.conftest", *sorted(modules))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        if errors := [error for _, error in report.user_properties]:
+            terminalreporter.write_line(f"largest error {max(errors):.1e}: {report.nodeid.rpartition('/')[2]}")
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """Checkpoints and datasets for ms-swift."""
+    from instruments.hosts.swift_run import save_dataset, save_model, save_video
+
+    folder = tmp_path_factory.mktemp("swift")
+    sizes = [(10, (64, 128)), (6, (128, 64)), (6, (128, 64)), (2, (64, 64))]
+    videos = [save_video(folder / f"video{seed}", *size, seed) for seed, size in enumerate(sizes)]
+    mixed = [("<image><video>Both?", {"images": videos[1][:1], "videos": videos[3:]}), ("Only text?", {})]
+    return {
+        "dense": save_model(folder / "dense"),
+        "tied": save_model(folder / "tied", tied=True),
+        "moe": save_model(folder / "moe", **MOE),
+        "videos": save_dataset(folder / "videos.jsonl", [("<video>What?", {"videos": [video]}) for video in videos]),
+        "mixed": save_dataset(folder / "mixed.jsonl", mixed),
+    }
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """For Megatron-Bridge."""
+    folder = tmp_path_factory.mktemp("bridge")
+    for name, options in (("dense", {}), ("moe", MOE)):
+        model = small_model(small_processor(), 64, vocab_size=384, **options)
+        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
+        model.save_pretrained(folder / name)
+    return folder

@@ -1,0 +1,121 @@
+"""ms-swift's GRPO trainer with the plugin, against unpatched Transformers and against itself without the plugin."""
+
+import pytest
+import torch
+import transformers
+
+from instruments.hosts.engine_stand_ins import install_apex
+from instruments.hosts.swift_run import FLAGS, Run
+from tests.integrations.trainers.comparing import assert_small, differences
+from tests.support.ranks import run_ranks
+
+FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+EVERYTHING_TRAINED = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
+APEX = {"gradient_accumulation_fusion": True, "overlap_grad_reduce": True}
+
+
+def layout(tp=1, cp=1, pp=1, sp=True):
+    sizes = {"tensor_model": tp, "context": cp, "pipeline_model": pp}
+    return {f"{name}_parallel_size": size for name, size in sizes.items()} | {"sequence_parallel": sp}
+
+
+def transformers_gradients(model_folder, samples, advantages, temperature):
+    """Each sample's log-probs, and the gradient of the GRPO loss of a first step, one sample at a time."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+    logprobs = []
+    for sample, advantage in zip(samples, advantages, strict=True):
+        ids, scored = torch.tensor([sample["input_ids"]]), torch.tensor(sample["labels"][1:]) != -100
+        media = {name: value.clone() for name, value in sample.items() if "pixel" in name or "grid" in name}
+        types = sample["mm_token_type_ids"].view_as(ids).clone() if media else None
+        logits = model(input_ids=ids, mm_token_type_ids=types, **media).logits[0, :-1]
+        logprobs.append((logits / temperature).log_softmax(-1).gather(1, ids[0, 1:, None])[scored, 0])
+        (-advantage * logprobs[-1].mean() / len(samples)).backward()
+    gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+    return logprobs, gradients
+
+
+def first_step(rank, folder, flags):
+    """From the last rank: the samples as ms-swift encodes them, their micro-batches, and each weight's gradient."""
+    if flags.get("gradient_accumulation_fusion"):
+        install_apex()
+    run = Run(folder, plugin=True, **flags)
+    assert run.trainer.config.gradient_accumulation_fusion == ("gradient_accumulation_fusion" in flags)
+    samples = run.recording_samples()
+    before = run.weights()
+    run.step()
+    gradients = {name: before[name] - weight for name, weight in run.weights().items()}
+    if rank == torch.distributed.get_world_size() - 1:
+        return samples, [batch["grpo_batch"] for batch in run.micro_batches()], gradients
+
+
+CASES = {
+    "TP2 SP PP2": ("dense", "videos", layout(tp=2, pp=2)),
+    "TP2 SP CP2, Apex": ("dense", "videos", layout(tp=2, cp=2) | FULL_RECOMPUTE | APEX),
+    "tied, Apex": ("tied", "videos", layout(sp=False) | APEX),
+    "TP2 without SP, CP2, tied, mixed media": ("tied", "mixed", layout(tp=2, cp=2, sp=False) | {"micro_batch_size": 2}),
+    "MoE, TP2 SP CP2 EP2": (
+        "moe",
+        "mixed",
+        layout(tp=2, cp=2) | FULL_RECOMPUTE | {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize(("model", "data", "flags"), CASES.values(), ids=CASES)
+def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data, flags, record_property):
+    flags = EVERYTHING_TRAINED | flags | {"model": files[model], "dataset": files[data]}
+    ranks = flags["tensor_model_parallel_size"] * flags["context_parallel_size"] * flags["pipeline_model_parallel_size"]
+    *_, (samples, batches, gradients) = run_ranks(ranks, first_step, tmp_path, flags)
+    advantages = [row[0] for batch in batches for row in batch.advantages]
+    logprobs, wanted = transformers_gradients(files[model], samples, advantages, FLAGS["temperature"])
+
+    assert wanted["model.visual.deepstack_merger_list.1.linear_fc2.weight"].any()
+    errors = differences(gradients, wanted)
+    for name in ("old_per_token_logps", "ref_per_token_logps"):
+        got = torch.cat([getattr(batch, name)[batch.completion_mask] for batch in batches])
+        errors[name] = (got - torch.cat(logprobs)).abs().max().item()
+    assert_small(errors, record_property)
+
+
+def two_steps(_, folder, plugin, flags):
+    """The second is off-policy, and its adapters are no longer zero."""
+    run = Run(folder, plugin, **flags)
+    assert ("vlkernels" in type(run.trainer).__module__) == plugin
+    for name, parameter in run.trainer.unwrapped_models[0].named_parameters():
+        if "lora_A" in name:  # its initial values come from a generator that depends on what was imported
+            parameter.data.copy_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(len(name))) / 8)
+    before, logs = run.weights(), [run.step(), run.step()]
+    return logs, {name: weight - before[name] for name, weight in run.weights().items()}
+
+
+ON_AND_OFF = {
+    "LoRA": ("dense", 1, {}),
+    # Not with SP, under which the stock gradient of a trained tower is wrong.
+    "LoRA in the tower too, TP2": ("dense", 2, layout(tp=2, sp=False) | {"freeze_vit": False, "freeze_aligner": False}),
+    "DAPO, entropy, TP2 SP": (
+        "dense",
+        2,
+        layout(tp=2)
+        | {"loss_type": "dapo", "top_entropy_quantile": 0.6, "log_entropy": True}
+        | {"micro_batch_size": 2, "rollout_importance_sampling_mode": "token_truncate"},
+    ),
+    "MoE with its balance loss, two data-parallel ranks": (
+        "moe",
+        2,
+        FULL_RECOMPUTE | {"tuner_type": "full", "moe_aux_loss_coeff": 0.5, "expert_model_parallel_size": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize(("model", "ranks", "flags"), ON_AND_OFF.values(), ids=ON_AND_OFF)
+def test_the_plugin_leaves_losses_and_updates_as_they_are(files, tmp_path, model, ranks, flags, record_property):
+    common = {"model": files[model], "dataset": files["videos"], "steps_per_generation": 2, "lr": 0.05}
+    flags = common | {"tuner_type": "lora"} | flags
+    (logs, updates), (stock_logs, stock_updates) = (
+        run_ranks(ranks, two_steps, tmp_path, plugin, flags)[-1] for plugin in (True, False)
+    )
+    assert stock_logs[1]["kl"] > 1e-5
+    for ours, stock in zip(logs, stock_logs, strict=True):
+        assert ours == pytest.approx(stock, rel=1e-4, abs=1e-6)
+    errors = differences(updates, stock_updates)
+    assert_small(errors, record_property)

@@ -1,0 +1,139 @@
+"""The planner's counts against the real processor, models and partition rules, and its peaks against traces."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from instruments import plan_cases
+from instruments.fsdp2_example import prepared_example
+from instruments.reference_workload import config_of, random_model
+from tests.support.models import processor
+from vlkernels.distributed.all_to_all import best_ulysses_size
+from vlkernels.integrations.hf import decoder
+from vlkernels.integrations.swift.groups import pack_bounds
+from vlkernels.packing import chunks
+from vlkernels.planner import activations, fsdp2_memory
+from vlkernels.planner.commands import frame_token_budget
+from vlkernels.planner.configs import find_model
+from vlkernels.planner.layouts import team_size, valid_layouts, work_of
+from vlkernels.planner.prompts import video_prompt
+from vlkernels.planner.search import largest
+from vlkernels.planner.sizes import BUILT_IN
+from vlkernels.planner.step_time import step_seconds
+from vlkernels.planner.weights import fsdp2_trained
+from vlkernels.runtime import head
+
+TOWER = BUILT_IN["Qwen3-VL-8B"].tower
+
+
+def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
+    errors = plan_cases.errors(plan_cases.SEEN + plan_cases.HELD_OUT)
+    assert len(errors) >= 20
+    assert 2 * len(set(plan_cases.HELD_OUT) - set(plan_cases.SEEN)) >= len(errors)
+    assert {case: error for case, error in errors.items() if abs(error) > 0.1} == {}
+
+
+@pytest.mark.parametrize(
+    ("frames", "source", "max_pixels", "fps"),
+    [
+        (180, (720, 1280), 501_760, 2),
+        (180, (720, 1280), None, 2),
+        (8, (1920, 1080), 200_000, 2),
+        (7, (500, 300), 200_000, 2),  # not shrunk: transformers 5.17 would leave the repeated frame out of the budget
+        (230, (100, 130), 501_760, 2),
+        (64, (2160, 3840), None, 0.05),
+        (40, (20, 300), None, 4),
+        (2, (33, 40), None, 2),
+    ],
+)
+def test_patches_and_tokens_are_the_processors(frames, source, max_pixels, fps):
+    """The small processor has one token for each digit and mark of a timestamp, as Qwen's vocabulary does."""
+    size = {"size": {"shortest_edge": 4096, "longest_edge": max_pixels * (frames + frames % 2)}} if max_pixels else {}
+    real = processor()(
+        text=["<|video_pad|>"],
+        videos=[torch.empty(frames, 3, *source, dtype=torch.uint8, device="meta")],
+        video_metadata=[{"total_num_frames": frames, "fps": fps, "frames_indices": list(range(frames))}],
+        do_sample_frames=False,
+        do_rescale=False,
+        do_normalize=False,
+        return_tensors="pt",
+        **size,
+    )
+    planned = video_prompt(TOWER, frames, source, max_pixels, 0, fps)
+    assert real["video_grid_thw"].tolist() == [[planned.pairs, *(side // 16 for side in planned.size)]]
+    assert (planned.patches, planned.tokens) == (len(real["pixel_values_videos"]), real["input_ids"].numel())
+
+
+@pytest.mark.parametrize("frames", [16, 50, 180, 333, 768])
+def test_the_pasted_limit_gives_the_planned_size(frames):
+    planned = video_prompt(TOWER, frames, (720, 1280), None, 0)
+    assert video_prompt(TOWER, frames, (720, 1280), frame_token_budget(planned) * 1024, 0).size == planned.size
+
+
+@pytest.mark.parametrize("name", ["2B", "30B-A3B"])
+def test_parameters_are_those_of_transformers_and_a_saved_config_reads_back(name, tmp_path):
+    model = replace(find_model(name), layers=2, name=str(tmp_path))
+    config_of(model).save_pretrained(tmp_path)
+    assert find_model(str(tmp_path)) == find_model(str(tmp_path / "config.json")) == model
+    real = sum(weight.numel() for weight in random_model(config_of(model), "meta").parameters() if weight.ndim > 1)
+    assert model.parameters == real
+
+
+def test_the_restated_constants_are_the_real_ones():
+    assert activations.CHUNK_PATCHES == chunks.DEFAULT_CHUNK_PATCHES
+    assert (activations.CHUNK_LOGITS, activations.CHUNK_ROWS) == (head._CHUNK_LOGITS, head._CHUNK_ROWS)
+    assert fsdp2_memory.MLP_TILE_VALUES == decoder._MLP_TILE_VALUES
+
+
+@pytest.mark.parametrize("arguments", ["--model 8B --gpus 48", "--model 30B-A3B --gpus 24 --gpus-per-node 6 --ep 1"])
+def test_teams_are_those_that_attention_picks(arguments):
+    run, _ = plan_cases.parse(f"{arguments} --cp 1")
+    teams = set()
+    for layout in valid_layouts(run):
+        groups = layout.tp * layout.cp  # the CP groups lie one after another, and each picks for itself
+        if run.gpus_per_node % groups == 0 or groups % run.gpus_per_node == 0:
+            nodes = [rank * layout.tp // run.gpus_per_node for rank in range(layout.cp)]
+            teams.add(team := team_size(run, layout))
+            assert team == best_ulysses_size(nodes, run.model.heads // layout.tp, run.model.kv_heads // layout.tp)
+    assert len(teams) > 1
+
+
+@pytest.mark.parametrize(("batch", "steps", "cap"), [(128, 1, None), (128, 1, 5), (16, 4, None), (32, 4, 3)])
+def test_packs_are_the_plugins(batch, steps, cap):
+    run, layout = plan_cases.parse(f"--model 8B --global-batch {batch} --steps-per-generation {steps} --cp 2")
+    work, per_step = work_of(replace(run, pack_samples=cap), layout), batch // layout.dp
+    packs = pack_bounds(per_step, per_step, run.group, 1, cap)
+    assert (work.in_a_step, work.samples) == (len(packs), max(map(len, packs)))
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(0, 1000), max_size=60), st.integers(-5, 20_000), st.integers(1, 80))
+def test_the_search_finds_the_last_number_that_fits(steps, room, first):
+    sizes = [sum(steps[: count + 1]) for count in range(len(steps))]
+    assert largest(len(sizes), lambda n: sizes[n - 1] - room, first) == sum(size <= room for size in sizes)
+
+
+def seconds(arguments):
+    return step_seconds(*plan_cases.parse(f"--model 8B --lora-rank 32 --max-pixels 501760 {arguments}"))
+
+
+def test_the_estimate_charges_for_flops_traffic_and_bubbles():
+    assert seconds("--cp 1 --tflops 200") == pytest.approx(2 * seconds("--cp 1"), rel=0.01)
+    assert 14 < seconds("--cp 1 --stock") / seconds("--cp 1") < 17  # 16 samples share one prompt
+    assert seconds("--tp 8 --node-bandwidth 30") > 2 * seconds("--tp 8") > 2 * seconds("--cp 1")
+    assert seconds("--gpus 64 --cp 64 --network-bandwidth 1") > 2 * seconds("--gpus 64 --cp 64")
+    assert seconds("--cp 8 --network-bandwidth 1") == seconds("--cp 8")
+    assert seconds("--cp 8 --frames 2 --memory-bandwidth 50") > 2 * seconds("--cp 8 --frames 2")
+    few, many = (seconds(f"--pp 4 --global-batch {n}") / seconds(f"--cp 4 --global-batch {n}") for n in (32, 3200))
+    assert few > 3 > 1.5 > many
+
+
+@pytest.mark.parametrize("arguments", ["", "--train-tower", "--lora-rank 4", "--lora-rank 4 --train-tower"])
+def test_the_example_trains_the_planned_parameters(arguments):
+    run, layout = plan_cases.parse(f"--model 2B --trainer fsdp2 --cp 2 {arguments}")
+    run = replace(run, model=replace(run.model, layers=1, tower=replace(run.model.tower, depth=1, deepstack=0)))
+    with prepared_example(run, layout) as (_, optimizer):
+        assert fsdp2_trained(run) == sum(p.numel() for p in optimizer.param_groups[0]["params"] if p.ndim > 1)
