@@ -88,7 +88,7 @@ def test_a_partly_masked_video_takes_the_stock_path():
 @pytest.mark.parametrize("span", [SHOT, PAIR, [START, IMAGE, END]])
 def test_a_whole_span_in_a_completion_is_warned_about(span):
     model, completion = vlk.patch(new_model()), [8, *span, 9]
-    with pytest.warns(UserWarning, match="whole vision span.*put it in the prompt"):
+    with pytest.warns(UserWarning, match="whole vision span.*trajectory_logprobs"):
         logprobs = vlk.completion_logprobs(model, [inputs([[3, *SHOT]], images=1)], [[torch.tensor(completion)]])
     batch = inputs([[3, *SHOT, *completion]], images=1)
     if len(span) > 3:  # a shorter one cannot be a frame, whatever its types say

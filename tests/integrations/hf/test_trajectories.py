@@ -20,7 +20,6 @@ from tests.support.models import (
     new_model,
     new_text_model,
     processor,
-    prompt,
     record_rows,
     values_and_gradients,
 )
@@ -177,12 +176,6 @@ def _with_masks_that_differ(rank):
 
 def test_every_rank_raises_when_one_has_another_mask():
     run_ranks(2, _with_masks_that_differ)
-
-
-def test_a_screenshot_in_a_completion_names_the_cure():
-    later = prompt(image())["input_ids"][0]
-    with pytest.warns(UserWarning, match="vlkernels.trajectory_logprobs"):
-        vlk.completion_logprobs(vlk.patch(new_model()), [prompt()], [[later]])
 
 
 def test_the_example_trains_on_the_logprobs_that_it_sampled(monkeypatch, capsys):
