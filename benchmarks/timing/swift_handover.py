@@ -18,6 +18,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from threading import Event, Thread
 
+import instruments.hosts.megatron_environment
+
 # isort: split
 import instruments.hosts.engine_environment  # noqa: F401
 
@@ -55,17 +57,27 @@ def write_videos(folder: Path, frames: int) -> list[dict]:
 
 
 class Growth(Thread):
-    """The most that the resident memory has grown since the start."""
+    """The most that the resident memory has grown since the start, without the pages of libraries' code."""
 
     def __init__(self) -> None:
         super().__init__()
         self.process, self.done, self.most = psutil.Process(), Event(), 0
-        self.before = self.process.memory_info().rss
+        self.own_seconds = 0.0
+        self.before = self.resident()
         self.start()
+
+    def resident(self) -> int:
+        memory = self.process.memory_info()
+        return memory.rss - memory.shared
 
     def run(self) -> None:
         while not self.done.wait(0.02):
-            self.most = max(self.most, self.process.memory_info().rss - self.before)
+            self.most = max(self.most, self.resident() - self.before)
+            self.own_seconds = time.thread_time()
+
+    def clock(self) -> float:
+        """The process's CPU time, without what this watching takes."""
+        return time.process_time() - self.own_seconds
 
     def stop(self) -> int:
         self.done.set()
@@ -92,7 +104,8 @@ def measure(folder: Path, rows: list[dict], frames: int, plugin: bool) -> tuple[
     trainer, size = build_trainer(folder, frames, plugin), VIDEOS * frames * 3 * HEIGHT * WIDTH
     engine, requests = trainer.engine, [request for request in rows for _ in range(GROUP)]
     gc.collect()
-    figures, growth, start = {}, Growth(), time.process_time()
+    figures, growth = {}, Growth()
+    start = growth.clock()
     if plugin:
         from vlkernels.integrations.swift.samples import Media
         from vlkernels.integrations.swift.template import decode_side_by_side
@@ -101,20 +114,20 @@ def measure(folder: Path, rows: list[dict], frames: int, plugin: bool) -> tuple[
         with keeping_videos():
             media = Media(trainer.template, torch.bfloat16)
             decode_side_by_side(media.template, rows)
-            figures["decode"] = time.process_time() - start
+            figures["decode"] = growth.clock() - start
             figures["samples"] = [media.read(media.template.encode(request)) for request in requests]
-            held, start = growth.most, time.process_time()
+            held, start = growth.most, growth.clock()
             encoded, _ = engine._batch_encode(requests, strict=True)
     else:  # Stock decodes for each request, and 64 videos in fp32 would not fit. It gets each video once.
         distinct = [engine.template.encode(request, return_template_inputs=True) for request in rows]
-        figures["decode"], held, start = time.process_time() - start, growth.most, time.process_time()
+        figures["decode"], held, start = growth.clock() - start, growth.most, growth.clock()
         encoded = [inputs for inputs in distinct for _ in range(GROUP)]
     assert encoded[0]["videos"][0][0].shape == (frames, 3, HEIGHT, WIDTH)
     sampling = engine._prepare_generation_config(RequestConfig(max_tokens=1))
     for number, inputs in enumerate(encoded):
         engine._add_request(inputs, sampling, str(number))
     assert engine.engine.get_num_unfinished_requests() == VIDEOS * GROUP
-    return figures["decode"], time.process_time() - start, held / size, growth.stop() / size
+    return figures["decode"], growth.clock() - start, held / size, growth.stop() / size
 
 
 def main() -> None:

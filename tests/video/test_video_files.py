@@ -204,3 +204,11 @@ def test_workers_fork_after_a_load(tmp_path):
         multiprocessing_context="fork",
     )
     assert [torch.equal(frames, expected) for frames in loader] == [True] * 8
+
+
+def test_tags_that_are_not_utf_8(tmp_path):
+    path = tmp_path / "camera.mp4"
+    write(path, 4, prepare=lambda stream: stream.metadata.update(handler_name="XXXX"))
+    expected = vlk.load_video(path).frames
+    assert b"XXXX" in path.read_bytes()
+    assert torch.equal(vlk.load_video(path.read_bytes().replace(b"XXXX", b"caf\xe9")).frames, expected)

@@ -7,10 +7,13 @@ from typing import Any
 
 import av
 from av.stream import Discard, Disposition
+from packaging.version import Version
 
 from vlkernels.video.sources import File
 
 _THREADED_ABOVE = 640 * 480  # pixels; with fewer, handing frames between threads adds a fifth to the CPU time
+# A camera's tags need not be UTF-8. PyAV 19 takes any, and no longer has the argument.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
 
 
 def damaged(file: File, sign: object) -> ValueError:
@@ -24,7 +27,7 @@ def open_container(file: File) -> Iterator[Any]:
         on_disk = isinstance(file.content, Path)
         target = str(file.content.absolute()) if isinstance(file.content, Path) else stack.enter_context(file.reading())
         options = {"protocol_whitelist": "file" if on_disk else "none", "flv_full_metadata": "1"}
-        yield stack.enter_context(av.open(target, "r", container_options=options, metadata_errors="ignore"))
+        yield stack.enter_context(av.open(target, "r", container_options=options, **_ANY_TAGS))
 
 
 @contextmanager
@@ -47,7 +50,10 @@ def _best_stream(container: Any) -> Any:
     streams = [s for s in container.streams.video if s.codec_context and not s.disposition & Disposition.attached_pic]
 
     def rank(stream: Any) -> tuple[bool, bool, bool, int]:
-        is_default, area = bool(stream.disposition & Disposition.default), stream.width * stream.height
+        is_default, area = (
+            bool(stream.disposition & Disposition.default),
+            stream.codec_context.width * stream.codec_context.height,
+        )
         return stream.frames != 1, stream is best and stream is not streams[0], is_default, area
 
     return max(streams, key=rank, default=None)

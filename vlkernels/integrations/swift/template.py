@@ -1,5 +1,6 @@
 """Our videos in ms-swift's Qwen3-VL template, for the trainer, a colocated engine and `swift rollout` alike."""
 
+import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,7 +11,7 @@ from swift.template.templates.qwen import Qwen3VLTemplate
 
 from vlkernels.integrations.swift.videos import DecodedVideo, keeping_videos
 
-_DECODERS = 8  # videos at a time; each decoder has threads of its own
+_DECODERS = min(8, len(os.sched_getaffinity(0)))  # videos at a time; more than the cores would only take memory
 _stock_replace_tag, _stock_batch_encode = Qwen3VLTemplate.replace_tag, InferEngine._batch_encode
 
 

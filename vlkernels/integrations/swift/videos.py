@@ -108,5 +108,6 @@ def _frame_size(request: Mapping[str, Any], size: tuple[int, int], frames: int, 
 
 
 def _resized(frame: Tensor, size: tuple[int, int]) -> Tensor:
-    """With `fetch_video`'s filter, so that the plugin changes no pixel."""
-    return resize(frame, list(size), InterpolationMode.BICUBIC, antialias=True)
+    """With `fetch_video`'s filter, so that no pixel changes. That works in fp32, so it gets a channel at a time."""
+    planes = [resize(plane, list(size), InterpolationMode.BICUBIC, antialias=True) for plane in frame.split(1, dim=1)]
+    return torch.cat(planes, dim=1)
