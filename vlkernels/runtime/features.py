@@ -8,35 +8,38 @@ from vlkernels.distributed.communicator import Communicator, exchange_rows, gath
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.chunks import pairs_of
-from vlkernels.packing.pack import Pack
+from vlkernels.packing.clips import ClipSet
 from vlkernels.packing.placement import home_ranks, place_pairs, route_features
-from vlkernels.packing.tokens import FEATURE, TEXT
+from vlkernels.packing.tokens import TEXT
 
 
 class FeatureExchange:
     """Each distinct pair is encoded by one rank of `comm`, and a feature goes only to the ranks that use it.
 
-    `owners` is the rank that holds each row of the pack. `replicas` are consecutive ranks of `comm` that all need
-    one another's rows too, as tensor-parallel ranks do without sequence parallelism.
+    `features` is each row's feature or TEXT, and `owners` the rank that it goes to. `replicas` are consecutive ranks
+    of `comm` that all need one another's rows too, as tensor-parallel ranks do without sequence parallelism. `held`
+    picks those of this rank's rows that `add_features` fills.
     """
 
     def __init__(
         self,
-        pack: Pack,
+        clips: ClipSet,
+        features: Ints,
         owners: Ints,
         comm: Communicator | None,
         tower_width: int,
         device: torch.device,
         backend: str,
         replicas: Communicator | None = None,
+        held: Ints | slice = slice(None),
     ) -> None:
         self._comm, self._replicas, self._backend = comm, replicas, backend
-        self._pixels = [clip.pixels for clip in pack.clips.clips]
-        pairs, features = pairs_of(pack.clips.clips), pack.tokens[:, FEATURE]
+        self._pixels = [clip.pixels for clip in clips.clips]
+        pairs = pairs_of(clips.clips)
         patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
-        pair_features = patches // pack.clips.merge**2
+        pair_features = patches // clips.merge**2
         if comm is None:
-            self.pairs, self._rows = pairs, RowMap(features, int(pair_features.sum()), device)
+            self.pairs, self._rows = pairs, RowMap(features[held], int(pair_features.sum()), device)
             return
         encoders = place_pairs(patches, tower_width, comm.size, home_ranks(pair_features, features, owners))
         self.pairs = [pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == comm.rank]
@@ -47,7 +50,7 @@ class FeatureExchange:
         self._outgoing = RowMap(self._route.send, int(pair_features[encoders == comm.rank].sum()), device)
         starts = offsets_of(np.array(self._received))
         rows = [np.where(route.place == TEXT, TEXT, route.place + starts[i]) for i, route in enumerate(routes)]
-        self._rows = RowMap(np.concatenate(rows), int(starts[-1]), device)
+        self._rows = RowMap(np.concatenate(rows)[held], int(starts[-1]), device)
 
     def deliver(self, encoded: Tensor) -> Tensor:
         """From the features that this rank encoded to the features that its tokens use."""

@@ -20,6 +20,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.chunks import plan_chunks
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
-from vlkernels.packing.tokens import POSITION
+from vlkernels.packing.tokens import FEATURE, POSITION
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import head_calls, score_tokens
 from vlkernels.runtime.settings import Settings
@@ -58,6 +59,7 @@ class Job:
     """One rank's work for a request. It is no dataclass, so that DDP and FSDP pass it on untouched.
 
     `tower` is None for a text model, and on a pipeline stage that has none. `shard` says which rows the rank has.
+    `tower_is_split` if its weights are tensor-parallel, so that those ranks must encode the same frames.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Job:
         settings: Settings,
         device: torch.device,
         tower: nn.Module | None = None,
+        tower_is_split: bool = False,
     ) -> None:
         self.request, self.architecture, self.settings, pack = request, architecture, settings, request.pack
         self.shard = shard = Shard(pack, parallelism, device, settings.backend)
@@ -76,9 +79,7 @@ class Job:
         self.head_calls = head_calls(self.selection.count, architecture.vocabulary.size // parallelism.tp_size)
         self.tower_work = TowerWork([], 0)
         if tower is not None:
-            replicas = None if parallelism.sequence_parallel or parallelism.tp_size == 1 else parallelism.tp
-            owners, width = shard.slice_owners(), architecture.tower_width
-            self._features = FeatureExchange(pack, owners, parallelism.tp_cp, width, device, settings.backend, replicas)
+            self._features = _exchange(shard, architecture.tower_width, tower_is_split)
             chunks = plan_chunks(self._features.pairs, settings.vision_chunk)
             # DDP waits for a gradient from every trained parameter, so there the tower runs even without frames.
             must_run = bool(pack.clips.clips) or ((is_distributed() or bool(parallelism.tp)) and is_trained(tower))
@@ -89,7 +90,8 @@ class Job:
         """The features that this rank's tokens use, and then each DeepStack level's. Nothing if no tower runs.
 
         `tower` does as `run_tower`. Every rank of TP x CP has the whole tower and other frames, so its gradients
-        must be summed over TP, and reduced over CP as the other parameters' are.
+        must be summed over TP, and reduced over CP as the other parameters' are. Of a split tower under
+        sequence parallelism, it is the outputs' gradients that must be summed over TP.
         """
         levels = list(tower(self.tower_work)) if self.tower_work.calls else []
         for index in range(len(levels)):  # in place, so that only one level exists twice
@@ -155,6 +157,16 @@ class Job:
         heads = self.architecture.heads // tp_size, max(1, self.architecture.kv_heads // tp_size)
         all_to_all = self.settings.all_to_all
         self._attention = pack_attention(shard.partition, shard.parallelism.cp, *heads, all_to_all, shard.device)
+
+
+def _exchange(shard: Shard, tower_width: int, tower_is_split: bool) -> FeatureExchange:
+    parallelism, wanted = shard.parallelism, (shard.pack.clips, shard.pack.tokens[:, FEATURE])
+    options = tower_width, shard.device, shard.backend
+    if tower_is_split:
+        held = np.searchsorted(shard.rows, shard.held)
+        return FeatureExchange(*wanted, shard.owners, parallelism.cp, *options, held=held)
+    replicas = None if parallelism.sequence_parallel or parallelism.tp_size == 1 else parallelism.tp
+    return FeatureExchange(*wanted, shard.slice_owners(), parallelism.tp_cp, *options, replicas)
 
 
 def is_distributed() -> bool:

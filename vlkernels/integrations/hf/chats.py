@@ -12,6 +12,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from vlkernels.integrations.hf import prompts
 from vlkernels.limits import MAX_FRAMES, whole_number
 from vlkernels.packing.frames import Frames
+from vlkernels.packing.processors import check_processor
 from vlkernels.video.images import channels_first, read_image
 from vlkernels.video.loading import IMAGES_FPS, find_clip, read_clip
 from vlkernels.video.sampling import Sampling, fitted_size, positive, seconds
@@ -27,7 +28,7 @@ _ANY_AREA = 2**62
 
 
 def chat_prompt(processor: Any, messages: Any, add_generation_prompt: bool, keep_size: bool) -> Any:
-    prompts.check_processor(processor)
+    check_processor(processor)
     if isinstance(messages, str | Mapping) or not len(messages) or not all(map(_is_message, messages)):
         raise TypeError(
             'messages must be one conversation, such as [{"role": "user", "content": ...}]; '
@@ -44,7 +45,7 @@ def chat_prompt(processor: Any, messages: Any, add_generation_prompt: bool, keep
                 "remove that token from the text, and keep media out of roles whose template drops them, such as system"
             )
     if media["image"]:
-        prompts.check_processor(processor, "image")
+        check_processor(processor, "image")
     videos = [_video(processor, part, keep_size) for part in media["video"]]
     return prompts.media_prompt(
         processor, text, videos, [_image(processor, part, keep_size) for part in media["image"]]

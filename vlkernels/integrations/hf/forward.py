@@ -13,7 +13,6 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.decoder import run_decoder
 from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, unsupported_setup
-from vlkernels.integrations.hf.inputs import PackedBatch, pack_batch
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
 from vlkernels.integrations.hf.parts import ModelParts
@@ -26,6 +25,7 @@ from vlkernels.packing.pack import NO_ROW
 from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.packing.shard import Selection
 from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.inputs import PackedBatch, pack_batch
 from vlkernels.runtime.job import Request
 from vlkernels.runtime.planning import NeedsStockPath
 
@@ -99,7 +99,7 @@ def _plan(
     def build() -> ModelJob:
         if reason := unsupported_call(inputs, parts) or unsupported_setup(call.module, parts):
             raise NeedsStockPath(f"the packed path does not serve {reason}")
-        batches.append(pack_batch(inputs, parts.architecture, call.settings))
+        batches.append(pack_batch(inputs, parts.architecture, call.settings.cp_size, call.settings.warn_once))
         request = replace(ask(batches[0]), router_logits=_wants_router_logits(inputs, parts.config))
         return ModelJob(request, parts, call.settings)
 

@@ -1,38 +1,39 @@
 """`completion_logprobs` and `trajectory_logprobs`, through the model as the trainer holds it."""
 
-import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vlkernels.integrations.hf.fallback import unsupported_setup
-from vlkernels.integrations.hf.inputs import cp_size, pack_completions
 from vlkernels.integrations.hf.job import ModelJob, plan_model_job
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.hf.patching import reclaim_forward
 from vlkernels.integrations.hf.replacement import PatchSettings, settings_of
-from vlkernels.integrations.hf.trajectories import read_trajectories
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.sample import pack_samples
+from vlkernels.runtime.inputs import checked_temperature, pack_completions
 from vlkernels.runtime.job import Request
+from vlkernels.runtime.trajectories import read_trajectories
 
 Packer = Callable[[Architecture, PatchSettings], tuple[Pack, Ints, Ints]]  # the pack, predictors and targets
 
 
 def completion_logprobs(model: nn.Module, prompts: Any, completions: Any, *options: Any) -> Any:
-    return _logprobs(model, "completion_logprobs", lambda *how: pack_completions(prompts, completions, *how), *options)
+    def pack(architecture: Architecture, settings: PatchSettings) -> tuple[Pack, Ints, Ints]:
+        return pack_completions(prompts, completions, architecture, settings.cp_size, settings.warn_once)
+
+    return _logprobs(model, "completion_logprobs", pack, *options)
 
 
 def trajectory_logprobs(model: nn.Module, trajectories: Any, loss_masks: Any, *options: Any) -> Any:
     def pack(architecture: Architecture, settings: PatchSettings) -> tuple[Pack, Ints, Ints]:
         samples = read_trajectories(trajectories, loss_masks, architecture)
-        packed = pack_samples(samples, architecture, cp_size(settings), noun="trajectory")
+        packed = pack_samples(samples, architecture, settings.cp_size, noun="trajectory")
         return packed.pack, packed.predictors, packed.targets
 
     return _logprobs(model, "trajectory_logprobs", pack, *options)
@@ -44,12 +45,11 @@ def _logprobs(
     lm, parts, settings = patched_lm(model, caller)
 
     def build() -> ModelJob:
-        if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
-            raise ValueError(f"temperature must be a positive number, got {temperature!r}; use 1.0 for greedy rollouts")
+        divisor = checked_temperature(temperature)
         if aux_loss and not any(hasattr(layer.mlp, "gate") for layer in parts.decoder.layers):
             raise ValueError("return_aux_loss needs a mixture of experts, and this model is dense; leave it out")
         check_setup(model, lm, parts, caller)
-        request = Request(*pack(parts.architecture, settings), float(temperature), entropy, aux_loss)
+        request = Request(*pack(parts.architecture, settings), divisor, entropy, aux_loss)
         return ModelJob(request, parts, settings)
 
     # Planned out here, so that bad input never leaves DDP or FSDP halfway through a forward.

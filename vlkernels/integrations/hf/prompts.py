@@ -15,6 +15,7 @@ from transformers.video_processing_utils import BaseVideoProcessor
 from vlkernels.integrations.hf.releases import uncapped_frames
 from vlkernels.ops.pack_frames import MERGE, PAIR, PATCH
 from vlkernels.packing.frames import Frames
+from vlkernels.packing.processors import check_processor
 from vlkernels.video.video import Video
 
 _RESIZE_FRAMES = 8  # at a time
@@ -103,20 +104,6 @@ def video_chat(processor: Any, text: str) -> str:
 def chat_text(processor: Any, question: str) -> str:
     content = [{"type": "video"}, {"type": "text", "text": question}]
     return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-
-
-def check_processor(processor: Any, kind: str = "video") -> None:
-    videos = getattr(processor, "video_processor", None)
-    if not hasattr(processor, "video_token") or not type(videos).__name__.startswith("Qwen3VL"):
-        raise TypeError(f"processor must be a Qwen3VLProcessor, got {type(processor).__name__}")
-    settings = getattr(processor, f"{kind}_processor")
-    published = {"patch_size": PATCH, "merge_size": MERGE, "temporal_patch_size": PAIR}
-    for name, value in (published | {"do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}).items():
-        if getattr(settings, name) != value:
-            raise ValueError(
-                f"uint8 pixels need the published {name} of {value}, but the {kind} processor has "
-                f"{getattr(settings, name)}; call the processor itself"
-            )
 
 
 def resized(frames: Tensor, size: tuple[int, int], videos: Any) -> Tensor:

@@ -23,6 +23,10 @@ class PatchSettings(Settings):
     active: bool = True
     warned: set[str] = field(default_factory=set)
 
+    @property
+    def cp_size(self) -> int:
+        return self.cp.size if self.cp else 1
+
     def warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self.warned:
             self.warned.add(topic or message)

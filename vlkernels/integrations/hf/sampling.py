@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.host_data import to_device
-from vlkernels.integrations.hf.inputs import pack_completions
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
 from vlkernels.integrations.hf.logprobs import check_setup, patched_lm
 from vlkernels.integrations.hf.parts import ModelParts
@@ -25,6 +24,7 @@ from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.inputs import pack_completions
 from vlkernels.runtime.job import Request
 from vlkernels.samples import Samples
 
@@ -53,7 +53,7 @@ def sample_group(model: nn.Module, prompt: Any, options: SamplingOptions) -> Sam
                 f"prompt must be one processor output or video_prompt, got {type(prompt).__name__}; "
                 "call sample_group once for each prompt"
             )
-        pack, _, _ = pack_completions([prompt], [[[]]], parts.architecture, settings)
+        pack, _, _ = pack_completions([prompt], [[[]]], parts.architecture, settings.cp_size, settings.warn_once)
         # A pack shorter than the group of ranks has spare rows, which no sequence uses.
         return Rollout(Request(pack, np.flatnonzero(pack.uses)[-1:]), parts, settings, lm, options)
 

@@ -47,7 +47,9 @@ class Job:
             for place, rows in enumerate(np.array_split(np.flatnonzero(self.owners == rank), self.tp.size)):
                 slice_owners[rows] = rank * self.tp.size + place
         peers = self.tp_cp if self.tp_cp.size > 1 else None
-        return FeatureExchange(self.group.pack, slice_owners, peers, tower_width, self.device, "auto")
+        return FeatureExchange(
+            self.group.pack.clips, self.group.pack.tokens[:, 1], slice_owners, peers, tower_width, self.device, "auto"
+        )
 
     def from_slice(self, values: Tensor) -> Tensor:
         """[this rank's slice, width] -> [held, width]"""

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlkernels.integrations.hf.prompts import check_processor
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.clips import Clip, geometry_of, read_clips, read_integers
 from vlkernels.packing.frames import Frames
+from vlkernels.packing.processors import check_processor
 
 _IGNORED_LABEL = -100
 # With any other keyword, or unusual settings, the processor makes the patch rows itself.

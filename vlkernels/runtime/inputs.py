@@ -1,7 +1,9 @@
-"""Reading Transformers' batches and processor outputs into packs."""
+"""Reading batches and processor outputs into packs."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
@@ -19,6 +20,8 @@ from vlkernels.packing.placeholders import Sequences, Vocabulary, masked_shares,
 from vlkernels.packing.tokens import POSITION, describe_tokens
 from vlkernels.runtime.planning import NeedsStockPath
 
+Warn = Callable[[str], None]
+
 
 @dataclass(frozen=True)
 class PackedBatch:
@@ -26,18 +29,18 @@ class PackedBatch:
     rows: Ints  # [batch, length] the pack row of each token, or NO_ROW at padding
 
 
-def pack_batch(batch: Mapping[str, Any], architecture: Architecture, settings: PatchSettings) -> PackedBatch:
+def pack_batch(batch: Mapping[str, Any], architecture: Architecture, least_rows: int, warn: Warn) -> PackedBatch:
     """A padded or flattened batch, as the stock forward takes it."""
     clips = ClipSet(architecture.geometry)
-    sequences, real = _read_sequences(batch, "the batch", architecture, clips, settings)
-    pack, token_rows = pack_sequences(sequences, clips, cp_size(settings))
+    sequences, real = _read_sequences(batch, "the batch", architecture, clips, warn)
+    pack, token_rows = pack_sequences(sequences, clips, least_rows)
     rows = np.full(real.shape, NO_ROW)
     rows[real] = token_rows
     return PackedBatch(pack, rows)
 
 
 def pack_completions(
-    prompts: Any, completions: Any, architecture: Architecture, settings: PatchSettings
+    prompts: Any, completions: Any, architecture: Architecture, least_rows: int, warn: Warn
 ) -> tuple[Pack, Ints, Ints]:
     """As `pack_groups`, from the arguments of `completion_logprobs`."""
     check_processor_outputs(prompts, "prompts", "prompt")
@@ -52,14 +55,14 @@ def pack_completions(
     for index, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
         # A prompt without completions is checked, but its frames are not encoded.
         sequences, _ = _read_sequences(
-            prompt, f"prompt {index}", architecture, clips if group else ClipSet(clips.geometry), settings
+            prompt, f"prompt {index}", architecture, clips if group else ClipSet(clips.geometry), warn
         )
         if len(sequences) != 1:
             raise ValueError(
                 f"prompt {index} holds {len(sequences)} sequences with tokens; call the processor once for each prompt"
             )
         tokens += sequences if group else []
-    return pack_groups(tokens, [group for group in groups if group], clips, cp_size(settings))
+    return pack_groups(tokens, [group for group in groups if group], clips, least_rows)
 
 
 def check_processor_outputs(given: Any, name: str, noun: str) -> None:
@@ -70,8 +73,10 @@ def check_processor_outputs(given: Any, name: str, noun: str) -> None:
         )
 
 
-def cp_size(settings: PatchSettings) -> int:
-    return settings.cp.size if settings.cp else 1
+def checked_temperature(temperature: Any) -> float:
+    if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be a positive number, got {temperature!r}; use 1.0 for greedy rollouts")
+    return float(temperature)
 
 
 def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Ints]]:
@@ -97,7 +102,7 @@ def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Int
 
 
 def _read_sequences(
-    batch: Mapping[str, Any], name: str, architecture: Architecture, clips: ClipSet, settings: PatchSettings
+    batch: Mapping[str, Any], name: str, architecture: Architecture, clips: ClipSet, warn: Warn
 ) -> tuple[list[Ints], NDArray[np.bool_]]:
     """Each sequence's tokens, and which places of the [batch, length] grid hold them."""
     ids = read_integers(batch["input_ids"], "input_ids")
@@ -107,7 +112,7 @@ def _read_sequences(
     mask, types = (read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
     real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
     positions, text_positions = read_positions(batch, ids.shape, architecture.position_axes)
-    starts = _sequence_starts(batch, real, positions, text_positions, settings)[real]
+    starts = _sequence_starts(batch, real, positions, text_positions, warn)[real]
 
     images, videos = read_media(batch, clips.geometry)
     vocabulary, row_starts = architecture.vocabulary, np.arange(ids.size) % max(ids.shape[1], 1) == 0
@@ -174,7 +179,7 @@ def _sequence_starts(
     real: NDArray[np.bool_],
     positions: Ints | None,
     text_positions: Ints | None,
-    settings: PatchSettings,
+    warn: Warn,
 ) -> NDArray[np.bool_]:
     """Each row starts a sequence. A flattened row starts more, by the same signs that Transformers goes by."""
     starts = real & (np.cumsum(real, axis=1) == 1)
@@ -194,7 +199,7 @@ def _sequence_starts(
         positions is not None
         and ((positions[..., 1:] == 0).all(0) & (positions[0, :, :-1] > 1) & real[:, 1:] & real[:, :-1]).any()
     ):
-        settings.warn_once(
+        warn(
             "position_ids restart within a row, yet its sequences see each other, as they do in the stock model. To "
             "keep them apart pass cu_seq_lens_q, or no attention_mask and position_ids as [batch, length] or in 4 rows."
         )

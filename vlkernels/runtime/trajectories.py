@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from vlkernels.integrations.hf.inputs import check_processor_outputs, read_like, read_positions
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import count_tokens, read_integers, read_media
 from vlkernels.packing.sample import Sample
+from vlkernels.runtime.inputs import check_processor_outputs, read_like, read_positions
 
 
 def read_trajectories(trajectories: Any, loss_masks: Any, architecture: Architecture) -> list[Sample]:
