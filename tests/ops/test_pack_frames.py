@@ -15,6 +15,7 @@ from tests.support.models import (
     processor,
     record_rows,
     stock_group_logprobs,
+    tiny_frames,
     values_and_gradients,
 )
 from tests.support.models import video as random_frames
@@ -102,7 +103,9 @@ def stock_prompt(video, using=None):
     return using(text=[chat_text(using, "Why?")], return_tensors="pt", **video.processor_inputs())
 
 
-@pytest.mark.parametrize("shape", [(6, 64, 96), (1, 64, 64), (19, 75, 130), (3, 20, 20)])
+@pytest.mark.parametrize(
+    "shape", [(6, 64, 96), (1, 64, 64), (19, 75, 130), pytest.param((3, 20, 20), marks=tiny_frames)]
+)
 @pytest.mark.parametrize("templated", [False, True])
 def test_video_prompt_is_the_processors(shape, templated):
     video = clip(*shape)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from instruments import plan_cases
 from instruments.fsdp2_example import prepared_example
 from instruments.reference_workload import config_of, random_model
-from tests.support.models import processor
+from tests.support.models import processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
 from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.swift.groups import pack_bounds
@@ -45,7 +45,7 @@ def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
         (7, (500, 300), 200_000, 2),  # not shrunk: transformers 5.17 would leave the repeated frame out of the budget
         (230, (100, 130), 501_760, 2),
         (64, (2160, 3840), None, 0.05),
-        (40, (20, 300), None, 4),
+        pytest.param(40, (20, 300), None, 4, marks=tiny_frames),
         (2, (33, 40), None, 2),
     ],
 )

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -10,10 +11,12 @@ from torch.nn.utils.rnn import pad_sequence
 import vlkernels as vlk
 from tests.support.attention import DEVICE
 from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
+from vlkernels.integrations.hf.releases import release
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 
 processor = cache(small_processor)
 MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+tiny_frames = pytest.mark.skipif(release() < (5, 15), reason="before 5.15 the processor refuses a side under 32 pixels")
 
 
 def new_model(moe=False, device=DEVICE, **options):

@@ -16,13 +16,12 @@ from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, un
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
 from vlkernels.integrations.hf.outputs import build_output, unbuilt_cache
 from vlkernels.integrations.hf.parts import ModelParts
-from vlkernels.integrations.hf.releases import adds_balance_loss
+from vlkernels.integrations.hf.releases import adds_balance_loss, loss_options
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.tower import call_tower
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.pack import NO_ROW
-from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.packing.shard import Selection
 from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.inputs import PackedBatch, pack_batch
@@ -45,15 +44,12 @@ def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = 
     job, batch = planned
     result = job.run(lm)
 
-    logits, loss = result.get("logits"), None
+    logits, loss, options = result.get("logits"), None, loss_options(inputs, parts.tower is not None)
     if "scores" in result:
-        count = inputs.get("num_items_in_batch")
+        count = options.get("num_items_in_batch")
         count = int((job.request.rows != NO_ROW).sum()) if count is None else count
         loss = -result["scores"].sum() / (count.to(job.shard.device) if isinstance(count, Tensor) else count)
     elif inputs.get("labels") is not None:
-        options = {
-            name: inputs[name] for name in ("shift_labels", "ignore_index", "num_items_in_batch") if name in inputs
-        }
         loss = lm.loss_function(logits=logits, labels=inputs["labels"], vocab_size=parts.config.vocab_size, **options)
     aux_loss = result.get("aux_loss") if adds_balance_loss(inputs, parts.tower is not None) else None
     if loss is not None and aux_loss is not None:
@@ -116,7 +112,7 @@ def _head_request(call: Replacement, inputs: Mapping[str, Any], parts: ModelPart
     rows = batch.rows if keeps_all else _kept_rows(batch.rows, keep)
     size = rows.size * parts.config.vocab_size * lm.dtype.itemsize
     if inputs.get("labels") is not None:
-        targets, counted = _targets(inputs, rows, parts.architecture.vocabulary)
+        targets, counted = _targets(inputs, rows, parts)
         if keeps_all and lm.loss_function is ForCausalLMLoss and not _wants_logits(call, inputs, size):
             return Request(batch.pack, np.where(counted, rows, NO_ROW), targets)
 
@@ -162,19 +158,20 @@ def _kept_rows(rows: Ints, keep: Any) -> Ints:
         raise ValueError(f"logits_to_keep does not fit a batch of shape {rows.shape}: {error}") from None
 
 
-def _targets(inputs: Mapping[str, Any], rows: Ints, vocabulary: Vocabulary) -> tuple[Ints, Any]:
+def _targets(inputs: Mapping[str, Any], rows: Ints, parts: ModelParts) -> tuple[Ints, Any]:
     """The token that each position is to predict, and whether that counts."""
-    ignored = inputs.get("ignore_index", -100)
-    if inputs.get("shift_labels") is None:
+    options = loss_options(inputs, parts.tower is not None)
+    ignored = options.get("ignore_index", -100)
+    if options.get("shift_labels") is None:
         labels = read_integers(inputs["labels"], "labels")
         targets = np.concatenate([labels[..., 1:], np.full_like(labels[..., :1], ignored)], axis=-1)
     else:
-        targets = read_integers(inputs["shift_labels"], "shift_labels")
+        targets = read_integers(options["shift_labels"], "shift_labels")
     if targets.size != rows.size:
         raise ValueError(f"labels have shape {targets.shape}, but the logits are for {rows.shape}; give one for each")
     targets = targets.reshape(rows.shape)
     counted = targets != ignored
-    vocabulary.check(targets[counted], "labels")
+    parts.architecture.vocabulary.check(targets[counted], "labels")
     if (counted & (rows == NO_ROW)).any():
         raise NeedsStockPath(
             f"the packed path does not serve labels that are predicted from padding; set labels to {ignored} at "
