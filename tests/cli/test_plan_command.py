@@ -95,8 +95,11 @@ def test_the_models_context_limits_the_frames(plan):
         (f"{REFERENCE} --gpus 1 --completion-tokens 16k", "--pack-samples"),
         ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400", "--frames"),
         ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400 --prompt-tokens 60k", "--frames"),
-        ("--model Qwen3-8B --lora-rank 8 --gpus 1 --gpu-memory 40 --prompt-tokens 32k", "--prompt-tokens"),
-        ("--model Qwen3-8B --lora-rank 8 --gpus 1 --prompt-tokens 9 --completion-tokens 99k", "--completion-tokens"),
+        ("--stock --model Qwen3-8B --lora-rank 8 --gpus 1 --gpu-memory 40 --prompt-tokens 32k", "--prompt-tokens"),
+        (
+            "--stock --model Qwen3-8B --lora-rank 8 --gpus 1 --prompt-tokens 9 --completion-tokens 99k",
+            "--completion-tokens",
+        ),
         ("--model 32B --gpus 4 --trainer fsdp2", "--lora-rank"),
         ("--model 32B --gpus 1 --lora-rank 8 --gpu-memory 40", "--gpus"),
     ],
@@ -198,7 +201,7 @@ def test_a_video_gives_its_size_and_no_more_frames_than_it_has(plan, tmp_path):
     assert report["prompt_tokens"] == plan("--model 2B --cp 1 --frames 30 --resolution 288x160")["prompt_tokens"]
 
 
-def test_a_text_model_from_the_hubs_cache_is_planned_stock(plan, tmp_path, monkeypatch):
+def test_a_text_model_from_the_hubs_cache_is_planned_with_its_prompt_shared(plan, tmp_path, monkeypatch):
     folder, commit = tmp_path / "models--someone--text", "0" * 40
     for path, content in (("refs/main", commit), (f"snapshots/{commit}/config.json", json.dumps(QWEN3))):
         (folder / path).parent.mkdir(parents=True)
@@ -206,9 +209,11 @@ def test_a_text_model_from_the_hubs_cache_is_planned_stock(plan, tmp_path, monke
     monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path))
     cached, built_in = (plan(f"--model {name} --prompt-tokens 4k") for name in ("someone/text", "qwen3-8b"))
     assert cached["layouts"] == built_in["layouts"]
-    assert (cached["vlkernels"], cached["layouts"][0]["with_vlkernels"]) == (False, None)
     assert "--model someone/text" in cached["commands"]["megatron"]
-    assert "plugin" not in cached["commands"]["megatron"]
+    assert "plugin" in cached["commands"]["megatron"]
+    packed, stock = (plan(f"--model qwen3-8b --prompt-tokens 16k --tp 2 {flag}") for flag in ("", "--stock"))
+    assert (packed["vlkernels"], stock["vlkernels"], "plugin" in stock["commands"]["megatron"]) == (True, False, False)
+    assert stock["layouts"][0]["estimated_step_seconds"] > 10 * packed["layouts"][0]["estimated_step_seconds"]
 
 
 @pytest.mark.parametrize(

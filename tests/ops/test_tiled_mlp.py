@@ -15,13 +15,13 @@ from tests.support.models import (
     values_and_gradients,
     with_lora,
 )
-from vlkernels.integrations.hf import decoder
+from vlkernels import rules
 from vlkernels.ops.tiled import tiled
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(decoder, "_MLP_TILE_VALUES", 192 * 64)
+    monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 192 * 64)
 
 
 MODELS = {

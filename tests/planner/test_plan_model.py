@@ -12,19 +12,15 @@ from instruments.fsdp2_example import prepared_example
 from instruments.reference_workload import config_of, random_model
 from tests.support.models import processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
-from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.swift.groups import pack_bounds
-from vlkernels.packing import chunks
-from vlkernels.planner import activations, fsdp2_memory
 from vlkernels.planner.commands import frame_token_budget
 from vlkernels.planner.configs import find_model
-from vlkernels.planner.layouts import team_size, valid_layouts, work_of
+from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
 from vlkernels.planner.prompts import video_prompt
 from vlkernels.planner.search import largest
 from vlkernels.planner.sizes import BUILT_IN
 from vlkernels.planner.step_time import step_seconds
 from vlkernels.planner.weights import fsdp2_trained
-from vlkernels.runtime import head
 
 TOWER = BUILT_IN["Qwen3-VL-8B"].tower
 
@@ -82,23 +78,17 @@ def test_parameters_are_those_of_transformers_and_a_saved_config_reads_back(name
     assert model.parameters == real
 
 
-def test_the_restated_constants_are_the_real_ones():
-    assert activations.CHUNK_PATCHES == chunks.DEFAULT_CHUNK_PATCHES
-    assert (activations.CHUNK_LOGITS, activations.CHUNK_ROWS) == (head._CHUNK_LOGITS, head._CHUNK_ROWS)
-    assert fsdp2_memory.MLP_TILE_VALUES == decoder._MLP_TILE_VALUES
-
-
 @pytest.mark.parametrize("arguments", ["--model 8B --gpus 48", "--model 30B-A3B --gpus 24 --gpus-per-node 6 --ep 1"])
-def test_teams_are_those_that_attention_picks(arguments):
+def test_ulysses_sizes_are_those_that_attention_picks(arguments):
     run, _ = plan_cases.parse(f"{arguments} --cp 1")
-    teams = set()
+    sizes = set()
     for layout in valid_layouts(run):
         groups = layout.tp * layout.cp  # the CP groups lie one after another, and each picks for itself
         if run.gpus_per_node % groups == 0 or groups % run.gpus_per_node == 0:
             nodes = [rank * layout.tp // run.gpus_per_node for rank in range(layout.cp)]
-            teams.add(team := team_size(run, layout))
-            assert team == best_ulysses_size(nodes, run.model.heads // layout.tp, run.model.kv_heads // layout.tp)
-    assert len(teams) > 1
+            sizes.add(size := ulysses_size(run, layout))
+            assert size == best_ulysses_size(nodes, run.model.heads // layout.tp, run.model.kv_heads // layout.tp)
+    assert len(sizes) > 1
 
 
 @pytest.mark.parametrize(("batch", "steps", "cap"), [(128, 1, None), (128, 1, 5), (16, 4, None), (32, 4, 3)])

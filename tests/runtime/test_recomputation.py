@@ -21,8 +21,8 @@ from tests.support.models import (
     weighted_sum,
     with_lora,
 )
-from vlkernels.integrations.hf import decoder, tower
-from vlkernels.runtime import head
+from vlkernels import rules
+from vlkernels.integrations.hf import tower
 
 # The modules that each way of recomputing runs again.
 TARGETS = {
@@ -50,9 +50,9 @@ def adapted(site, **options):
 
 def recomputing(model, site, monkeypatch):
     if site in ("tiles", "reentrant layers"):
-        monkeypatch.setattr(decoder, "_MLP_TILE_VALUES", 192 * 32)
+        monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 192 * 32)
     if site == "head":
-        monkeypatch.setattr(head, "_CHUNK_ROWS", 4)
+        monkeypatch.setattr(rules, "_HEAD_CHUNK_ROWS", 4)
     if site == "large blocks":
         monkeypatch.setattr(tower, "_CHUNK_ACTIVATIONS", 0)
     if site in ("checkpointed blocks", "layers", "reentrant layers"):
@@ -129,7 +129,7 @@ def test_changed_weights_are_refused(site, change, monkeypatch):
 
 
 def test_a_reference_pass_may_come_before_backward(monkeypatch):
-    monkeypatch.setattr(decoder, "_MLP_TILE_VALUES", 128 * 32)
+    monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 128 * 32)
     model = with_lora(new_model(moe=True), "all-linear", target_parameters=["mlp.experts.down_proj"])
     expected = values_and_gradients(model, stock_group_logprobs(model, *batch()))
     logprobs = vlk.completion_logprobs(vlk.patch(model, vision_chunk=16), *batch())

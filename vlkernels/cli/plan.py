@@ -7,7 +7,7 @@ from typing import Any
 
 from vlkernels.cli.plan_options import given_sizes, run_of
 from vlkernels.planner.engine import context_length, engine_tp
-from vlkernels.planner.layouts import team_size, work_of
+from vlkernels.planner.layouts import ulysses_size, work_of
 from vlkernels.planner.plan import Entry, Plan, make_plan
 from vlkernels.planner.run import GIB, Run
 from vlkernels.planner.search import Estimate
@@ -66,7 +66,7 @@ def _entry(run: Run, entry: Entry) -> dict[str, Any]:
     return {
         **vars(entry.layout),
         "sp": entry.layout.tp > 1,
-        "all_to_all": team_size(run, entry.layout),
+        "all_to_all": ulysses_size(run, entry.layout),
         "pack_tokens": work_of(run, entry.layout).tokens,
         "estimated_step_seconds": round(entry.seconds, 3),
         **_estimate(entry.planned),

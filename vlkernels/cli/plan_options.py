@@ -72,7 +72,7 @@ def given_sizes(options: Namespace) -> dict[str, int]:
 
 def run_of(options: Namespace) -> Run:
     model = find_model(options.model)
-    packed = model.tower is not None and not options.stock
+    packed = not options.stock
     if options.gpus > options.gpus_per_node and options.gpus % options.gpus_per_node:
         raise ValueError(
             f"nodes of {options.gpus_per_node} GPUs do not divide --gpus {options.gpus}; pass --gpus-per-node"
@@ -82,7 +82,7 @@ def run_of(options: Namespace) -> Run:
     if options.engine_sleeps and not options.engine_share:
         raise ValueError("--engine-sleeps needs a colocated engine; pass --engine-share too")
     if options.trainer == FSDP2 and options.offload and (options.recompute != "full" or not packed):
-        raise ValueError("under FSDP2, --offload needs --recompute full and a model that vlkernels packs; leave it out")
+        raise ValueError("under FSDP2, --offload needs --recompute full and no --stock; leave it out")
     return Run(
         model,
         _prompt(options, model),

@@ -11,6 +11,7 @@ from vlkernels.distributed.communicator import Communicator, exchange_rows
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import whole_number
 from vlkernels.ops.rows import RowMap, place_rows
+from vlkernels.rules import cheapest_ulysses_size, ulysses_sizes
 
 
 class UlyssesGroup:
@@ -40,15 +41,6 @@ class UlyssesGroup:
         return rearrange(rows, "(u t) (h d) -> t (u h) d", u=self._size, d=out.shape[2])
 
 
-def ulysses_sizes(world_size: int, heads: int, kv_heads: int) -> list[int]:
-    """The sizes that the head counts allow. 1 is the plain ring and `world_size` is plain all-to-all."""
-    return [
-        size
-        for size in range(1, world_size + 1)
-        if world_size % size == 0 and heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-    ]
-
-
 def check_ulysses_size(size: int, world_size: int, heads: int, kv_heads: int) -> int:
     allowed = ulysses_sizes(world_size, heads, kv_heads)
     if whole_number(size, "all_to_all", least=1) not in allowed:
@@ -60,13 +52,9 @@ def check_ulysses_size(size: int, world_size: int, heads: int, kv_heads: int) ->
 
 
 def best_ulysses_size(nodes: Sequence[int], heads: int, kv_heads: int) -> int:
-    """The size that sends the least, of those whose groups each lie within one node."""
-
-    def heads_sent_per_token(size: int) -> float:
-        kv = 2 * max(kv_heads, size)
-        return (2 * heads + kv) * (size - 1) / size + kv * (len(nodes) // size - 1)
+    """`nodes` has a number for each rank, equal for the ranks of one node."""
 
     def stays_in_a_node(size: int) -> bool:
         return all(node == nodes[rank - rank % size] for rank, node in enumerate(nodes))
 
-    return min(filter(stays_in_a_node, ulysses_sizes(len(nodes), heads, kv_heads)), key=heads_sent_per_token)
+    return cheapest_ulysses_size(len(nodes), heads, kv_heads, stays_in_a_node)

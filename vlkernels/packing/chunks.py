@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 
 from vlkernels.packing.clips import Clip
 
-DEFAULT_CHUNK_PATCHES = 8192
-
 
 @dataclass(frozen=True)
 class Piece:

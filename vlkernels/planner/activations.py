@@ -3,12 +3,10 @@
 from math import ceil
 from typing import NamedTuple
 
-from vlkernels.planner.layouts import Layout, team_size
+from vlkernels.planner.layouts import Layout, ulysses_size
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
-
-# As in packing/chunks.py and runtime/head.py, which import torch.
-CHUNK_PATCHES, CHUNK_LOGITS, CHUNK_ROWS = 8192, 2**26, 1024
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES, head_calls
 
 
 class TowerBytes(NamedTuple):
@@ -29,7 +27,7 @@ def tower_bytes(run: Run, layout: Layout, checkpointed: bool = True) -> TowerByt
     if tower is None:
         return TowerBytes()
     pairs = ceil(prompt.pairs / (layout.tp * layout.cp)) if run.packed else prompt.pairs
-    at_once = min(pairs, max(1, CHUNK_PATCHES // prompt.pair_patches)) if run.packed else pairs
+    at_once = min(pairs, max(1, DEFAULT_CHUNK_PATCHES // prompt.pair_patches)) if run.packed else pairs
     patches, levels = at_once * prompt.pair_patches, levels_of(run)
     pixels, hidden, wide = (BF16 * patches * width for width in (tower.row_width, tower.width, tower.mlp_width))
     level = BF16 * pairs * prompt.pair_tokens * run.model.width
@@ -47,15 +45,14 @@ def tower_bytes(run: Run, layout: Layout, checkpointed: bool = True) -> TowerByt
 
 def head_chunk_bytes(rows: float, vocabulary: float) -> float:
     """One chunk's logits and their gradient."""
-    calls = ceil(rows / max(1, min(CHUNK_ROWS, CHUNK_LOGITS // vocabulary)))
-    return 2 * BF16 * vocabulary * rows / calls
+    return 2 * BF16 * vocabulary * rows / head_calls(rows, vocabulary)
 
 
 def attention_backward_bytes(run: Run, layout: Layout, tokens: float) -> float:
     """The gradients and the blocks in transit, for a rank that holds `tokens`."""
-    model, team = run.model, team_size(run, layout)
+    model, ulysses = run.model, ulysses_size(run, layout)
     queries = tokens * model.q_width / layout.tp
-    block = 2 * tokens * model.head_size * max(model.kv_heads // layout.tp, team)
-    if layout.cp == team:
-        return BF16 * (2 * queries + block) + (team > 1) * BF16 * (queries + block)
+    block = 2 * tokens * model.head_size * max(model.kv_heads // layout.tp, ulysses)
+    if layout.cp == ulysses:
+        return BF16 * (2 * queries + block) + (ulysses > 1) * BF16 * (queries + block)
     return (BF16 + FP32) * queries + (2 * BF16 + 3 * FP32) * block  # the ring sums in fp32

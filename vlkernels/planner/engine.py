@@ -2,8 +2,8 @@
 
 from math import ceil
 
-from vlkernels.planner.layouts import divisors
 from vlkernels.planner.run import Run
+from vlkernels.rules import divisors
 
 _LENGTH_STEP = 1024
 _SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens

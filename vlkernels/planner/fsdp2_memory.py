@@ -4,7 +4,6 @@ The terms count the tensors that are alive. Without vlkernels, CP is all-to-all 
 """
 
 from collections.abc import Iterator
-from math import ceil
 from typing import NamedTuple
 
 from vlkernels.planner.activations import attention_backward_bytes, head_chunk_bytes, levels_of, tower_bytes
@@ -12,8 +11,7 @@ from vlkernels.planner.layouts import Layout, work_of
 from vlkernels.planner.parts import BF16, FP32, Parts
 from vlkernels.planner.run import Run
 from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_root_trained, fsdp2_trained
-
-MLP_TILE_VALUES = 2**26  # as in integrations/hf/decoder.py, which imports torch
+from vlkernels.rules import mlp_tiles
 
 
 class _Layer(NamedTuple):
@@ -83,7 +81,7 @@ def _layer(run: Run, layout: Layout, tokens: float) -> _Layer:
 
     routed = model.experts_per_token * model.width if model.experts else 0
     wide = model.experts_per_token * model.mlp_width
-    tiles = ceil(tokens * (routed or wide) / MLP_TILE_VALUES) if run.packed else 1
+    tiles = mlp_tiles(tokens, routed or wide) if run.packed else 1
     mlp = norm + column * (4 * wide + 3 * routed)
     mlp_backward = mlp + column * (routed or 2 * wide)
     kept, in_mlp = (hidden, 2 * hidden + mlp_backward / tiles) if tiles > 1 else (mlp, mlp_backward)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from math import ceil, gcd, isqrt
+from math import ceil, gcd
 from typing import NamedTuple
 
 from vlkernels.planner.run import FSDP2, MEGATRON, Run
+from vlkernels.rules import cheapest_ulysses_size, divisors
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,8 @@ class Layout:
         return f"TP{self.tp} PP{self.pp} CP{self.cp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
 
 
-@cache
-def divisors(number: int) -> tuple[int, ...]:
-    small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]
-    return tuple(sorted({*small, *(number // size for size in small)}))
-
-
 def allows(run: Run, layout: Layout) -> bool:
-    return next(_obstacles(run, layout), None) is None
+    return next(_objections(run, layout), None) is None
 
 
 def valid_layouts(run: Run, **given: int) -> list[Layout]:
@@ -55,10 +50,10 @@ def layouts_of(run: Run, **given: int) -> list[Layout]:
     if layouts := valid_layouts(run, **given):
         return layouts
     tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
-    raise ValueError(next(_obstacles(run, Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
+    raise ValueError(next(_objections(run, Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
 
 
-def _obstacles(run: Run, layout: Layout) -> Iterator[str]:
+def _objections(run: Run, layout: Layout) -> Iterator[str]:
     model, (tp, pp, cp, dp, ep) = run.model, vars(layout).values()
 
     def undivided(flag: str, size: int, whole: int, what: str) -> Iterator[str]:
@@ -117,22 +112,15 @@ def work_of(run: Run, layout: Layout) -> Work:
     return Work(samples, run.prompt.tokens + samples * run.completion_tokens, count)
 
 
-def team_size(run: Run, layout: Layout) -> int:
-    """The CP ranks that trade heads for tokens, as `ring_attention` picks them. The ring runs across such teams."""
+def ulysses_size(run: Run, layout: Layout) -> int:
+    """The CP ranks that trade heads for tokens, as `ring_attention` picks them. The ring runs across such groups."""
     if not run.packed:
         return layout.cp if run.trainer == FSDP2 else 1
     local = run.gpus_per_node // layout.tp if run.nodes > 1 else layout.cp
-    return _best_team(run.model.heads // layout.tp, run.model.kv_heads // layout.tp, layout.cp, local)
+    return _cheapest_size(run.model.heads // layout.tp, run.model.kv_heads // layout.tp, layout.cp, local)
 
 
 @cache
-def _best_team(heads: int, kv_heads: int, cp: int, local: int) -> int:
+def _cheapest_size(heads: int, kv_heads: int, cp: int, local: int) -> int:
     """`local` of the CP ranks can share a node."""
-    allowed = (size for size in divisors(gcd(heads, cp, local)) if kv_heads % size == 0 or size % kv_heads == 0)
-    return min(allowed, key=lambda team: sum(heads_sent(heads, kv_heads, cp, team)))
-
-
-def heads_sent(heads: int, kv_heads: int, cp: int, team: int) -> tuple[float, float]:
-    """For each token that a rank holds, in one layer's forward: by all-to-all, and round the ring."""
-    block = 2 * max(kv_heads, team)
-    return (2 * heads + block) * (team - 1) / team, block * (cp // team - 1)
+    return cheapest_ulysses_size(cp, heads, kv_heads, lambda size: local % size == 0)

@@ -18,7 +18,7 @@ class Entry:
     layout: Layout
     seconds: float  # of a step; an estimate
     planned: Estimate  # one of the next two
-    packed: Estimate | None  # None where vlkernels does not take the model
+    packed: Estimate | None  # None where only the stock trainer allows the layout
     stock: Estimate | None  # None where only vlkernels allows the layout
 
 
@@ -38,7 +38,7 @@ def make_plan(run: Run, given: dict[str, int], video: str) -> Plan:
     entries = []
     for layout in layouts_of(run, **given):
         planned = own.estimate(layout)
-        compared = other.estimate(layout) if run.model.tower and allows(other.run, layout) else None
+        compared = other.estimate(layout) if allows(other.run, layout) else None
         sides = (planned, compared) if run.packed else (compared, planned)
         entries.append(Entry(layout, step_seconds(run, layout), planned, *sides))
     entries.sort(key=lambda entry: preference(run, entry.seconds, sum(entry.planned.parts)))
@@ -63,8 +63,6 @@ def _commands(
 
 def _notes(run: Run, best: Layout) -> Iterator[str]:
     model, prompt = run.model, run.prompt
-    if model.tower is None:
-        yield "vlkernels packs Qwen3-VL only, so these figures are for the stock trainer."
     if run.sample_tokens > model.context:
         yield (
             f"A sample has {run.sample_tokens:,} tokens, over the model's context of {model.context:,}; "

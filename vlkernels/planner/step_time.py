@@ -5,10 +5,11 @@ Every FLOP runs at one rate, a message costs only its bytes, and the rollout is 
 
 from math import ceil
 
-from vlkernels.planner.layouts import Layout, Work, heads_sent, team_size, work_of
+from vlkernels.planner.layouts import Layout, Work, ulysses_size, work_of
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import MEGATRON, Run
 from vlkernels.planner.weights import fsdp2_trained, megatron_share
+from vlkernels.rules import heads_sent
 
 _ATTENTION_BACKWARD = 2.5  # times its forward
 
@@ -61,7 +62,7 @@ def _layer_seconds(run: Run, layout: Layout, work: Work) -> float:
     pairs = prompt**2 / 2 + work.samples * tail * (prompt + tail / 2)
     attention = _compute(run, 4 * model.q_width * pairs / ranks) * (attention_forwards + _ATTENTION_BACKWARD)
 
-    sent = heads_sent(model.heads // layout.tp, model.kv_heads // layout.tp, layout.cp, team_size(run, layout))
+    sent = heads_sent(layout.cp, model.heads // layout.tp, model.kv_heads // layout.tp, ulysses_size(run, layout))
     traded, passed_on = (BF16 * tokens * model.head_size * heads for heads in sent)
     ring = passed_on * (attention_forwards + 3) / _link(run, ranks)  # backward also passes on fp32 gradients
     hidden = BF16 * tokens * model.width

@@ -13,13 +13,6 @@ from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.runtime.recompute import recomputed
 
-_CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
-_CHUNK_ROWS = 1024
-
-
-def head_calls(rows: int, vocabulary: int) -> int:
-    return max(1, ceil(rows / max(1, min(_CHUNK_ROWS, _CHUNK_LOGITS // vocabulary))))
-
 
 def score_tokens(
     head: Callable[[Tensor], Tensor],

@@ -37,8 +37,9 @@ from vlkernels.packing.chunks import plan_chunks
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
+from vlkernels.rules import head_calls
 from vlkernels.runtime.features import FeatureExchange
-from vlkernels.runtime.head import head_calls, score_tokens
+from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
 

@@ -31,8 +31,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import recorder, run_ranks
-from vlkernels.integrations.hf import decoder
-from vlkernels.runtime import head
+from vlkernels import rules
 
 new_model = partial(models.new_model, device="cpu")
 padded_batch = partial(models.padded_batch, device="cpu")
@@ -141,7 +140,7 @@ def shard(model, mesh, fine, **options):
 
 
 def wrapped(rank, wrapper, lora, moe, context, batches):
-    head._CHUNK_ROWS, decoder._MLP_TILE_VALUES = 4, 192 * 64
+    rules._HEAD_CHUNK_ROWS, rules._MLP_TILE_VALUES = 4, 192 * 64
     mesh = init_device_mesh("cpu", (len(batches), context), mesh_dim_names=("data", "context"))
     model = vlk.patch(trainable(lora, moe), mesh["context"], vision_chunk=24)
     if lora:

@@ -24,8 +24,8 @@ from tests.support.models import (
     video,
     with_lora,
 )
+from vlkernels import rules
 from vlkernels.integrations.hf.reference import sample_inputs
-from vlkernels.runtime import head
 
 
 def assert_matches_stock(model, prompts, groups, temperature=1.0, **options):
@@ -133,7 +133,7 @@ def test_a_sampled_placeholder_is_plain_text():
 
 
 def test_chunked_head_with_entropy(monkeypatch):
-    monkeypatch.setattr(head, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(rules, "_HEAD_CHUNK_ROWS", 4)
     model, question, (completion,) = new_model(), prompt(video()), completions(10)
     inputs = {name: value.to(DEVICE) for name, value in sample_inputs(question, completion).items()}
     policy = torch.distributions.Categorical(logits=model(**inputs).logits[:, -11:-1] / 1.3)

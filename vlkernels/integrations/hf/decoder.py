@@ -1,7 +1,6 @@
 """The decoder over a pack, on Transformers' own layers."""
 
 from contextlib import nullcontext
-from math import ceil
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.rotary import norm_rotate
 from vlkernels.ops.rotary.naive import rotate
 from vlkernels.ops.tiled import tiled
+from vlkernels.rules import mlp_tiles
 from vlkernels.runtime.recompute import offloading
-
-_MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B
 
 
 def decoder_forward(
@@ -87,7 +85,7 @@ def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
     config, parts = layer.self_attn.config, (layer.post_attention_layernorm, layer.mlp)
     sparse = hasattr(layer.mlp, "gate")  # then each token is also copied once for each of its experts
     width = config.num_experts_per_tok * config.hidden_size if sparse else config.intermediate_size
-    tiles = min(ceil(hidden.shape[1] * width / _MLP_TILE_VALUES), hidden.shape[1])
+    tiles = mlp_tiles(hidden.shape[1], width)
     if tiles == 1 or not may_tile or any(map(gathers_per_call, parts)):
         return run(hidden)
     trained = list({p: None for part in parts for p in part.parameters() if p.requires_grad})

@@ -18,9 +18,10 @@ from vlkernels.integrations.stacks import BRIDGE
 from vlkernels.limits import whole_number
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES, Chunk, pairs_of, plan_chunks
+from vlkernels.packing.chunks import Chunk, pairs_of, plan_chunks
 from vlkernels.packing.clips import ClipSet, Geometry, read_clips
 from vlkernels.packing.placement import place_pairs
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.tower import TowerWork, grids_of, patch_rows, run_tower
 

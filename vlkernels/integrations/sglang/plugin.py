@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.integrations.stacks import SGLANG
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.engine_tower import encode_in_chunks
 
 _TOWER, _HOOKS = "sglang.srt.models.qwen3_vl.Qwen3VLMoeVisionModel.forward", "sglang.srt.plugins.hook_registry"

@@ -15,7 +15,7 @@ from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW
-from vlkernels.runtime.head import head_calls
+from vlkernels.rules import head_calls
 from vlkernels.runtime.recompute import recomputed
 
 

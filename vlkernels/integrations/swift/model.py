@@ -20,7 +20,7 @@ from vlkernels.integrations.swift.groups import Group
 from vlkernels.integrations.swift.head import score
 from vlkernels.integrations.swift.job import Job
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.settings import Settings
 
 _EVERY_TOKEN = "every token"  # in place of the mask of visual tokens, when a level has a row for each token

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlkernels.integrations.stacks import VLLM
 from vlkernels.integrations.vllm import tower
-from vlkernels.packing.chunks import DEFAULT_CHUNK_PATCHES
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 
 BACKEND_NAME = "VLKERNELS_SHARED_PROMPT"
 _MODEL, _REGISTRY = "vllm.model_executor.models.qwen3_vl", "vllm.v1.attention.backends.registry"
