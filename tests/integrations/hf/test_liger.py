@@ -7,7 +7,7 @@ def both_patches():
     import liger_kernel.ops.rms_norm
     import torch
     import triton.language as tl
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_vl
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3, apply_liger_kernel_to_qwen3_vl
 
     import vlkernels as vlk
     from tests.support import models
@@ -35,6 +35,11 @@ def both_patches():
         models.assert_same(models.values_and_gradients(model, logprobs), expected)
         torch.testing.assert_close(model(**batch).loss, loss)
         print(any("LigerRMSNorm" in event.name for event in profile.function_events))
+
+    ids = models.completions(7)[0][None].to(stock.device)
+    loss, text = models.new_text_model()(input_ids=ids, labels=ids).loss, models.new_text_model()
+    apply_liger_kernel_to_qwen3(model=text, swiglu=False)
+    torch.testing.assert_close(vlk.patch(text)(input_ids=ids, labels=ids).loss, loss)
 
 
 def test_both_patches_give_the_stock_values():
