@@ -32,8 +32,8 @@ from instruments.hosts.swift_run import pipeline_for, processor
 from instruments.meter import Meter
 from instruments.reference_workload import config_8b, reference_group
 from vlkernels.cli.workload import Group
-from vlkernels.integrations.swift.samples import Sample
 from vlkernels.packing.clips import Clip
+from vlkernels.packing.sample import Sample
 from vlkernels.planner.run import GIB
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "swift_grpo_180_frames.sh"
@@ -92,8 +92,6 @@ def _fuse_swiglu() -> None:
 
 
 def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int, ranks: int) -> tuple[int, int]:
-    from vlkernels.integrations.swift.model import Request
-
     (video,) = samples[0].videos
     video.pixels = torch.zeros(1, 1, dtype=torch.bfloat16).expand(int(np.prod(video.grid)), 1536)  # on the host
     pipeline = build_pipeline(config, flags, rank, ranks)  # it has a Transformers model, which is on meta on a GPU too
@@ -104,15 +102,15 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         meter.peak = meter.live
 
         trainer._samples = samples
-        group, (model,), args = trainer._group(range(len(samples))), trainer.wrapped_models, trainer.args
+        packed, (model,), args = trainer._pack(range(len(samples))), trainer.wrapped_models, trainer.args
         slices = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
-        shape = (-(-group.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
+        shape = (-(-packed.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
 
         def forward() -> torch.Tensor:
             if not trainer.unwrapped_models[0].pre_process:
                 received = torch.empty(shape, dtype=args.torch_dtype, device="meta", requires_grad=True)
                 trainer.unwrapped_models[0].set_input_tensor(received)
-            return model(vlk_request=Request(group))
+            return model(**packed.inputs())
 
         with torch.no_grad():
             model.eval()

@@ -22,6 +22,7 @@ from swift.rewards import ORM, orms
 from swift.rlhf_trainers.utils import encode_sample
 from swift.template.templates.qwen import Qwen3VLTemplate
 
+from instruments.hosts.text_models import small_text_model
 from vlkernels.cli.plugins import plugin_path
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 
@@ -41,6 +42,12 @@ def save_model(folder, experts=0, tied=False, width=64, **text_options):
     published = {name: (weight.mT if "experts" in name else weight).contiguous() for name, weight in weights.items()}
     save_file(published, folder / "model.safetensors", {"format": "pt"})
     processor().save_pretrained(folder)
+    return folder
+
+
+def save_text_model(folder, **options):
+    small_text_model(**options).save_pretrained(folder)
+    processor().tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -142,7 +149,8 @@ def enter_rank(model):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
     PartialState(cpu=True)  # ms-swift gathers through it
     config = json.loads((Path(model) / "config.json").read_text())
-    Qwen3VLTemplate.image_token_id, Qwen3VLTemplate.video_token_id = config["image_token_id"], config["video_token_id"]
+    for name in config.keys() & {"image_token_id", "video_token_id"}:
+        setattr(Qwen3VLTemplate, name, config[name])
     return config
 
 

@@ -12,7 +12,7 @@ from instruments.fsdp2_example import prepared_example
 from instruments.reference_workload import config_of, random_model
 from tests.support.models import processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
-from vlkernels.integrations.swift.groups import pack_bounds
+from vlkernels.integrations.megatron.micro_batches import pack_bounds
 from vlkernels.planner.commands import frame_token_budget
 from vlkernels.planner.configs import find_model
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of

@@ -25,7 +25,7 @@ _SWIFT_EXTRA = 'pip install ".[swift]" in the vlkernels checkout'
 
 
 @dataclass(frozen=True)
-class Check:
+class PackageCheck:
     name: str
     found: str | None
     wanted: str
@@ -42,12 +42,12 @@ class Check:
 class _Python:
     fits: str
 
-    def check(self, _: bool) -> Check:
+    def check(self, _: bool) -> PackageCheck:
         version = platform.python_version()
         if SpecifierSet(self.fits).contains(version.rstrip("+"), prereleases=True):
-            return Check("Python", version, self.fits, "ok")
+            return PackageCheck("Python", version, self.fits, "ok")
         cure = "python3.12 -m venv .venv, and install there"
-        return Check("Python", version, self.fits, "unfit", cure, "megatron-core 0.17 and later need it")
+        return PackageCheck("Python", version, self.fits, "unfit", cure, "megatron-core 0.17 and later need it")
 
 
 @dataclass(frozen=True)
@@ -59,23 +59,23 @@ class _Package:
     cure: str = ""
     compiled: str = ""  # a module that is built for one torch, so that only importing it shows whether it works
 
-    def check(self, load: bool) -> Check:
+    def check(self, load: bool) -> PackageCheck:
         name, version, tested = self.host.distribution, self.host.version, self.host.tested
         pin = self.fits or (f"=={tested[-1]}.*" if tested else "")
         wanted, cure = self.fits or ", ".join(tested) or "any", self.cure or f'pip install "{name}{pin}"'
         if not _is_importable(self.module):
-            return Check(name, None, wanted, "missing", cure)
+            return PackageCheck(name, None, wanted, "missing", cure)
         if version and not SpecifierSet(self.fits).contains(version, prereleases=True):
-            return Check(name, version, wanted, "unfit", cure, self.reason)
+            return PackageCheck(name, version, wanted, "unfit", cure, self.reason)
         if load and self.compiled:
             try:
                 importlib.import_module(self.compiled)
             except Exception as error:  # its loader raises many kinds
                 reason = f"importing it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                return Check(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {cure}", reason)
+                return PackageCheck(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {cure}", reason)
         if tested and not self.host.is_tested:
-            return Check(name, version, wanted, "untested", cure)
-        return Check(name, version, wanted, "ok")
+            return PackageCheck(name, version, wanted, "untested", cure)
+        return PackageCheck(name, version, wanted, "ok")
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,10 @@ class _EntryPoint:
 
     group: str
 
-    def check(self, _: bool) -> Check:
+    def check(self, _: bool) -> PackageCheck:
         if metadata.entry_points(group=self.group, name="vlkernels"):
-            return Check("vlkernels plugin", self.group, self.group, "ok")
-        return Check("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
+            return PackageCheck("vlkernels plugin", self.group, self.group, "ok")
+        return PackageCheck("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
 
 
 def _is_importable(module: str) -> bool:
@@ -134,12 +134,12 @@ STACKS: dict[str, tuple[_Python | _Package | _EntryPoint, ...]] = {
 }
 
 
-def examine_stack(host: str, load: bool = False) -> list[Check]:
+def examine_stack(host: str, load: bool = False) -> list[PackageCheck]:
     """From the installed metadata. With `load`, compiled packages are also imported, which takes seconds."""
     return [need.check(load) for need in STACKS[host]]
 
 
-def faults_of(host: str, checks: Iterable[Check]) -> str:
+def faults_of(host: str, checks: Iterable[PackageCheck]) -> str:
     """One message with every fault, and then each cure once. It is empty if there is no fault."""
     if not (failed := [check for check in checks if check.failed]):
         return ""

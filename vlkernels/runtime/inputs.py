@@ -74,7 +74,7 @@ def check_processor_outputs(given: Any, name: str, noun: str) -> None:
 
 
 def checked_temperature(temperature: Any) -> float:
-    if not isinstance(temperature, Real) or not 0 < temperature < math.inf:
+    if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be a positive number, got {temperature!r}; use 1.0 for greedy rollouts")
     return float(temperature)
 

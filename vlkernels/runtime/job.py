@@ -161,13 +161,13 @@ class Job:
 
 
 def _exchange(shard: Shard, tower_width: int, tower_is_split: bool) -> FeatureExchange:
-    parallelism, wanted = shard.parallelism, (shard.pack.clips, shard.pack.tokens[:, FEATURE])
+    parallelism, clips, features = shard.parallelism, shard.pack.clips, shard.pack.tokens[:, FEATURE]
     options = tower_width, shard.device, shard.backend
     if tower_is_split:
         held = np.searchsorted(shard.rows, shard.held)
-        return FeatureExchange(*wanted, shard.owners, parallelism.cp, *options, held=held)
+        return FeatureExchange(clips, features, shard.owners, parallelism.cp, *options, held=held)
     replicas = None if parallelism.sequence_parallel or parallelism.tp_size == 1 else parallelism.tp
-    return FeatureExchange(*wanted, shard.slice_owners(), parallelism.tp_cp, *options, replicas)
+    return FeatureExchange(clips, features, shard.slice_owners(), parallelism.tp_cp, *options, replicas)
 
 
 def is_distributed() -> bool:

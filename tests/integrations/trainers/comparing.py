@@ -1,3 +1,25 @@
+import torch
+import transformers
+
+
+def stock_model(folder):
+    has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    loader = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32)
+
+
+def by_checkpoint_name(model):
+    """The gradients. A text MoE's checkpoint has each expert's weights apart."""
+    gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+    for name in [name for name in gradients if ".experts." in name and name.startswith("model.layers")]:
+        experts, _, kind = name.rpartition(".")
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for index, expert in enumerate(gradients.pop(name)):
+            for part, gradient in zip(parts, expert.chunk(len(parts)), strict=True):
+                gradients[f"{experts}.{index}.{part}.weight"] = gradient
+    return gradients
+
+
 def differences(got, wanted):
     """Each tensor's largest error, over the largest value in it or a hundredth of the largest in any."""
     floor = max(value.abs().max() for value in wanted.values()) / 100

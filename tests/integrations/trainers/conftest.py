@@ -3,6 +3,7 @@
 import pytest
 
 from instruments.hosts import megatron_environment  # noqa: F401
+from instruments.hosts.text_models import small_text_model
 from tests.support import ranks
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 
@@ -26,7 +27,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """Checkpoints and datasets for ms-swift."""
-    from instruments.hosts.swift_run import save_dataset, save_model, save_video
+    from instruments.hosts.swift_run import save_dataset, save_model, save_text_model, save_video
 
     folder = tmp_path_factory.mktemp("swift")
     sizes = [(10, (64, 128)), (6, (128, 64)), (6, (128, 64)), (2, (64, 64))]
@@ -36,6 +37,9 @@ def files(tmp_path_factory):
         "dense": save_model(folder / "dense"),
         "tied": save_model(folder / "tied", tied=True),
         "moe": save_model(folder / "moe", **MOE),
+        "text": save_text_model(folder / "text"),
+        "text moe": save_text_model(folder / "text-moe", **MOE),
+        "questions": save_dataset(folder / "questions.jsonl", [(f"Is {n} a prime number?", {}) for n in range(4)]),
         "videos": save_dataset(folder / "videos.jsonl", [("<video>What?", {"videos": [video]}) for video in videos]),
         "mixed": save_dataset(folder / "mixed.jsonl", mixed),
     }
@@ -49,4 +53,5 @@ def checkpoints(tmp_path_factory):
         model = small_model(small_processor(), 64, vocab_size=384, **options)
         model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = False
         model.save_pretrained(folder / name)
+        small_text_model(vocab_size=384, **options).save_pretrained(folder / f"text-{name}")
     return folder

@@ -14,9 +14,9 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from instruments.hosts.engine_stand_ins import install_apex
-from tests.integrations.trainers.comparing import assert_small, differences
+from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
 from tests.support.ranks import run_ranks
-from vlkernels.integrations.megatron import CoreAttention, patch_provider
+from vlkernels.integrations.megatron import CoreAttention, completion_logprobs, patch_provider, trajectory_logprobs
 
 PAIR_PATCHES, LENGTH = 24, 64
 
@@ -35,7 +35,7 @@ def samples_for(config, pairs):
     }
 
 
-def provider_for(bridge, tp=1, cp=1):
+def provider_for(bridge, tp=1, cp=1, **changes):
     provider = bridge.to_megatron_provider(load_weights=False)
     options = {
         "tensor_model_parallel_size": tp,
@@ -47,13 +47,23 @@ def provider_for(bridge, tp=1, cp=1):
         "recompute_method": "uniform",
         "recompute_num_layers": 1,
         "moe_aux_loss_coeff": 0.0,
-        "freeze_language_model": False,
-        "freeze_vision_model": False,
     }
+    options |= {name: False for name in vars(provider) if name.startswith("freeze_")} | changes
     fusions = [name for name in vars(provider) if name.endswith("_fusion")]
     provider.apply_overrides_and_finalize(dtype=torch.float32, overrides=options | dict.fromkeys(fusions, False))
     provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
     return provider
+
+
+def reduced_gradients(bridge, model):
+    expert_replicas = parallel_state.get_expert_data_parallel_group()
+    model.ddp_config = DistributedDataParallelConfig()
+    _allreduce_non_tensor_model_parallel_grads([model], model.config, parallel_state.get_tensor_model_parallel_group())
+    for name, parameter in model.named_parameters():  # so that Bridge exports the gradients under Transformers' names
+        group = expert_replicas if "experts" in name else parallel_state.get_context_parallel_group()
+        dist.all_reduce(parameter.grad, group=group)
+        parameter.data = parameter.grad
+    return dict(tuple(pair)[:2] for pair in bridge.export_hf_weights([model], show_progress=False))
 
 
 def against_transformers(rank, folder, tp, cp, pairs, packed):
@@ -64,7 +74,7 @@ def against_transformers(rank, folder, tp, cp, pairs, packed):
     calls = []
     model.vision_model.patch_embed.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
 
-    stock = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    stock = stock_model(folder)
     batch = samples_for(stock.config, pairs)
     ids = batch["input_ids"]
     logits = stock(**batch, mm_token_type_ids=2 * (ids == stock.config.video_token_id)).logits
@@ -82,15 +92,7 @@ def against_transformers(rank, folder, tp, cp, pairs, packed):
     encoded = list(calls)
     (got.sum() / wanted.numel()).backward()
 
-    model.ddp_config = DistributedDataParallelConfig()
-    _allreduce_non_tensor_model_parallel_grads([model], model.config, parallel_state.get_tensor_model_parallel_group())
-    for name, parameter in model.named_parameters():  # so that Bridge exports the gradients under Transformers' names
-        expert = "experts" in name
-        group = parallel_state.get_expert_data_parallel_group() if expert else model.pg_collection.cp
-        dist.all_reduce(parameter.grad, group=group)
-        parameter.data = parameter.grad
-    gradients = dict(tuple(pair)[:2] for pair in bridge.export_hf_weights([model], show_progress=False))
-    errors = differences(gradients, {name: parameter.grad for name, parameter in stock.named_parameters()})
+    errors = differences(reduced_gradients(bridge, model), by_checkpoint_name(stock))
     errors["log-probs"] = (got - wanted[:, mine]).abs().max().item()
     return errors, encoded
 
@@ -108,6 +110,82 @@ def test_logprobs_and_gradients_equal_transformers(checkpoints, model, tp, cp, p
     assert [encoded for _, encoded in results] == calls
     for errors, _ in results:
         assert_small(errors, record_property)
+
+
+def group_for(config):
+    """A prompt with five frame pairs, or of text alone, and completions that differ from their first token."""
+    completions = [torch.arange(length) * 7 + first for first, length in enumerate((5, 1, 9, 3))]
+    if not hasattr(config, "vision_config"):
+        return {"input_ids": torch.arange(100, 143)[None]}, completions
+    batch = samples_for(config, 5)
+    pixels = batch["pixel_values_videos"].chunk(2)[0]
+    prompt = {"input_ids": batch["input_ids"][:1, :47], "video_grid_thw": batch["video_grid_thw"][:1]}
+    return prompt | {"pixel_values_videos": pixels}, completions
+
+
+def group_as_one_pack(_, folder, tp, cp, as_trajectories):
+    parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, expert_tensor_parallel_size=1)
+    bridge, stock = AutoBridge.from_hf_pretrained(folder), stock_model(folder)
+    padding = {"should_pad_vocab": True, "make_vocab_size_divisible_by": 128}  # from 384 to 512 at TP2
+    model = patch_provider(provider_for(bridge, tp, cp, **padding), vision_chunk=2 * PAIR_PATCHES).provide(True, True)
+    bridge.load_hf_weights([model])
+    prompt, completions = group_for(stock.config)
+    length, has_tower = prompt["input_ids"].shape[1], "video_grid_thw" in prompt
+    rows, patches = [], []
+    model.decoder.register_forward_hook(lambda _, __, hidden: rows.append(len(hidden)))
+    if has_tower:
+        model.vision_model.patch_embed.register_forward_pre_hook(lambda _, inputs: patches.append(len(inputs[0])))
+
+    wholes = [prompt | {"input_ids": torch.cat([prompt["input_ids"], tail[None]], 1)} for tail in completions]
+    wanted = []
+    for whole, tail in zip(wholes, completions, strict=True):
+        types = {"mm_token_type_ids": 2 * (whole["input_ids"] == stock.config.video_token_id)} if has_tower else {}
+        every = (stock(**whole, **types).logits[0, length - 1 : -1] / 0.7).log_softmax(-1)
+        wanted.append(torch.stack([every.gather(1, tail[:, None])[:, 0], -(every.exp() * every).sum(1)], 1))
+    wanted = torch.nn.utils.rnn.pad_sequence(wanted, batch_first=True)
+    if as_trajectories:
+        masks = [torch.arange(whole["input_ids"].shape[1]) >= length for whole in wholes]
+        got = torch.stack(trajectory_logprobs(model, wholes, masks, 0.7, return_entropy=True), -1)
+    else:
+        got = torch.stack(completion_logprobs(model, [prompt], [completions], 0.7, return_entropy=True), -1)
+    assert rows == [-(-(length + sum(map(len, completions))) // (tp * cp))]
+    encoded = sum(patches)
+
+    weights = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0))
+    for scores in (got, wanted):
+        (scores * weights).mean().backward()
+    errors = differences(reduced_gradients(bridge, model), by_checkpoint_name(stock))
+    return errors | {"scores": (got - wanted).abs().max().item()}, encoded
+
+
+@pytest.mark.parametrize(
+    ("model", "tp", "cp", "as_trajectories"),
+    [("dense", 2, 2, False), ("moe", 1, 1, True), ("text-dense", 2, 2, True), ("text-moe", 2, 2, False)],
+)
+def test_a_group_runs_as_one_pack(checkpoints, model, tp, cp, as_trajectories, record_property):
+    results = run_ranks(tp * cp, group_as_one_pack, checkpoints / model, tp, cp, as_trajectories)
+    assert sum(encoded for _, encoded in results[::tp]) == (0 if "text" in model else 5 * PAIR_PATCHES)
+    for errors, _ in results:
+        assert_small(errors, record_property)
+
+
+def balance_gradients(_, folder):
+    """Of the balance loss alone, from a pack and from Bridge's own forward. CP makes the loss a per-token one."""
+    parallel_state.initialize_model_parallel(context_parallel_size=2, expert_tensor_parallel_size=1)
+    bridge, gradients = AutoBridge.from_hf_pretrained(folder), []
+    batch = samples_for(transformers.AutoConfig.from_pretrained(folder), 5)
+    prompt, _ = group_for(transformers.AutoConfig.from_pretrained(folder))
+    prompt["input_ids"], completions = batch["input_ids"][:1, :45], list(batch["input_ids"][:, 45:])
+    for run in (lambda model: completion_logprobs(model, [prompt], [completions]), lambda model: model(**batch)):
+        model = patch_provider(provider_for(bridge, cp=2, moe_aux_loss_coeff=0.5)).provide(True, True)
+        bridge.load_hf_weights([model])
+        (run(model).sum() * 0).backward()
+        gradients.append(reduced_gradients(bridge, model))
+    return differences(*gradients)
+
+
+def test_a_pack_has_the_balance_loss_of_its_samples(checkpoints, record_property):
+    assert_small(run_ranks(2, balance_gradients, checkpoints / "moe")[0], record_property)
 
 
 def gradients_in_ddp(_, folder, fused):
@@ -142,6 +220,12 @@ def only_the_patched_provider_changes(_, folder):
     assert not has_our_attention(other)
     with pytest.raises(TypeError, match="expected a Qwen3VLModelProvider"):
         patch_provider(bridge)
+    group = [{"input_ids": torch.arange(4)[None]}], [[torch.arange(2)]]
+    with pytest.raises(ValueError, match="build it from patch_provider"):
+        completion_logprobs(other.provide(True, True), *group)
+    provider.moe_z_loss_coeff = 0.1
+    with pytest.raises(ValueError, match="because moe_z_loss_coeff is set"):
+        completion_logprobs(provider.provide(True, True), *group)
     provider.attention_dropout = 0.1
     with pytest.raises(ValueError, match="attention_dropout"):
         provider.provide(True, True)

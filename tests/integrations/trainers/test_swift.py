@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-import transformers
 
 from instruments.hosts.engine_stand_ins import install_apex
 from instruments.hosts.swift_run import FLAGS, Run
-from tests.integrations.trainers.comparing import assert_small, differences
+from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
 from tests.support.ranks import run_ranks
+from vlkernels.integrations.megatron.runner import runner_of
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 EVERYTHING_TRAINED = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
@@ -21,7 +21,7 @@ def layout(tp=1, cp=1, pp=1, sp=True):
 
 def transformers_gradients(model_folder, samples, advantages, temperature):
     """Each sample's log-probs, and the gradient of the GRPO loss of a first step, one sample at a time."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+    model = stock_model(model_folder)
     logprobs = []
     for sample, advantage in zip(samples, advantages, strict=True):
         ids, scored = torch.tensor([sample["input_ids"]]), torch.tensor(sample["labels"][1:]) != -100
@@ -30,8 +30,7 @@ def transformers_gradients(model_folder, samples, advantages, temperature):
         logits = model(input_ids=ids, mm_token_type_ids=types, **media).logits[0, :-1]
         logprobs.append((logits / temperature).log_softmax(-1).gather(1, ids[0, 1:, None])[scored, 0])
         (-advantage * logprobs[-1].mean() / len(samples)).backward()
-    gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
-    return logprobs, gradients
+    return logprobs, by_checkpoint_name(model)
 
 
 def first_step(rank, folder, flags):
@@ -41,8 +40,14 @@ def first_step(rank, folder, flags):
     run = Run(folder, plugin=True, **flags)
     assert run.trainer.config.gradient_accumulation_fusion == ("gradient_accumulation_fusion" in flags)
     samples = run.recording_samples()
-    before = run.weights()
+    before, rows = run.weights(), []
+    decoder = runner_of(run.trainer.unwrapped_models[0]).gpt.decoder
+    decoder.register_forward_hook(lambda _, __, hidden: rows.append(len(hidden)))
     run.step()
+    if "text" in flags["model"].name:  # the last two passes are the policy's, and a pack is padded to the 4 ranks
+        groups = [[sample["input_ids"] for sample in samples[start : start + 4]] for start in (0, 4)]
+        prefixes = [{tuple(ids[: end + 1]) for ids in group for end in range(len(ids))} for group in groups]
+        assert rows[-2:] == [-(-len(distinct) // 4) for distinct in prefixes]
     gradients = {name: before[name] - weight for name, weight in run.weights().items()}
     if rank == torch.distributed.get_world_size() - 1:
         return samples, [batch["grpo_batch"] for batch in run.micro_batches()], gradients
@@ -58,6 +63,11 @@ CASES = {
         "mixed",
         layout(tp=2, cp=2) | FULL_RECOMPUTE | {"expert_model_parallel_size": 2, "expert_tensor_parallel_size": 1},
     ),
+    "text MoE, TP2 SP CP2": (
+        "text moe",
+        "questions",
+        layout(tp=2, cp=2) | FULL_RECOMPUTE | {"template": "qwen3", "expert_tensor_parallel_size": 1},
+    ),
 }
 
 
@@ -69,7 +79,7 @@ def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data,
     advantages = [row[0] for batch in batches for row in batch.advantages]
     logprobs, wanted = transformers_gradients(files[model], samples, advantages, FLAGS["temperature"])
 
-    assert wanted["model.visual.deepstack_merger_list.1.linear_fc2.weight"].any()
+    assert "text" in model or wanted["model.visual.deepstack_merger_list.1.linear_fc2.weight"].any()
     errors = differences(gradients, wanted)
     for name in ("old_per_token_logps", "ref_per_token_logps"):
         got = torch.cat([getattr(batch, name)[batch.completion_mask] for batch in batches])
@@ -90,6 +100,7 @@ def two_steps(_, folder, plugin, flags):
 
 ON_AND_OFF = {
     "LoRA": ("dense", 1, {}),
+    "text, LoRA": ("text", 1, {"template": "qwen3"}),
     # Not with SP, under which the stock gradient of a trained tower is wrong.
     "LoRA in the tower too, TP2": ("dense", 2, layout(tp=2, sp=False) | {"freeze_vit": False, "freeze_aligner": False}),
     "DAPO, entropy, TP2 SP": (
@@ -109,7 +120,8 @@ ON_AND_OFF = {
 
 @pytest.mark.parametrize(("model", "ranks", "flags"), ON_AND_OFF.values(), ids=ON_AND_OFF)
 def test_the_plugin_leaves_losses_and_updates_as_they_are(files, tmp_path, model, ranks, flags, record_property):
-    common = {"model": files[model], "dataset": files["videos"], "steps_per_generation": 2, "lr": 0.05}
+    dataset = files["questions" if model == "text" else "videos"]
+    common = {"model": files[model], "dataset": dataset, "steps_per_generation": 2, "lr": 0.05}
     flags = common | {"tuner_type": "lora"} | flags
     (logs, updates), (stock_logs, stock_updates) = (
         run_ranks(ranks, two_steps, tmp_path, plugin, flags)[-1] for plugin in (True, False)

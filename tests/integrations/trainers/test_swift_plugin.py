@@ -48,7 +48,7 @@ def sixty_four_samples(_, folder, flags):
     tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, Frames) and not x.is_meta]
     tensors = [x for x in tensors if x.shape[-1:] == (1536,) or (x.ndim == 4 and x.shape[1] == 3)]
     pixel_bytes = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
-    packs = list({batch["packed"]: batch["packed"].group.pack for batch in run.micro_batches()}.values())
+    packs = list({batch["packed"]: batch["packed"].pack for batch in run.micro_batches()}.values())
     return len(decoded), len(processed), pixel_bytes, seen, [pack.uses for pack in packs]
 
 
@@ -108,7 +108,7 @@ def test_what_cannot_be_packed_runs_the_stock_step_on_our_attention(full, stock_
 
 
 def with_little_memory(rank, *arguments):
-    from vlkernels.integrations.swift import advice
+    from vlkernels.integrations.megatron import advice
 
     advice._MANY_ACTIVATIONS = 2**10
     return one_update(rank, *arguments)

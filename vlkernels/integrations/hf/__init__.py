@@ -15,7 +15,8 @@ __all__ = ["chunked_tower"]
 def chunked_tower(visual: Any, settings: "Settings") -> "Callable[[TowerWork], Sequence[Tensor]]":
     """For a model of another library that holds Transformers' vision tower: what `Job.encode` takes.
 
-    The tower is patched in place, so its stock call runs in chunks too.
+    The tower is patched in place, so its stock call runs in chunks too. The result calls
+    `visual(vlk_work=work)`, which also serves a copy or a wrapper that PEFT makes later.
     """
     from vlkernels.integrations.hf import tower
 

@@ -1,5 +1,6 @@
 """The core attention of a Megatron layer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vlkernels.distributed.attention import ring_attention
-from vlkernels.integrations.megatron.zigzag import Layout, batch_layout, packed_layout
+from vlkernels.integrations.megatron.zigzag import TokenLayout, batch_layout, packed_layout
 from vlkernels.integrations.stacks import MEGATRON
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention
@@ -81,11 +82,17 @@ class CoreAttention(nn.Module):
                 f"CoreAttention got {len(query)} queries and {len(key)} keys, as when decoding from a KV cache; "
                 "it serves training only, so generate with an engine or the stock module"
             )
+        # The rows of a batch have one mask, so they can pass as more heads.
+        q, k, v = (x.flatten(1, -2) for x in (query, key, value))
+        shape = *query.shape[:-2], query.shape[-2] * query.shape[-1]
+        if (job := getattr(packed_seq_params, "vlk_job", None)) is not None:
+            return job.attend(q, k, v, self.softmax_scale or q.shape[-1] ** -0.5, self.layer_number - 1).reshape(shape)
+
         group = self._cp_group(packed_seq_params)
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         causal = _is_causal(attn_mask_type or self.attn_mask_type)
         if isinstance(partition := getattr(packed_seq_params, "partition", None), Partition):
-            layout = Layout(partition, None)
+            layout = TokenLayout(partition, None)
         elif getattr(packed_seq_params, "qkv_format", None) == "thd":
             layout = packed_layout(packed_seq_params, len(query), rank, ranks, causal, query.device)
         else:
@@ -93,18 +100,16 @@ class CoreAttention(nn.Module):
             if attention_mask is not None and self.layer_number == 1:  # every layer gets the same mask
                 _check_mask(attention_mask, layout.partition, rank, causal)
 
-        # The rows of a batch have one mask, so they can pass as more heads.
-        q, k, v = (x.flatten(1, -2) for x in (query, key, value))
         if group is None:
             out = attention(q, k, v, layout.partition.mask, self.softmax_scale, self.backend)
         else:
-            team = self._team_size(ranks)
+            size = self.ulysses_size(ranks)
             out = ring_attention(
-                q, k, v, layout.partition, group, self.softmax_scale, self.backend, all_to_all=team, check=False
+                q, k, v, layout.partition, group, self.softmax_scale, self.backend, all_to_all=size, check=False
             )
         if layout.padding is not None:
             out = out.masked_fill(layout.padding[:, None, None], 0)
-        return out.reshape(*query.shape[:-2], query.shape[-2] * query.shape[-1])
+        return out.reshape(shape)
 
     def _cp_group(self, packed_seq_params: Any) -> Any:
         """None without context parallelism. A vision tower's config has none, though its groups are the decoder's."""
@@ -119,7 +124,7 @@ class CoreAttention(nn.Module):
                 group = parallel_state.get_context_parallel_group()
         return group if group is not None and group.size() > 1 else None
 
-    def _team_size(self, ranks: int) -> int | None:
+    def ulysses_size(self, ranks: int) -> int | None:
         if self.cp_comm_type == "a2a+p2p":
             return min(self.config.hierarchical_context_parallel_sizes[0], ranks)
         return {"p2p": 1, "a2a": ranks}.get(self.cp_comm_type or "")
@@ -129,12 +134,19 @@ class CoreAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
+def unserved_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each one's name, and the value that would do."""
+    neutral = _NEUTRAL | (_NEUTRAL_UNDER_CP if settings["context_parallel_size"] > 1 else {})
+    return {name: values[0] for name, values in neutral.items() if settings.get(name, values[0]) not in values}
+
+
 def check_config(config: Any) -> None:
-    for name, values in (_NEUTRAL | (_NEUTRAL_UNDER_CP if config.context_parallel_size > 1 else {})).items():
-        if (value := getattr(config, name, values[0])) not in values:
-            raise ValueError(
-                f"CoreAttention cannot serve {name}={value!r}; set it to {values[0]!r}, or keep the stock attention"
-            )
+    names = ("context_parallel_size", *_NEUTRAL, *_NEUTRAL_UNDER_CP)
+    settings = {name: getattr(config, name) for name in names if hasattr(config, name)}
+    for name, cure in unserved_settings(settings).items():
+        raise ValueError(
+            f"CoreAttention cannot serve {name}={settings[name]!r}; set it to {cure!r}, or keep the stock attention"
+        )
 
 
 def _is_causal(attn_mask_type: Any) -> bool:

@@ -29,15 +29,20 @@ def partitioned(model: nn.Module, partition: Partition) -> Any:
         raise TypeError(f"expected Megatron's own GPTModel, bare or wrapped; got {type(model).__name__}")
     _check_model(gpt, partition)
     gpt._preprocess = partial(_preprocess, gpt)
-    return carrying(partition)
+    return _carrying(partition)
 
 
-def carrying(partition: Partition) -> Any:
+def _carrying(partition: Partition) -> Any:
     from megatron.core.packed_seq_params import PackedSeqParams
 
     params = PackedSeqParams(qkv_format="sbhd")  # for thd, Megatron would work out each token's angle from offsets
     params.partition = partition
     return params
+
+
+def rope_angles(rotary: Any, positions: Tensor, farthest: int) -> Tensor:
+    """[tokens, 1, 1, dim]"""
+    return rotary(1 << farthest.bit_length(), packed_seq=True)[positions]  # Megatron caches a table for each length
 
 
 def _check_model(gpt: Any, partition: Partition) -> None:
@@ -83,8 +88,7 @@ def _angles(gpt: Any, positions: Tensor) -> Tensor:
     if positions.shape[-2] != 1:
         raise ValueError(f"a partitioned batch is one row, but position_ids has shape {tuple(positions.shape)}")
     if gpt.position_embedding_type == "rope":
-        length = 1 << int(positions.max()).bit_length()  # Megatron caches a table for each length
-        return rotary(length, packed_seq=True)[positions[0]]
+        return rope_angles(rotary, positions[0], int(positions.max()))
     group, rotary.cp_group = rotary.cp_group, None  # or it would take a zigzag of these positions
     try:
         return rotary(positions, gpt.mrope_section)

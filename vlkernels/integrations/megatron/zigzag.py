@@ -17,19 +17,21 @@ _OFFSETS = ("cu_seqlens_q", "cu_seqlens_q_padded", "cu_seqlens_kv", "cu_seqlens_
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     partition: Partition
     padding: Tensor | None  # [the rank's tokens] True at padding, if the batch has any
 
 
 @lru_cache(maxsize=16)
-def batch_layout(local_tokens: int, ranks: int, causal: bool) -> Layout:
+def batch_layout(local_tokens: int, ranks: int, causal: bool) -> TokenLayout:
     """sbhd: one sequence."""
     lengths = np.array([local_tokens * ranks])
-    return Layout(Partition(Mask(lengths.tolist(), None, causal), ranks, _zigzag(lengths, ranks)), None)
+    return TokenLayout(Partition(Mask(lengths.tolist(), None, causal), ranks, _zigzag(lengths, ranks)), None)
 
 
-def packed_layout(params: Any, local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device) -> Layout:
+def packed_layout(
+    params: Any, local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device
+) -> TokenLayout:
     """thd. It is kept on `params`, so the offsets are read from the device once for all layers and both directions."""
     offsets = [getattr(params, name, None) for name in _OFFSETS]
     versions = [(id(x), 0 if x.is_inference() else x._version) for x in offsets if x is not None]
@@ -60,7 +62,7 @@ def _lengths(real: Any, padded: Any, real_keys: Any, padded_keys: Any) -> tuple[
 
 def _packed_layout(
     real: Ints, stored: Ints, local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device
-) -> Layout:
+) -> TokenLayout:
     owners = _zigzag(stored, ranks)
     tail = local_tokens - len(owners) // ranks  # rows after the last sequence, on each rank
     if tail < 0:
@@ -73,7 +75,7 @@ def _packed_layout(
     lengths = np.concatenate([np.stack([real, stored - real], axis=1).ravel(), [0, tail * ranks]])
     padding = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)[owners == rank]
     partition = Partition(Mask(lengths.tolist(), None, causal), ranks, owners)
-    return Layout(partition, to_device(padding, device) if padding.any() else None)
+    return TokenLayout(partition, to_device(padding, device) if padding.any() else None)
 
 
 def _zigzag(lengths: Ints, ranks: int) -> Ints:

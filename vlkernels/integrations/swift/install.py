@@ -37,13 +37,6 @@ _VIDEO_HOOKS = (
     "swift.template.load_file",
     "swift.infer_engine.infer_engine.InferEngine._batch_encode",
 )
-_BRIDGE_HOOKS = (
-    "mcore_bridge.model.MultimodalGPTModel",
-    "mcore_bridge.model.mm_gpts.qwen3_vl.Qwen3VLLoader.get_transformer_layer_spec",
-    "mcore_bridge.model.mm_gpts.qwen3_vl.Qwen3VLTransformerBlock._deepstack_process",
-    "mcore_bridge.model.mm_gpts.qwen3_vl.Qwen3VLTransformerBlock._layer_forward",
-    "mcore_bridge.model.register.MODEL_MAPPING",
-)
 
 
 def install() -> None:
@@ -59,17 +52,18 @@ def install() -> None:
 
     MEGATRON.require("megatron.core.parallel_state.get_tensor_and_context_parallel_group")
     require_stack("swift", optional=ENGINE_PACKAGES)
-    *_, models = MCORE_BRIDGE.require(*_BRIDGE_HOOKS)
+    from vlkernels.integrations.megatron.mcore_bridge import extend_loaders, registered_models
+
+    models = registered_models()
     SWIFT.require(*_SWIFT_HOOKS, *_VIDEO_HOOKS)
     for host in (MEGATRON, MCORE_BRIDGE, SWIFT):
         host.warn_if_untested()
 
-    from vlkernels.integrations.swift.model import Loader
     from vlkernels.integrations.swift.trainer import PackedGRPOTrainer
 
     # Nothing below can fail, so a refused plugin has changed nothing.
     _install_videos()
-    models["qwen3_vl"].loader = Loader
+    extend_loaders(models)
     vars(importlib.import_module("swift.megatron.trainers"))["MegatronGRPOTrainer"] = PackedGRPOTrainer
 
 

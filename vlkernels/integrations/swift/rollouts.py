@@ -45,6 +45,8 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
         return self._checked(requests, super()._rollout_requests(requests, request_config))
 
     def _checked(self, requests: list[Any], outputs: list[Any]) -> list[Any]:
+        if not self.args.is_multimodal:  # the engine then runs the template's own ids, and expands nothing
+            return outputs
         template = (self._media or Media(self.template, self.config.params_dtype)).template
         for request, output in zip(requests, outputs, strict=True):
             if output.messages is None:  # or the server ran further turns, and reports the prompt of its last

@@ -1,7 +1,6 @@
 """ms-swift's GRPO trainer, with packs in place of micro-batches. Rewards, advantages and the loss remain its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,25 +16,17 @@ from torch import Tensor
 
 from vlkernels import environment
 from vlkernels.host_data import to_device
+from vlkernels.integrations.megatron.advice import summary
+from vlkernels.integrations.megatron.mcore_bridge import reasons_to_stay_stock
+from vlkernels.integrations.megatron.micro_batches import MicroBatchPack, loss_mask, pack_bounds
+from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.integrations.stacks import require_stack
 from vlkernels.integrations.swift import advice
-from vlkernels.integrations.swift.groups import Group, pack_bounds, scored_span
-from vlkernels.integrations.swift.model import Request
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
-from vlkernels.integrations.swift.samples import Sample, replaced
+from vlkernels.integrations.swift.samples import replaced
+from vlkernels.packing.sample import Sample
 
-_LOW_PRECISION_ROWS = 128  # the most that an FP8 or FP4 recipe needs a product's rows to divide by
 _logger = get_logger()
-
-
-@dataclass(eq=False)
-class _Packed:
-    """What the micro-batches of one pack have in common."""
-
-    group: Group
-    first_sample: int
-    old: Tensor | None = None  # [samples, longest, 1] log-probs, on the last pipeline stage
-    reference: Tensor | None = None
 
 
 class PackedGRPOTrainer(CheckedGRPOTrainer):
@@ -45,11 +36,11 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         if args.use_vllm:
             require_stack("swift")
         template.vlk_window_times = True
-        if reasons := advice.reasons_not_to_pack(args, template.config):
+        stock = reasons_to_stay_stock(template.config, advice.settings_of(args))
+        if reasons := stock or advice.reasons_not_to_pack(args, template.config):
             because = " and ".join(reasons)
             _logger.warning(f"vlkernels: ms-swift's own GRPO step will run, with every sample apart, because {because}")
-            fallback = CheckedGRPOTrainer if advice.is_qwen3_vl(args) else grpo_trainer.MegatronGRPOTrainer
-            return fallback(args, template, **kwargs)
+            return (grpo_trainer.MegatronGRPOTrainer if stock else CheckedGRPOTrainer)(args, template, **kwargs)
         return super().__new__(cls)
 
     def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
@@ -58,11 +49,14 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         self._per_step = args.num_microbatches * args.micro_batch_size
         self._warned: set[str] = set()
         self._samples: list[Sample] = []
-        self._packed: _Packed | None = None
+        self._packed: MicroBatchPack | None = None
+        self._old: Tensor | None = None  # that pack's [samples, longest, 1] log-probs, on the last pipeline stage
+        self._reference: Tensor | None = None
+        self._runner = runner = runner_of(self.unwrapped_models[0])
 
         pack_samples = max(map(len, self._pack_bounds(self._per_step * args.steps_per_generation)))
-        _logger.info(advice.summary(args, pack_samples, self.unwrapped_models[0].vision_chunk))
-        for message in advice.at_start(args, pack_samples):
+        _logger.info(summary(self.config, pack_samples, runner.vision_chunk if runner.architecture.geometry else None))
+        for message in advice.at_start(args, self.config, pack_samples):
             _logger.warning(f"vlkernels: {message}")
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
@@ -78,13 +72,11 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
     def _collate(self, samples: list[Any], *_: Any, **__: Any) -> tuple[dict[str, Any], Any]:
         """A micro-batch whose tensors cover its completions alone."""
         first = samples[0].encoded["index"]
-        spans = [scored_span(sample) for sample in self._samples[first : first + len(samples)]]
-        width = max(map(len, spans))
-        mask = to_device(np.stack([np.pad(span, (0, width - len(span))) for span in spans]), self.device)
+        mask, lengths = (to_device(x, self.device) for x in loss_mask(self._samples[first : first + len(samples)]))
         batch = GRPOBatch(
             completion_mask=mask,
             truncated_mask=to_device(np.array([sample.is_truncated for sample in samples]), self.device),
-            seq_lengths=to_device(np.array(list(map(len, spans))), self.device),
+            seq_lengths=lengths,
             rollout_per_token_logps=build_rollout_logps([s.rollout_logprobs for s in samples], mask, self.device),
         )
         return {"first_sample": first}, batch
@@ -97,47 +89,41 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
 
     def _maybe_compute_logps(self, batch: dict[str, Any], teacher_inputs: Any = None) -> dict[str, Any]:
         """The first micro-batch of a pack runs the reference and the old policy for all of it."""
-        bounds = next(b for b in self._pack_bounds(len(self._samples)) if batch["first_sample"] in b)
-        if self._packed is None or self._packed.first_sample != bounds.start:
-            self._packed = _Packed(self._group(bounds), bounds.start)
+        if self._packed is None or batch["first_sample"] not in self._packed.bounds:
+            bounds = next(b for b in self._pack_bounds(len(self._samples)) if batch["first_sample"] in b)
+            self._packed = self._pack(bounds)
             if self.beta != 0.0:
                 with self.null_ref_context() as (reference,):
-                    self._packed.reference = self._logprobs(reference, self._packed.group)
-            self._packed.old = self._logprobs(self.unwrapped_models[0], self._packed.group)
+                    self._reference = self._logprobs(reference, self._packed)
+            self._old = self._logprobs(self.unwrapped_models[0], self._packed)
         batch["packed"] = self._packed
-        batch["grpo_batch"].ref_per_token_logps = _part_of(self._packed.reference, batch)
-        batch["grpo_batch"].old_per_token_logps = _part_of(self._packed.old, batch)
+        batch["grpo_batch"].ref_per_token_logps = _part_of(self._reference, batch)
+        batch["grpo_batch"].old_per_token_logps = _part_of(self._old, batch)
         return batch
 
     def _pack_bounds(self, samples: int) -> list[range]:
         group = self.num_generations if self.unwrapped_models[0].training else self.num_generations_eval
         return pack_bounds(samples, self._per_step, group, self.micro_batch_size, environment.pack_samples())
 
-    def _group(self, bounds: range) -> Group:
-        args, size = self.args, self.micro_batch_size
-        ranks = args.tensor_model_parallel_size * args.context_parallel_size
-        multiple = ranks if args.sequence_parallel else 1
-        if args.fp8_format or args.fp4_format:
-            multiple = ranks * _LOW_PRECISION_ROWS
-        micro_batches = [self._samples[start : start + size] for start in bounds[::size]]
-        group = Group(micro_batches, self.template.config, ranks, multiple)
-        for topic, message in advice.for_pack(args, self.config, group):
+    def _pack(self, bounds: range) -> MicroBatchPack:
+        packed = MicroBatchPack(self._samples, bounds, self.micro_batch_size, self._runner)
+        for topic, message in advice.for_pack(self.args, self.config, packed.pack):
             if topic not in self._warned:
                 self._warned.add(topic)
                 _logger.warning(f"vlkernels: {message}")
-        return group
+        return packed
 
-    def _logprobs(self, model: Any, group: Group) -> Tensor | None:
+    def _logprobs(self, model: Any, packed: MicroBatchPack) -> Tensor | None:
         was_training = model.training
         try:
             with torch.no_grad():
-                return forward_step_helper(model.eval(), {"vlk_request": Request(group, self.temperature)})
+                return forward_step_helper(model.eval(), packed.inputs(self.temperature))
         finally:
             model.train(was_training)
 
     def _replace_data_iterator(self, data_iterator: Any) -> Any:
         micro_batches = super()._replace_data_iterator(data_iterator)
-        packs: dict[_Packed, list[dict[str, Any]]] = {}
+        packs: dict[MicroBatchPack, list[dict[str, Any]]] = {}
         for _ in range(self._micro_batches):
             batch = next(micro_batches)
             packs.setdefault(batch["packed"], []).append(batch)
@@ -148,8 +134,8 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
     def forward_step(self, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, Any]:
         self.args.num_microbatches = self._micro_batches  # the schedule has its count, and the loss reads this one
         batches, weight = next(data_iterator)
-        request = Request(batches[0]["packed"].group, self.temperature, self.compute_entropy, weight)
-        return model(vlk_request=request), partial(self._pack_loss, batches, weight)
+        inputs = batches[0]["packed"].inputs(self.temperature, self.compute_entropy, weight)
+        return model(**inputs), partial(self._pack_loss, batches, weight)
 
     def _pack_loss(self, batches: list[dict[str, Any]], weight: float, scores: Tensor) -> tuple[Tensor, Any]:
         """ms-swift's loss of each micro-batch, weighted so that the mean over packs is the mean over those."""
@@ -167,9 +153,4 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
 
 
 def _part_of(scores: Tensor | None, batch: dict[str, Any], column: int = 0) -> Tensor | None:
-    """A micro-batch's rows of its pack's scores."""
-    if scores is None:
-        return None
-    samples, width = batch["grpo_batch"].completion_mask.shape
-    first = batch["first_sample"] - batch["packed"].first_sample
-    return scores[first : first + samples, :width, column]
+    return batch["packed"].part(scores, batch["first_sample"], batch["grpo_batch"].completion_mask, column)
