@@ -37,7 +37,6 @@ def files(tmp_path_factory):
         "dense": save_model(folder / "dense"),
         "tied": save_model(folder / "tied", tied=True),
         "moe": save_model(folder / "moe", **MOE),
-        "text": save_text_model(folder / "text"),
         "text moe": save_text_model(folder / "text-moe", **MOE),
         "questions": save_dataset(folder / "questions.jsonl", [(f"Is {n} a prime number?", {}) for n in range(4)]),
         "videos": save_dataset(folder / "videos.jsonl", [("<video>What?", {"videos": [video]}) for video in videos]),

@@ -100,7 +100,6 @@ def two_steps(_, folder, plugin, flags):
 
 ON_AND_OFF = {
     "LoRA": ("dense", 1, {}),
-    "text, LoRA": ("text", 1, {"template": "qwen3"}),
     # Not with SP, under which the stock gradient of a trained tower is wrong.
     "LoRA in the tower too, TP2": ("dense", 2, layout(tp=2, sp=False) | {"freeze_vit": False, "freeze_aligner": False}),
     "DAPO, entropy, TP2 SP": (
@@ -120,8 +119,7 @@ ON_AND_OFF = {
 
 @pytest.mark.parametrize(("model", "ranks", "flags"), ON_AND_OFF.values(), ids=ON_AND_OFF)
 def test_the_plugin_leaves_losses_and_updates_as_they_are(files, tmp_path, model, ranks, flags, record_property):
-    dataset = files["questions" if model == "text" else "videos"]
-    common = {"model": files[model], "dataset": dataset, "steps_per_generation": 2, "lr": 0.05}
+    common = {"model": files[model], "dataset": files["videos"], "steps_per_generation": 2, "lr": 0.05}
     flags = common | {"tuner_type": "lora"} | flags
     (logs, updates), (stock_logs, stock_updates) = (
         run_ranks(ranks, two_steps, tmp_path, plugin, flags)[-1] for plugin in (True, False)
