@@ -14,7 +14,7 @@ import vlkernels as vlk
 from examples import train_fsdp2_cp as example
 from instruments.fake_cluster import fake_ranks
 from instruments.meter import Meter
-from instruments.reference_workload import config_of, planned_group, random_model, with_pixels_on_host
+from instruments.reference_workload import config_of, planned_group, random_model, with_pixels_on_cpu
 from instruments.traces import stock_sample
 from vlkernels.planner.commands import fsdp2_flags
 from vlkernels.planner.layouts import Layout
@@ -32,7 +32,7 @@ def peak_of(run: Run, layout: Layout) -> int:
                 parameter.grad = torch.zeros_like(parameter)
             optimizer.step()
             if run.packed:
-                group = with_pixels_on_host(planned_group(run, run.group))
+                group = with_pixels_on_cpu(planned_group(run, run.group))
                 vlk.completion_logprobs(model, [group.prompt], [group.completions]).sum().backward()
             else:
                 stock_sample(vlk.unpatch(model), planned_group(run, 1))

@@ -81,7 +81,7 @@ def reference_group(frames: int, pixels_device: str, grid: tuple[int, int] = GRI
     return random_group(prompt, GROUP, COMPLETION_TOKENS)
 
 
-def with_pixels_on_host(group: Group) -> Group:
+def with_pixels_on_cpu(group: Group) -> Group:
     """Of the same shape, but taking no memory."""
     pixels = torch.zeros(1, 1).expand(group.prompt["pixel_values_videos"].shape)
     return replace(group, prompt=group.prompt | {"pixel_values_videos": pixels})

@@ -8,7 +8,7 @@ import torch
 import vlkernels as vlk
 from instruments.fake_cluster import fake_ranks
 from instruments.meter import Meter, StockOnMeta
-from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_host
+from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_cpu
 from vlkernels.cli.workload import Group, patched_update
 from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
 from vlkernels.integrations.hf.reference import sample_inputs
@@ -25,7 +25,7 @@ def lora_model(adapter_dtype: torch.dtype) -> Any:
 
 def trace_update(model: Any, frames: int, rank: int = 0, world_size: int = 1, **options: Any) -> Meter:
     """One patched update of the whole group. The pixels are on the CPU, so only chunks of them count."""
-    group = with_pixels_on_host(reference_group(frames, "meta"))
+    group = with_pixels_on_cpu(reference_group(frames, "meta"))
     with fake_ranks(rank, world_size) as ranks, Meter([*model.parameters(), *model.buffers()]) as meter:
         patched_update(vlk.patch(model, ranks, **options), group)
     vlk.unpatch(model).zero_grad()

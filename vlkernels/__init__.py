@@ -9,7 +9,7 @@ import wrapt
 
 __version__ = "0.1.0"
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-_BENEATH_THE_OPS = tuple(f"{__name__}.{name}" for name in ("ops", "layout", "native", "host_data"))
+_BENEATH_THE_OPS = tuple(f"{__name__}.{name}" for name in ("ops", "layout", "native", "transfers"))
 
 
 def __getattr__(name: str) -> object:

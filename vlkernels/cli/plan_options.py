@@ -56,7 +56,7 @@ def add_plan_options(parser: ArgumentParser) -> None:
     add("--lora-rank", type=count(0, 4096), default=0, help="(default: full tuning)")
     add("--train-tower", action="store_true", help="train the vision tower too (default: frozen)")
     add("--recompute", type=str.lower, choices=("full", "selective", "none"), default="full", help="(default: full)")
-    add("--offload", action="store_true", help="to the host: FSDP2's checkpoints, or Megatron's optimizer")
+    add("--offload", action="store_true", help="to the CPU: FSDP2's checkpoints, or Megatron's optimizer")
     add("--engine-share", type=share, default=0.0, help="of each GPU, for a colocated engine (default: none)")
     add("--engine-sleeps", action="store_true", help="the engine frees its share during the update")
 

@@ -12,11 +12,11 @@ from vlkernels.distributed.agreement import Report, agree, nodes_of
 from vlkernels.distributed.all_to_all import UlyssesGroup, best_ulysses_size, check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.ring import Ring
-from vlkernels.host_data import usable_beside
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention, checked_inputs
 from vlkernels.ops.attention.registered import attention_forward
+from vlkernels.transfers import usable_beside
 
 
 class ShardedAttention:

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from vlkernels.distributed.communicator import Communicator, Transfer
-from vlkernels.host_data import host_table, usable_beside
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.spans import Ints, visible_pairs
 from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
 from vlkernels.ops.attention.registered import attention_backward_into, attention_forward, attention_forward_into
+from vlkernels.transfers import cpu_table, usable_beside
 
 
 class Ring:
@@ -26,7 +26,7 @@ class Ring:
         held = [shards[place - step] for step in range(size)]
         self._lengths = [len(rows) for rows in held]
         blocks = [spans_within(spans, held[0]), *(spans_between(spans, held[0], rows) for rows in held[1:])]
-        self._tables = [host_table(block) for block in blocks]
+        self._tables = [cpu_table(block) for block in blocks]
         self._has_work = [visible_pairs(block) > 0 for block in blocks]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:

@@ -101,7 +101,7 @@ def _by_swift_extra(*packages: _Package) -> tuple[_Package, ...]:
     return tuple(replace(package, cure=_SWIFT_EXTRA) for package in packages)
 
 
-_TRANSFORMERS = _Package(Host("transformers", ()), "transformers", ">=5.17", "vlkernels needs its Qwen3-VL")
+_TRANSFORMERS = _Package(Host("transformers", ()), "transformers", ">=5.5", "vlkernels needs its Qwen3-VL")
 _TRANSFORMER_ENGINE = _Package(
     Host("transformer-engine", ()),
     "transformer_engine",
@@ -114,7 +114,7 @@ _SWIFT = _by_swift_extra(
     _Package(SWIFT, "swift"),
     _Package(Host("vllm", ()), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
     _Package(Host("datasets", ()), "datasets", ">=4.7", "ms-swift imports its Json feature"),
-    replace(_TRANSFORMERS, host=Host("transformers", ("5.17", "5.18", "5.19"))),
+    replace(_TRANSFORMERS, fits=">=5.17", host=Host("transformers", ("5.17", "5.18", "5.19"))),
     _Package(Host("qwen-vl-utils", ()), "qwen_vl_utils", ">=0.0.14", "earlier releases lack Qwen3-VL's sizes"),
     _Package(Host("msgspec", ()), "msgspec"),
 )

@@ -1,1 +1,1 @@
-"""Masks, tile schedules and partitions: integers only, computed on the host."""
+"""Masks, prefix trees and partitions: integers only, computed on the CPU."""

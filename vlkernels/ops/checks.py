@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlkernels.host_data import has_values
 from vlkernels.ops import findings
+from vlkernels.transfers import has_values
 
 ALLOWED_ERROR_RATIO = 2.0
 

@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from vlkernels.host_data import to_device
 from vlkernels.ops.dtypes import dtype_name
+from vlkernels.transfers import to_device
 
 _WIDEST_STRIDE = 2**18  # rows further apart would make a large example, and get a contiguous one
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from vlkernels.host_data import has_values, to_numpy, upload
 from vlkernels.layout.spans import Ints
 from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.frames import Frames, expand
+from vlkernels.transfers import has_values, to_numpy, upload
 
 
 @dataclass(frozen=True)

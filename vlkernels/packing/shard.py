@@ -6,12 +6,12 @@ from torch import Tensor
 
 from vlkernels.distributed.communicator import gather_rows
 from vlkernels.distributed.parallelism import Parallelism
-from vlkernels.host_data import to_device
 from vlkernels.layout.partition import owners_of, partition
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW, Pack
 from vlkernels.packing.tokens import FEATURE, ID, TEXT
+from vlkernels.transfers import to_device
 
 
 class Shard:

@@ -18,7 +18,7 @@ class Rates:
     memory_gbytes: float = 2500.0  # a second, from the GPU's own memory
     node_gbytes: float = 300.0  # a second, to GPUs of the same node
     network_gbytes: float = 40.0  # a second, to other nodes
-    host_gbytes: float = 25.0  # a second, to host memory
+    cpu_gbytes: float = 25.0  # a second, to CPU memory
 
 
 @dataclass(frozen=True)

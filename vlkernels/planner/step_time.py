@@ -94,7 +94,7 @@ def _update_seconds(run: Run, layout: Layout) -> float:
     share, span = megatron_share(run, layout, 0), run.gpus // layout.pp
     sent = (FP32 + BF16) * (share.trained - share.optimized)
     to_host = (FP32 + BF16) * share.optimized * run.offload
-    return sent / _link(run, span, max(1, run.gpus_per_node // layout.tp)) + to_host / (run.rates.host_gbytes * 1e9)
+    return sent / _link(run, span, max(1, run.gpus_per_node // layout.tp)) + to_host / (run.rates.cpu_gbytes * 1e9)
 
 
 def _with_fsdp_traffic(run: Run, layout: Layout, work: Work, compute: float) -> float:
@@ -102,4 +102,4 @@ def _with_fsdp_traffic(run: Run, layout: Layout, work: Work, compute: float) -> 
     gradients = fsdp2_trained(run) * (BF16 if run.lora_rank else FP32)
     sent = (BF16 * run.model.parameters * (_forwards(run) + 1) + gradients) * (run.gpus - 1) / run.gpus
     offloaded = 2 * BF16 * run.model.layers * run.model.width * work.tokens / layout.cp * run.offloads_checkpoints
-    return max(compute, sent / _link(run, run.gpus, run.gpus_per_node)) + offloaded / (run.rates.host_gbytes * 1e9)
+    return max(compute, sent / _link(run, run.gpus, run.gpus_per_node)) + offloaded / (run.rates.cpu_gbytes * 1e9)

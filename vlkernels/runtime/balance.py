@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from vlkernels.distributed.communicator import gather_for_one_loss
-from vlkernels.host_data import to_device
 from vlkernels.packing.shard import Shard
+from vlkernels.transfers import to_device
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> Tensor:

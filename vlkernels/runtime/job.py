@@ -27,7 +27,6 @@ from torch import Tensor, nn
 
 from vlkernels.distributed.attention import pack_attention
 from vlkernels.distributed.parallelism import Parallelism
-from vlkernels.host_data import to_device
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
@@ -42,6 +41,7 @@ from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
+from vlkernels.transfers import to_device
 
 
 @dataclass(frozen=True)

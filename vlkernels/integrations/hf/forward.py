@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.decoder import run_decoder
 from vlkernels.integrations.hf.fallback import is_decoding, unsupported_call, unsupported_setup
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
@@ -27,6 +26,7 @@ from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.inputs import PackedBatch, pack_batch
 from vlkernels.runtime.job import Request
 from vlkernels.runtime.planning import NeedsStockPath
+from vlkernels.transfers import to_device
 
 _HUGE_LOGITS = 8 * 2**30
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.integrations.hf.parts import ModelParts
 from vlkernels.integrations.hf.replacement import PatchSettings
+from vlkernels.integrations.hf.routers import replace_routers
 from vlkernels.integrations.hf.setup_facts import setup_facts
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.runtime.balance import balance_loss
@@ -23,6 +24,8 @@ class ModelJob(Job):
         device = compute_device(parts.decoder)
         super().__init__(request, parts.architecture, Parallelism(settings.cp), settings, device, parts.tower)
         self.parts = parts
+        if not settings.has_routers:  # the model comes from a pickle of the first release
+            replace_routers(parts, settings)
 
     def run(self, lm: Any) -> dict[str, Any]:
         """In place of the language model's forward. Every module is entered by its `__call__`, so hooks see it."""

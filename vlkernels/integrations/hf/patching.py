@@ -9,10 +9,10 @@ from vlkernels.distributed.all_to_all import check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forward
-from vlkernels.integrations.hf.parts import ModelParts, find_lm, is_a
+from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.hf.releases import check_transformers, untested_warning
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
-from vlkernels.integrations.hf.routers import router_forward
+from vlkernels.integrations.hf.routers import replace_routers
 from vlkernels.integrations.hf.tower import tower_seams
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.limits import whole_number
@@ -37,6 +37,8 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
+    if not settings.has_routers:
+        replace_routers(parts, settings)
     for module in lm.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
         if isinstance(forward := vars(module).get("forward"), Replacement) and forward.settings.active:
             forward.settings = settings
@@ -95,7 +97,6 @@ def _seams(lm: Any, parts: ModelParts) -> Iterator[tuple[nn.Module, Callable[...
     ]:
         _check_forward_is_stock(module)
         yield module, function
-    yield from ((module, router_forward) for module in lm.modules() if is_a(module, parts.family.routers))
 
 
 def reclaim_forward(lm: Any, settings: PatchSettings) -> None:

@@ -10,7 +10,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from vlkernels.host_data import to_device
+from vlkernels.transfers import to_device
 
 OLDEST, NEWEST_TESTED = (5, 5), (5, 27)
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field, now and earlier

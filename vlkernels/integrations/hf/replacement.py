@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.runtime.settings import Settings
+from vlkernels.runtime import settings as runtime
 
 
 @dataclass
-class PatchSettings(Settings):
+class PatchSettings(runtime.Settings):
     """Shared by all the replaced modules of one model."""
 
     cp: Communicator | None = None
@@ -21,6 +21,7 @@ class PatchSettings(Settings):
     keep_logits: bool | None = None  # None: only in evaluation
     tile_mlp: bool = True
     active: bool = True
+    has_routers: bool = False  # whether their forwards are replaced
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -31,6 +32,18 @@ class PatchSettings(Settings):
         if (topic or message) not in self.warned:
             self.warned.add(topic or message)
             warnings.warn(f"vlkernels: {message}", stacklevel=2)
+
+
+class _FirstPatchSettings(PatchSettings):
+    """Those of a model that the first release pickled."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = {name: value for name, value in state.items() if name != "peers"}  # a process group is never pickled
+        vars(self).update(options, keep_logits=state["keep_logits"] or None)
+        self.__class__ = PatchSettings  # type: ignore[assignment]
+
+
+Settings = _FirstPatchSettings  # the name in those pickles
 
 
 class Replacement:

@@ -7,9 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.parts import ModelParts, is_a
+from vlkernels.integrations.hf.replacement import PatchSettings, Replacement
 
 _thread = threading.local()
+
+
+def replace_routers(parts: ModelParts, settings: PatchSettings) -> None:
+    for module in parts.decoder.modules():
+        if is_a(module, parts.family.routers):
+            Replacement(module, router_forward, settings).install()
+    settings.has_routers = True
 
 
 def router_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
-from vlkernels.host_data import to_device
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
 from vlkernels.integrations.hf.logprobs import check_setup, patched_lm
 from vlkernels.integrations.hf.parts import ModelParts
@@ -27,6 +26,7 @@ from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.runtime.inputs import pack_completions
 from vlkernels.runtime.job import Request
 from vlkernels.samples import Samples
+from vlkernels.transfers import to_device
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined:
 def summary(config: Any, pack_samples: int, vision_chunk: int | None) -> str:
     """`vision_chunk` is None without a tower."""
     frames = (
-        f"each video is decoded once and stays on the host as uint8; frames are encoded {vision_chunk} patches at a "
+        f"each video is decoded once and stays on the CPU as uint8; frames are encoded {vision_chunk} patches at a "
         f"time over {config.tensor_model_parallel_size * config.context_parallel_size} ranks; "
     )
     return (

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlkernels.host_data import to_device
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.shard import Shard
+from vlkernels.transfers import to_device
 
 
 class Balance:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.attention import CoreAttention, check_config
 from vlkernels.integrations.megatron.bridge_tower import chunk_tower
 from vlkernels.integrations.megatron.runner import Runner
@@ -19,6 +18,7 @@ from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.tower import TowerWork
+from vlkernels.transfers import to_device
 
 PROVIDERS_MODULE = "megatron.bridge.models.qwen_vl.qwen3_vl_provider"
 _TEXT_PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import Chunk, plan_chunks
@@ -18,6 +17,7 @@ from vlkernels.packing.clips import ClipSet, geometry_of, read_clips
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.tower import TowerWork, grids_of, patch_rows, run_tower
+from vlkernels.transfers import to_device
 
 
 def chunk_tower(model: Any, chunk: int) -> None:

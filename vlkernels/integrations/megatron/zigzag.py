@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.host_data import to_device, to_numpy
 from vlkernels.layout.mask import Mask
 from vlkernels.layout.partition import Partition
 from vlkernels.layout.spans import Ints
+from vlkernels.transfers import to_device, to_numpy
 
 _OFFSETS = ("cu_seqlens_q", "cu_seqlens_q_padded", "cu_seqlens_kv", "cu_seqlens_kv_padded")
 

@@ -15,7 +15,6 @@ from swift.utils import get_logger
 from torch import Tensor
 
 from vlkernels import environment
-from vlkernels.host_data import to_device
 from vlkernels.integrations.megatron.advice import summary
 from vlkernels.integrations.megatron.mcore_bridge import reasons_to_stay_stock
 from vlkernels.integrations.megatron.micro_batches import MicroBatchPack, loss_mask, pack_bounds
@@ -25,6 +24,7 @@ from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
 from vlkernels.integrations.swift.samples import replaced
 from vlkernels.packing.sample import Sample
+from vlkernels.transfers import to_device
 
 _logger = get_logger()
 

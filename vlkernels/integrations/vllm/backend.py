@@ -104,7 +104,7 @@ class SharedPromptBackend(_Backend):  # type: ignore[valid-type, misc]
     get_impl_cls = staticmethod(lambda: SharedPromptImpl)
     # Where the keys are cut depends on the batch, and every key is visible to a decoding request.
     supports_batch_invariance = supports_non_causal = supports_mm_prefix = supports_rswa = staticmethod(lambda: False)
-    supports_device_cpu_query_lens_mismatch = staticmethod(lambda: False)  # the host's copy tells who is decoding
+    supports_device_cpu_query_lens_mismatch = staticmethod(lambda: False)  # the CPU's copy tells who is decoding
 
 
 def _decoding_requests(batch: Any) -> int:

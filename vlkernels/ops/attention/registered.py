@@ -1,4 +1,4 @@
-"""Attention as `torch.library` ops, with fake kernels and FLOP counts. `spans` is a span table on the host."""
+"""Attention as `torch.library` ops, with fake kernels and FLOP counts. `spans` is a span table on the CPU."""
 
 from typing import Any
 
@@ -7,11 +7,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.flop_counter import register_flop_formula
 
-from vlkernels.host_data import to_numpy
 from vlkernels.layout.spans import visible_pairs
 from vlkernels.ops.attention.choice import attention_backend
 from vlkernels.ops.attention.costs import PRODUCTS
 from vlkernels.ops.dtypes import sum_dtype
+from vlkernels.transfers import to_numpy
 
 
 @torch.library.custom_op("vlkernels::attention_forward", mutates_args=())

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.host_data import to_device, to_numpy
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.transfers import to_device, to_numpy
 
 _NOBODY = -1
 _KEY_STEP, _FEWEST_KEYS = 64, 256  # a task takes whole tiles of keys, and enough of them to be worth its parts
@@ -52,7 +52,7 @@ class DecodePlan:
 
     @cached_property
     def reads(self) -> list[Read]:
-        """The plan without Triton, made on the host: a read for each tile, and one for each length of own keys."""
+        """The plan without Triton, made on the CPU: a read for each tile, and one for each length of own keys."""
         table, lengths, shared, tiles = map(to_numpy, (self.table, self.lengths, self.shared, self.tiles))
         reads = [
             self._read(False, tile[tile != _NOBODY], table[tile[:1], : keys // self.page_size], keys)

@@ -1,4 +1,4 @@
-"""Gathering rows by a host-built map, with a deterministic backward."""
+"""Gathering rows by a map built on the CPU, with a deterministic backward."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.host_data import to_device
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.ops.choice import EXAMPLE_ROWS, checked, random_rows, uses_kernel
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.rows import naive
+from vlkernels.transfers import to_device
 
 
 class RowMap:

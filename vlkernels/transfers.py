@@ -1,4 +1,4 @@
-"""Moving data between numpy, the host and the device. Plans are made in numpy, so they also work while tracing."""
+"""Moving data between numpy, the CPU and the device. Plans are made in numpy, so they also work while tracing."""
 
 from functools import cache
 from typing import Any
@@ -41,7 +41,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def host_table(array: NDArray[Any]) -> Tensor:
+def cpu_table(array: NDArray[Any]) -> Tensor:
     """A CPU tensor that keeps its values among fake tensors."""
     with unset_fake_temporarily():
         return to_device(array, "cpu")

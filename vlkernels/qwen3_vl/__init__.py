@@ -1,0 +1,1 @@
+"""Only for unpickling: the first release had `Frames` here."""
