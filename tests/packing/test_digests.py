@@ -1,4 +1,4 @@
-"""A clip is known by all of its pixels, on the host and on a device."""
+"""A clip is known by all of its pixels, on the CPU and on a device."""
 
 import numpy as np
 import pytest
