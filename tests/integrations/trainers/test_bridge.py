@@ -126,7 +126,8 @@ def group_for(config):
 def group_as_one_pack(_, folder, tp, cp, as_trajectories):
     parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, expert_tensor_parallel_size=1)
     bridge, stock = AutoBridge.from_hf_pretrained(folder), stock_model(folder)
-    padding = {"should_pad_vocab": True, "make_vocab_size_divisible_by": 128}  # from 384 to 512 at TP2
+    # From 384 to 512 at TP2. Bridge 0.6 cannot load such weights into a model with a tower.
+    padding = {"should_pad_vocab": "text" in folder.name, "make_vocab_size_divisible_by": 128}
     model = patch_provider(provider_for(bridge, tp, cp, **padding), vision_chunk=2 * PAIR_PATCHES).provide(True, True)
     bridge.load_hf_weights([model])
     prompt, completions = group_for(stock.config)
@@ -154,7 +155,11 @@ def group_as_one_pack(_, folder, tp, cp, as_trajectories):
     weights = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0))
     for scores in (got, wanted):
         (scores * weights).mean().backward()
-    errors = differences(reduced_gradients(bridge, model), by_checkpoint_name(stock))
+    gradients = reduced_gradients(bridge, model)
+    for name in [name for name in gradients if "embed_tokens" in name or "lm_head" in name]:
+        assert not gradients[name][384:].any()  # Bridge 0.6 exports the padding too
+        gradients[name] = gradients[name][:384]
+    errors = differences(gradients, by_checkpoint_name(stock))
     return errors | {"scores": (got - wanted).abs().max().item()}, encoded
 
 
