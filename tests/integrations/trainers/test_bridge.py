@@ -1,5 +1,6 @@
 """Megatron-Bridge's real Qwen3-VL from a patched provider, against unpatched Transformers; and verl's entry point."""
 
+import re
 from copy import deepcopy
 
 import pytest
@@ -9,13 +10,19 @@ import transformers
 from megatron.bridge import AutoBridge
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.distributed.finalize_model_grads import _allreduce_non_tensor_model_parallel_grads
+from megatron.core.distributed.finalize_model_grads import (
+    _allreduce_non_tensor_model_parallel_grads,
+    finalize_model_grads,
+)
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from instruments.hosts.engine_stand_ins import install_apex
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
+from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
+from vlkernels.integrations.hf.reference import stock_logprobs
 from vlkernels.integrations.megatron import CoreAttention, completion_logprobs, patch_provider, trajectory_logprobs
 
 PAIR_PATCHES, LENGTH = 24, 64
@@ -171,6 +178,46 @@ def test_a_group_runs_as_one_pack(checkpoints, model, tp, cp, as_trajectories, r
     results = run_ranks(tp * cp, group_as_one_pack, checkpoints / model, tp, cp, as_trajectories)
     assert sum(encoded for _, encoded in results[::tp]) == (0 if "text" in model else 5 * PAIR_PATCHES)
     for errors, _ in results:
+        assert_small(errors, record_property)
+
+
+def documented_step(rank, folder, pp, cp):
+    """Two micro-batches through the manual's `forward_step`, under Megatron's schedule and DDP."""
+    parallel_state.initialize_model_parallel(1, pp, context_parallel_size=cp, expert_tensor_parallel_size=1)
+    bridge, stock, stage = AutoBridge.from_hf_pretrained(folder), stock_model(folder), rank // cp
+    options = {"pipeline_model_parallel_size": pp, "pipeline_dtype": torch.float32, "calculate_per_token_loss": True}
+    options |= {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall", "batch_p2p_sync": False}
+    provider = patch_provider(provider_for(bridge, cp=cp, **options))
+    model = provider.provide(stage == 0, stage == pp - 1)
+    model.model_type, model.config.finalize_model_grads_func = None, finalize_model_grads
+    bridge.load_hf_weights([model])
+    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+
+    prompt, completions = group_for(stock.config)
+    if "video_grid_thw" in prompt:
+        prompt["mm_token_type_ids"] = 2 * (prompt["input_ids"] == stock.config.video_token_id)
+    advantages, names = torch.tensor([1.0, -2.0, 0.5, 3.0]), {"torch": torch, "parallel_state": parallel_state}
+    exec(re.search(r"### Scoring a group\s+```python(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.S)[1], names)
+    batches = [([prompt], [completions[part]], advantages[part]) for part in (slice(0, 3), slice(3, 4))]
+    get_forward_backward_func()(
+        forward_step_func=names["forward_step"],
+        data_iterator=iter(batches),
+        model=[wrapped],
+        num_microbatches=2,
+        seq_length=LENGTH,
+        micro_batch_size=1,
+    )
+    sums = torch.stack([stock_logprobs(stock, prompt, completion).sum() for completion in completions])
+    (-(advantages * sums).sum() / sum(map(len, completions))).backward()
+    for parameter in model.parameters():
+        parameter.data = parameter.main_grad
+    gradients = dict(tuple(pair)[:2] for pair in bridge.export_hf_weights([model], show_progress=False))
+    return differences(gradients, by_checkpoint_name(stock))
+
+
+@pytest.mark.parametrize(("model", "pp", "cp"), [("dense", 1, 2), ("text-dense", 2, 1)])
+def test_the_documented_step_gives_the_gradient_of_the_mean_loss(checkpoints, model, pp, cp, record_property):
+    for errors in run_ranks(pp * cp, documented_step, checkpoints / model, pp, cp):
         assert_small(errors, record_property)
 
 
