@@ -56,6 +56,8 @@ def install(device="cpu"):
 
     ShardedTensor.init_data = partialmethod(ShardedTensor.init_data, init_fn=torch.empty)
     rotary_pos_embedding.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device(device)})
+    # Made now, because importing vLLM's CPU worker replaces the class of streams with one that records no events.
+    token_dispatcher.MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = _Stream()
     token_dispatcher.maybe_move_tensor_to_cpu = lambda x, as_numpy=False, **_: (
         x.numpy() if as_numpy and torch.is_tensor(x) else x
     )
