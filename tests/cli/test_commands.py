@@ -100,6 +100,7 @@ def test_demo_without_comparing(capsys):
 
 
 @pytest.mark.parametrize("launcher", ["own ranks", "torchrun"])
+@pytest.mark.slow
 def test_demo_on_ranks(launcher):
     start = torchrun(2) if launcher == "torchrun" else ()
     report = json.loads(on_cpu(*start, "-m", "vlkernels", "demo", "--cp", "2", *SMALL, "--json"))
@@ -108,6 +109,7 @@ def test_demo_on_ranks(launcher):
 
 
 @pytest.mark.parametrize("victim", ["a rank", "the parent"])
+@pytest.mark.slow
 def test_demo_leaves_no_process_behind(victim):
     command = [sys.executable, "-m", "vlkernels", "demo", "--cp", "3"]
     environment = clean_environment(CUDA_VISIBLE_DEVICES="")
@@ -152,6 +154,7 @@ def test_one_clear_message(arguments, message, capsys):
     assert shown.err.count("error:") == 1
 
 
+@pytest.mark.slow
 def test_ranks_that_all_fail_give_one_message():
     result = run("-m", "vlkernels", "demo", "--cp", "2", "--model", "./nowhere", *SMALL, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
@@ -168,6 +171,7 @@ def test_bad_numbers(arguments, capsys):
     assert "expected a whole number" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_fsdp2_example_trains(saved):
     arguments = ("--model", saved[0], "--video", saved[1], "--cp", "2", "--offload")
     losses = [

@@ -32,6 +32,7 @@ def test_it_shows_the_checks_of_first_use_in_every_variant(first_use, capsys):
     assert len(found.costs) >= 4
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_reported_set_aside_and_taken_back_once_mended(monkeypatch, capsys):
     monkeypatch.setattr(examine, "BACKENDS", ["torch"])
     monkeypatch.setattr(examine, "ATOMIC", "cudnn")

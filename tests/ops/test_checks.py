@@ -207,6 +207,7 @@ def _start_together(rank, folder):
     assert_all_close(our_results(GROUP, inputs), dense_results(GROUP, inputs))
 
 
+@pytest.mark.slow
 def test_eight_ranks_start_together(tmp_path):
     run_ranks(8, _start_together, str(tmp_path))
     stored = [json.loads(path.read_text()) for path in tmp_path.rglob("*") if path.is_file()]

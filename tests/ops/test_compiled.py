@@ -8,6 +8,7 @@ import pytest
 from tests.support.processes import ROOT, run, run_python
 
 
+@pytest.mark.slow
 def test_tuned_kernels_use_wgmma_and_do_not_spill():
     result = run("-m", "benchmarks.compile_report", "--arch", "sm_90", "--json", "--tuned")
     assert result.returncode == 0, result.stderr
@@ -19,6 +20,7 @@ def test_tuned_kernels_use_wgmma_and_do_not_spill():
     assert {"bfloat16, head size 72", "bfloat16, head size 128"} <= {row["configuration"] for row in attention}
 
 
+@pytest.mark.slow
 def test_no_length_mask_or_layout_length_causes_a_recompile():
     output = run_python(
         """

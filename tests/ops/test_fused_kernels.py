@@ -79,6 +79,7 @@ def test_library_slices_merged_by_the_triton_kernel():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.slow
 def test_the_model_on_all_kernels_in_bfloat16(autocast):
     prompts, groups = [prompt(video(2))], [completions(9, 9)]
     model = new_model(num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1)

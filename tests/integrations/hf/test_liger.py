@@ -1,5 +1,7 @@
 """Liger-Kernel's patch and ours on one model, in either order. Liger rebinds globals, so this runs in a process."""
 
+import pytest
+
 from tests.support.processes import run_python
 
 
@@ -42,6 +44,7 @@ def both_patches():
     torch.testing.assert_close(vlk.patch(text)(input_ids=ids, labels=ids).loss, loss)
 
 
+@pytest.mark.slow
 def test_both_patches_give_the_stock_values():
     output = run_python(f"import tests.conftest; from {__name__} import both_patches; both_patches()")
     assert output.split() == ["True", "True", "False"]

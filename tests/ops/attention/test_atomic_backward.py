@@ -33,8 +33,9 @@ def test_low_precision_is_within_twice_pytorchs_error(dim, dtype):
         assert (ours - exact).abs().max() <= 2 * (plain - exact).abs().max()
 
 
-def test_the_keys_past_a_tiles_end_add_nothing_when_all_scores_are_far_below_zero():
-    q, k, v, dout = random_inputs(len(GROUP.mask), heads=1, kv_heads=1, dim=16)
+@pytest.mark.parametrize("dim", [16, 20])
+def test_the_keys_past_a_tiles_end_add_nothing_when_all_scores_are_far_below_zero(dim):
+    q, k, v, dout = random_inputs(len(GROUP.mask), heads=1, kv_heads=1, dim=dim)
     inputs = [q - 7, k + 7, v, dout]  # every score is near -200, and exp(200) overflows
     for got, want in zip(atomic_results(GROUP, inputs), dense_results(GROUP, inputs), strict=True):
         assert (got - want).abs().max() < 5e-3 * want.abs().max()

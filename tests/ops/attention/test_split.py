@@ -120,6 +120,7 @@ def test_the_split_matches_float64_on_random_masks(case, rounded):
     lengths=st.lists(st.integers(1, 60), min_size=2, max_size=3),
     dim=st.sampled_from([128, 72]),
 )
+@pytest.mark.slow
 def test_the_split_is_within_twice_pytorchs_error(dtype, prompt, lengths, dim):
     case = Case("shared_prefix", [(prompt, lengths), (3, [2])])
     inputs = random_inputs(len(case.mask), heads=2, kv_heads=1, dim=dim, dtype=dtype)

@@ -220,14 +220,20 @@ def _sum_dkv(
             scores = tl.where(tl.arange(0, BLOCK_M)[None, :] >= (first_query - start)[:, None], scores, float("-inf"))
         else:
             lse, delta = tl.load(lse_head + rows), tl.load(delta_head + rows)
-        weights = tl.exp2(scores * scale_log2 - (lse * LOG2_E)[None, :])
+        exponents = scores * scale_log2 - (lse * LOG2_E)[None, :]
+        # A key past the end scores 0, so its weight may overflow into dQ. With a tail the weight is capped at 1, and
+        # otherwise the key is dropped below: each form spills at the other's head size.
+        if dq_ptr is not None and TAIL > 0:
+            exponents = tl.minimum(exponents, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        weights = tl.exp2(exponents)
         dv = split_tile.add_weighted(dv, weights, dout, TAIL)
         dscores = weights * (split_tile.row_products(v, dout, TAIL) - delta[None, :])
         dk = split_tile.add_weighted(dk, dscores, q, TAIL)
         if dq_ptr is not None:
-            # A key past the end scores 0, so its weight may overflow.
+            if TAIL == 0:
+                dscores = tl.where(is_key[:, None], dscores, 0.0)
             split_tile.add_atomically(
-                dq_ptr + (first_head + member) * DIM, tl.where(is_key[:, None], dscores, 0.0), k, scale, start, q_stop,
+                dq_ptr + (first_head + member) * DIM, dscores, k, scale, start, q_stop,
                 DOUT_STRIDE, BLOCK_M, DIM, MAIN, TAIL, MASKED,
             )  # fmt: skip
     return dk, dv
