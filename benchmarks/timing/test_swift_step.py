@@ -26,7 +26,7 @@ def serve(connection, folder, plugin, flags, completion_tokens):
     while connection.recv():
         loss = run.step()["loss"]
         if plugin:
-            print("prompt tokens:", (run.micro_batches()[0]["packed"].group.pack.uses == GROUP).sum(), flush=True)
+            print("prompt tokens:", (run.micro_batches()[0]["packed"].pack.uses == GROUP).sum(), flush=True)
         connection.send(loss)
 
 
