@@ -4,15 +4,14 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from vlkernels.integrations.hf.attention import attention_forward as attention_forward  # pickles name it here
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
 from vlkernels.integrations.hf.releases import CHECKPOINTS_IN_FORWARD
-from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
-from vlkernels.ops.rotary import norm_rotate
-from vlkernels.ops.rotary.naive import rotate
 from vlkernels.ops.tiled import tiled
 from vlkernels.rules import mlp_tiles
 from vlkernels.runtime.recompute import offloading
@@ -37,7 +36,7 @@ def run_decoder(decoder: Any, job: ModelJob | DecodeStep, features: tuple[Tensor
 
     with recording_routers(job.request.router_logits) as router_logits:
         for level, layer in enumerate(decoder.layers, start=1):
-            job.remember(layer.self_attn.layer_idx, layer)
+            job.remember(mixer_of(layer).layer_idx, layer)
             # The job goes where the mask would. If the model were unpatched before a checkpointed layer is run
             # again, the stock attention would fail on it rather than give a wrong gradient.
             with offloading(hidden) if job.settings.offload else nullcontext():
@@ -64,25 +63,36 @@ def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Tensor:
     job = kwargs.get("attention_mask")
     if not isinstance(job, ModelJob | DecodeStep):
         return call.stock(*args, **kwargs)
-    layer, index = call.module, call.module.self_attn.layer_idx
+    layer, index = call.module, mixer_of(call.module).layer_idx
 
     def run(hidden: Tensor) -> Tensor:
         # Any checkpoint around the layer comes through here again in backward. A compiled graph repeats itself.
         with job.restored(index) if isinstance(job, ModelJob) and not torch.compiler.is_compiling() else nullcontext():
-            hidden = hidden + layer.self_attn(hidden_states=layer.input_layernorm(hidden), **kwargs)[0]
+            hidden = hidden + _mix(layer, layer.input_layernorm(hidden), kwargs)
             may_tile = isinstance(job, ModelJob) and job.settings.tile_mlp and not job.request.router_logits
-            return _feed_forward(layer, hidden, may_tile)
+            return _feed_forward(layer, hidden, job.parts.config, may_tile)
 
     if CHECKPOINTS_IN_FORWARD and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         return layer._gradient_checkpointing_func(run, *args)
     return run(*args)
 
 
-def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
+def mixer_of(layer: Any) -> Any:
+    """The module through which a layer's tokens see one another."""
+    return layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+
+
+def _mix(layer: Any, normed: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    if hasattr(layer, "linear_attn"):
+        return layer.linear_attn(hidden_states=normed, attention_mask=kwargs["attention_mask"])
+    return layer.self_attn(hidden_states=normed, **kwargs)[0]
+
+
+def _feed_forward(layer: Any, hidden: Tensor, config: Any, may_tile: bool) -> Tensor:
     def run(rows: Tensor) -> Tensor:
         return rows + layer.mlp(layer.post_attention_layernorm(rows))
 
-    config, parts = layer.self_attn.config, (layer.post_attention_layernorm, layer.mlp)
+    parts = layer.post_attention_layernorm, layer.mlp
     sparse = hasattr(layer.mlp, "gate")  # then each token is also copied once for each of its experts
     width = config.num_experts_per_tok * config.hidden_size if sparse else config.intermediate_size
     tiles = mlp_tiles(hidden.shape[1], width)
@@ -92,23 +102,3 @@ def _feed_forward(layer: Any, hidden: Tensor, may_tile: bool) -> Tensor:
     if any(parameter._backward_hooks for parameter in trained):  # they would be run on every tile's gradient too
         return run(hidden)
     return tiled(run, hidden, trained, tiles, parts)
-
-
-def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
-    job = kwargs.get("attention_mask")
-    if not isinstance(job, ModelJob | DecodeStep):
-        return call.stock(*args, **kwargs)
-    module, hidden = call.module, kwargs["hidden_states"]
-    cos, sin = (table.squeeze(0) for table in kwargs["position_embeddings"])
-
-    def heads(projection: nn.Module) -> Tensor:
-        return projection(hidden).squeeze(0).unflatten(1, (-1, module.head_dim))
-
-    def rotated(x: Tensor, norm: Any) -> Tensor:
-        if is_plain(norm, "RMSNorm") and hasattr(norm, "variance_epsilon"):
-            return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, job.settings.backend)
-        return rotate(norm(x), cos, sin)
-
-    q, k = rotated(heads(module.q_proj), module.q_norm), rotated(heads(module.k_proj), module.k_norm)
-    attended = job.attend(q, k, heads(module.v_proj), module.scaling, module.layer_idx)
-    return module.o_proj(attended.flatten(1)[None]), None

@@ -1,0 +1,16 @@
+"""The norm and the rotation of queries and keys."""
+
+from typing import Any
+
+from torch import Tensor
+
+from vlkernels.integrations.hf.replacement import is_plain
+from vlkernels.ops.rotary import norm_rotate
+from vlkernels.ops.rotary.naive import rotate
+
+
+def rotated(x: Tensor, norm: Any, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
+    """`x` is [rows, heads, dim], and the tables are [rows, dim]."""
+    if is_plain(norm, "RMSNorm") and hasattr(norm, "variance_epsilon"):
+        return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, backend)
+    return rotate(norm(x), cos, sin)
