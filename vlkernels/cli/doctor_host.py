@@ -24,7 +24,7 @@ def run_doctor_host(options: Namespace) -> int:
             table.add_row(check.name, check.found or "", check.wanted, check.status)
         Console(markup=False, highlight=False).print(table)
         for check in checks:
-            if check.status == "untested":
+            if check.status == "untested" and check.found:
                 print(f"{check.name} may work. For a tested release: {check.cure}")
         print(f"\nvlkernels: {faults}" if faults else f"\nReady for {options.host}.")
     return 1 if faults else 0

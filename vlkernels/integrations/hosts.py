@@ -14,6 +14,7 @@ from packaging.version import Version
 class Host:
     distribution: str
     tested: tuple[str, ...]  # "0.33" stands for every 0.33.x
+    source: str = ""  # for a host that has no wheel, what was tested, such as "commit 624b824 of THUDM/slime"
 
     @property
     def version(self) -> str | None:
@@ -34,22 +35,31 @@ class Host:
                 stacklevel=2,
             )
 
+    def check(self, *hooks: str) -> list[Any]:
+        """Call this before changing anything: it raises if a hook is missing, and else warns of an untested release."""
+        found = self.require(*hooks)
+        self.warn_if_untested()
+        return found
+
     def require(self, *hooks: str) -> list[Any]:
-        """The object at each dotted path, such as "package.module.Class.method". Importing is all that it does."""
+        """The object at each dotted path, such as "package.module.Class.method". Importing is all that it does.
+
+        A path that ends in arguments, such as "package.function(x, y)", must take exactly those.
+        """
         found = []
         for hook in hooks:
+            path, bracket, arguments = hook.removesuffix(")").partition("(")
             try:
-                found.append(pkgutil.resolve_name(hook))
+                found.append(pkgutil.resolve_name(path))
             except (ImportError, AttributeError) as error:
-                raise self.lacks(f"{hook} ({error})") from error
+                raise self.lacks(f"{path} ({error})") from error
+            if bracket and ", ".join(inspect.signature(found[-1]).parameters) != arguments:
+                raise self.lacks(hook)
         return found
 
     def require_function(self, hook: str, arguments: str) -> Any:
         """As `require`, for a function that must take exactly these arguments, such as "self, x"."""
-        (function,) = self.require(hook)
-        if ", ".join(inspect.signature(function).parameters) != arguments:
-            raise self.lacks(f"{hook}({arguments})")
-        return function
+        return self.require(f"{hook}({arguments})")[0]
 
     def lacks(self, hook: str) -> ImportError:
         """The error for a hook that is gone, or has changed."""
@@ -59,4 +69,5 @@ class Host:
         return f"{self.distribution} {self.version or '(no installed version found)'}"
 
     def _versions_that_work(self) -> str:
-        return f"the versions of {self.distribution} that work are {', '.join(self.tested)}"
+        source = f" ({self.source})" if self.source else ""
+        return f"the versions of {self.distribution} that work are {', '.join(self.tested)}{source}"

@@ -1,4 +1,7 @@
-"""The packages that each host needs, for `vlkernels doctor --host` and for ms-swift's plugin at start-up."""
+"""The packages that each host needs, for `vlkernels doctor --host` and for ms-swift's plugin at start-up.
+
+An adapter may list its own, as `STACK` in a `stack.py` in its folder. Importing that must not import the host.
+"""
 
 import importlib
 import platform
@@ -6,7 +9,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
-from typing import Literal
+from pathlib import Path
+from typing import Literal, Protocol
 
 from packaging.specifiers import SpecifierSet
 
@@ -38,20 +42,26 @@ class PackageCheck:
         return self.status in ("missing", "unfit")
 
 
+class Need(Protocol):
+    def check(self, load: bool, /) -> PackageCheck: ...
+
+
 @dataclass(frozen=True)
-class _Python:
+class Python:
     fits: str
+    release: str = "3.12"  # one that fits
+    reason: str = "megatron-core 0.17 and later need it"
 
     def check(self, _: bool) -> PackageCheck:
         version = platform.python_version()
         if SpecifierSet(self.fits).contains(version.rstrip("+"), prereleases=True):
             return PackageCheck("Python", version, self.fits, "ok")
-        cure = "python3.12 -m venv .venv, and install there"
-        return PackageCheck("Python", version, self.fits, "unfit", cure, "megatron-core 0.17 and later need it")
+        cure = f"python{self.release} -m venv .venv, and install there"
+        return PackageCheck("Python", version, self.fits, "unfit", cure, self.reason)
 
 
 @dataclass(frozen=True)
-class _Package:
+class Package:
     host: Host
     module: str
     fits: str = ""  # other releases fail, while an untested one may work
@@ -79,7 +89,7 @@ class _Package:
 
 
 @dataclass(frozen=True)
-class _EntryPoint:
+class EntryPoint:
     """A host finds its plugin through the installed metadata, which a folder on PYTHONPATH lacks."""
 
     group: str
@@ -90,6 +100,26 @@ class _EntryPoint:
         return PackageCheck("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
 
 
+@dataclass(frozen=True)
+class Hooks:
+    """What an adapter replaces or calls in its host, as for `Host.check`. Only importing the host shows them."""
+
+    host: Host
+    hooks: tuple[str, ...]
+    cure: str = ""
+
+    def check(self, load: bool) -> PackageCheck:
+        name, wanted = f"{self.host.distribution} hooks", str(len(self.hooks))
+        cure = self.cure or f'pip install "{self.host.distribution}=={self.host.tested[-1]}.*"'
+        if not load or not _is_importable(self.hooks[0].partition(".")[0]):
+            return PackageCheck(name, None, wanted, "untested", cure)
+        try:
+            self.host.require(*self.hooks)
+        except Exception as error:  # a host's imports raise many kinds
+            return PackageCheck(name, None, wanted, "unfit", cure, " ".join(str(error).split()))
+        return PackageCheck(name, wanted, wanted, "ok")
+
+
 def _is_importable(module: str) -> bool:
     try:
         return find_spec(module) is not None
@@ -97,46 +127,51 @@ def _is_importable(module: str) -> bool:
         return False
 
 
-def _by_swift_extra(*packages: _Package) -> tuple[_Package, ...]:
+def _by_swift_extra(*packages: Package) -> tuple[Package, ...]:
     return tuple(replace(package, cure=_SWIFT_EXTRA) for package in packages)
 
 
-_TRANSFORMERS = _Package(Host("transformers", ()), "transformers", ">=5.5", "vlkernels needs its Qwen3-VL")
-_TRANSFORMER_ENGINE = _Package(
+TRANSFORMERS = Package(Host("transformers", ()), "transformers", ">=5.5", "vlkernels needs its Qwen3-VL")
+TRANSFORMER_ENGINE = Package(
     Host("transformer-engine", ()),
     "transformer_engine",
     cure='pip install --no-build-isolation --no-cache-dir "transformer-engine[pytorch,core_cu13]"',
     compiled="transformer_engine.pytorch",
 )
-_MEGATRON = (_Python(">=3.12"), _Package(MEGATRON, "megatron.core"))
-_BRIDGE = (*_MEGATRON, _Package(BRIDGE, "megatron.bridge"), _TRANSFORMER_ENGINE)
+MEGATRON_STACK = (Python(">=3.12"), Package(MEGATRON, "megatron.core"))
+BRIDGE_STACK = (*MEGATRON_STACK, Package(BRIDGE, "megatron.bridge"), TRANSFORMER_ENGINE)
 _SWIFT = _by_swift_extra(
-    _Package(SWIFT, "swift"),
-    _Package(Host("vllm", ()), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
-    _Package(Host("datasets", ()), "datasets", ">=4.7", "ms-swift imports its Json feature"),
-    replace(_TRANSFORMERS, fits=">=5.17", host=Host("transformers", ("5.17", "5.18", "5.19"))),
-    _Package(Host("qwen-vl-utils", ()), "qwen_vl_utils", ">=0.0.14", "earlier releases lack Qwen3-VL's sizes"),
-    _Package(Host("msgspec", ()), "msgspec"),
+    Package(SWIFT, "swift"),
+    Package(Host("vllm", ()), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
+    Package(Host("datasets", ()), "datasets", ">=4.7", "ms-swift imports its Json feature"),
+    replace(TRANSFORMERS, fits=">=5.17", host=Host("transformers", ("5.17", "5.18", "5.19"))),
+    Package(Host("qwen-vl-utils", ()), "qwen_vl_utils", ">=0.0.14", "earlier releases lack Qwen3-VL's sizes"),
+    Package(Host("msgspec", ()), "msgspec"),
 )
 _SWIFT_MEGATRON = _by_swift_extra(
-    _Package(replace(MEGATRON, tested=("0.19",)), "megatron.core"), _Package(MCORE_BRIDGE, "mcore_bridge")
+    Package(replace(MEGATRON, tested=("0.19",)), "megatron.core"), Package(MCORE_BRIDGE, "mcore_bridge")
 )
-STACKS: dict[str, tuple[_Python | _Package | _EntryPoint, ...]] = {
-    "swift": (_Python(">=3.12"), *_SWIFT, *_SWIFT_MEGATRON, _TRANSFORMER_ENGINE),
+_STACKS: dict[str, tuple[Need, ...]] = {
+    "swift": (Python(">=3.12"), *_SWIFT, *_SWIFT_MEGATRON, TRANSFORMER_ENGINE),
     "swift-rollout": _SWIFT,
-    "megatron": _MEGATRON,
-    "megatron-bridge": _BRIDGE,
-    "verl": (*_BRIDGE, _Package(VERL, "verl"), _EntryPoint("verl.plugins")),
-    "slime": (*_MEGATRON, _TRANSFORMER_ENGINE),
-    "vllm": (_Package(VLLM, "vllm"), _EntryPoint("vllm.general_plugins")),
-    "sglang": (_Package(SGLANG, "sglang"), _EntryPoint("sglang.srt.plugins")),
-    "transformers": (_TRANSFORMERS,),
+    "megatron": MEGATRON_STACK,
+    "megatron-bridge": BRIDGE_STACK,
+    "verl": (*BRIDGE_STACK, Package(VERL, "verl"), EntryPoint("verl.plugins")),
+    "slime": (*MEGATRON_STACK, TRANSFORMER_ENGINE),
+    "vllm": (Package(VLLM, "vllm"), EntryPoint("vllm.general_plugins")),
+    "sglang": (Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")),
+    "transformers": (TRANSFORMERS,),
 }
+_ADAPTERS = {path.parent.name.replace("_", "-"): path.parent.name for path in Path(__file__).parent.glob("*/stack.py")}
+STACKS = tuple(sorted({*_STACKS, *_ADAPTERS}))
 
 
 def examine_stack(host: str, load: bool = False) -> list[PackageCheck]:
-    """From the installed metadata. With `load`, compiled packages are also imported, which takes seconds."""
-    return [need.check(load) for need in STACKS[host]]
+    """From the installed metadata. With `load`, compiled packages and hooks are also imported, which takes seconds."""
+    stack = (
+        importlib.import_module(f"{__package__}.{_ADAPTERS[host]}.stack").STACK if host in _ADAPTERS else _STACKS[host]
+    )
+    return [need.check(load) for need in stack]
 
 
 def faults_of(host: str, checks: Iterable[PackageCheck]) -> str:
