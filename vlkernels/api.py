@@ -21,6 +21,7 @@ def patch(
     offload: bool | None = None,
     keep_logits: bool | None = None,
     tile_mlp: bool | None = None,
+    activation_budget: int | str | None = None,
 ) -> AnyModel:
     """Make this Transformers Qwen3-VL or Qwen3 run batches as packs, in place, and return it.
 
@@ -36,6 +37,8 @@ def patch(
         offload: keep the inputs of checkpointed decoder layers in CPU memory until backward.
         keep_logits: return logits from a call with `labels`: always, never, or by default only in evaluation.
         tile_mlp: run the decoder's MLPs a tile of tokens at a time on long packs; on by default.
+        activation_budget: the bytes that a pack may use beyond the weights, on each rank, as a number or as in
+            "36GiB"; by default the device's free memory, less a margin.
     """
     from vlkernels.integrations.hf import patching
 
@@ -48,6 +51,7 @@ def patch(
         offload=offload,
         keep_logits=keep_logits,
         tile_mlp=tile_mlp,
+        activation_budget=activation_budget,
     )
     return model
 
