@@ -51,6 +51,17 @@ def patch_all_providers(vision_chunk: int | None) -> None:
     _switch_on(classes, list(classes), vision_chunk)
 
 
+def adopt(model: Any, settings: Any, chunk: int, with_tower: bool = False) -> None:
+    """Give a model that is built our attention and the runner. `settings` has its sizes, under a provider's names."""
+    for module in list(model.modules()):
+        if hasattr(module, "core_attention"):
+            module.core_attention = _core_attention_for(module)
+    if with_tower and model.vision_model is not None:
+        chunk_tower(model, chunk)
+    if not getattr(model, "use_dist_train", False):  # which gives the tower and the decoder ranks of their own
+        (BridgeVisionRunner if with_tower else Runner)(model, _architecture(settings, with_tower), chunk).install()
+
+
 class BridgeVisionRunner(Runner):
     tower_is_split = True
 
@@ -105,13 +116,7 @@ def _providing(stock: Callable[..., Any], with_tower: bool) -> Callable[..., Any
                 raise ValueError("the chunked tower cannot be captured; set vision_cuda_graph_impl to 'none'")
             provider.vision_dp_when_cp = False  # the runtime places the frames
         model = stock(provider, *args, **kwargs)
-        for module in list(model.modules()):
-            if hasattr(module, "core_attention"):
-                module.core_attention = _core_attention_for(module)
-        if with_tower and model.vision_model is not None:
-            chunk_tower(model, chunk)
-        if not getattr(model, "use_dist_train", False):  # which gives the tower and the decoder ranks of their own
-            (BridgeVisionRunner if with_tower else Runner)(model, _architecture(provider, with_tower), chunk).install()
+        adopt(model, provider, chunk, with_tower)
         return model
 
     return provide
