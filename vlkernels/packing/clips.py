@@ -108,7 +108,10 @@ class ClipSet:
 
 
 def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: str, grids_name: str) -> list[Clip]:
-    """Cut a processor's patch rows into clips. The device is read once for the grids, and once for all digests."""
+    """Cut a processor's patch rows into clips. The device is read once for the grids, and once for all digests.
+
+    `pixels` may also be a list with each clip's own.
+    """
     if pixels is None and grids is None:
         return []
     if geometry is None:
@@ -120,6 +123,9 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: 
         given, missing = (grids_name, pixels_name) if pixels is None else (pixels_name, grids_name)
         raise ValueError(f"{given} was passed without {missing}; pass both, as the processor returns them")
     grids = _checked_grids(read_integers(grids, grids_name), geometry, grids_name)
+    if isinstance(pixels, list | tuple) and len(pixels) == len(grids) and all(map(_is_clip, pixels)):
+        names = pixels_name, grids_name
+        return [read_clips(part, grid[None], geometry, *names)[0] for part, grid in zip(pixels, grids, strict=True)]
     pixels = pixels if isinstance(pixels, Tensor) else torch.as_tensor(np.asarray(pixels))
     if isinstance(pixels, Frames):
         if len(clips := pixels.clips()) != len(grids):
@@ -139,6 +145,10 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: 
         parts = pixels.split(patches.tolist()) if len(grids) else ()
     digests = Digests(pixels, patches.tolist())
     return [Clip(tuple(grid), parts[index], partial(digests.of, index)) for index, grid in enumerate(grids.tolist())]
+
+
+def _is_clip(pixels: Any) -> bool:
+    return isinstance(pixels, Tensor) and pixels.ndim > 1
 
 
 def read_media(inputs: Mapping[str, Any], geometry: Geometry | None) -> tuple[list[Clip], list[Clip]]:

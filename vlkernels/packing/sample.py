@@ -38,7 +38,7 @@ def pack_samples(
 ) -> PackedSamples:
     """`least_rows` and `multiple` are a `Parallelism`'s `size` and `row_multiple`. Errors call a sample `noun`."""
     clips = ClipSet(architecture.geometry)
-    sequences = [_described(sample, f"{noun} {index}", architecture, clips) for index, sample in enumerate(samples)]
+    sequences = [sample_tokens(one, f"{noun} {index}", architecture, clips) for index, one in enumerate(samples)]
     pack, all_rows = pack_sequences(sequences, clips, least_rows)
     rows = np.split(all_rows, offsets_of(np.array([len(tokens) for tokens in sequences], dtype=np.int64))[1:])[:-1]
     predictors = np.full((len(samples), max((len(sample.scored) for sample in samples), default=0)), NO_ROW)
@@ -49,7 +49,8 @@ def pack_samples(
     return PackedSamples(padded(pack, multiple), rows, predictors, targets)
 
 
-def _described(sample: Sample, name: str, architecture: Architecture, clips: ClipSet) -> Ints:
+def sample_tokens(sample: Sample, name: str, architecture: Architecture, clips: ClipSet) -> Ints:
+    """As `describe_tokens`."""
     if not len(sample.ids):
         raise ValueError(f"{name} has no tokens; leave it out")
     starts = np.arange(len(sample.ids)) == 0

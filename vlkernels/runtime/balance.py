@@ -6,13 +6,18 @@ import torch
 from torch import Tensor
 
 from vlkernels.distributed.communicator import gather_for_one_loss
+from vlkernels.layout.spans import Ints
 from vlkernels.packing.shard import Shard
 from vlkernels.transfers import to_device
 
 
-def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> Tensor:
-    """`router_logits` is [held, experts] per layer. A prompt shared by G completions counts G times."""
-    uses = to_device(shard.pack.uses[shard.held], shard.device).float()[:, None]
+def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, token_uses: Ints | None = None) -> Tensor:
+    """`router_logits` is [held, experts] per layer. A prompt shared by G completions counts G times.
+
+    `token_uses` stands in for the pack's own `uses`, for the loss of some of its samples.
+    """
+    token_uses = shard.pack.uses if token_uses is None else token_uses
+    uses = to_device(token_uses[shard.held], shard.device).float()[:, None]
     per_layer = []
     for logits in router_logits:
         probabilities = logits.softmax(-1)
@@ -22,5 +27,5 @@ def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard) -> T
     if parallelism.tp and parallelism.sequence_parallel:
         totals = gather_for_one_loss(totals, [1] * parallelism.tp_size, parallelism.tp).sum(0, keepdim=True)
     totals = parallelism.gather(totals, [1] * parallelism.cp_size).sum(0)
-    load, preference = totals / max(int(shard.pack.uses.sum()) * len(router_logits), 1)
+    load, preference = totals / max(int(token_uses.sum()) * len(router_logits), 1)
     return (load * preference).sum() * len(load)

@@ -25,10 +25,10 @@ def read_trajectories(trajectories: Any, loss_masks: Any, architecture: Architec
         raise ValueError(
             f"got {len(trajectories)} trajectories but {len(loss_masks)} loss masks; pass a list with one for each"
         )
-    return [_sample(trajectories[index], loss_masks[index], index, architecture) for index in range(len(trajectories))]
+    return [read_trajectory(one, loss_masks[index], index, architecture) for index, one in enumerate(trajectories)]
 
 
-def _sample(trajectory: Mapping[str, Any], loss_mask: Any, index: int, architecture: Architecture) -> Sample:
+def read_trajectory(trajectory: Mapping[str, Any], loss_mask: Any, index: int, architecture: Architecture) -> Sample:
     ids = np.atleast_2d(read_integers(trajectory["input_ids"], "input_ids"))
     if ids.shape[:-1] != (1,):
         raise ValueError(

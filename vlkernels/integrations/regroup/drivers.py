@@ -1,0 +1,55 @@
+"""The few things that an adapter asks of a model, whichever driver runs it."""
+
+from typing import Any
+
+from torch import nn
+
+from vlkernels.integrations.megatron import logprobs as megatron
+from vlkernels.integrations.megatron.runner import Runner, runner_of
+from vlkernels.runtime.job import Job
+from vlkernels.runtime.scoring import Scoring
+
+_CALLER = "a trainer's pack"
+
+
+class MegatronDriver:
+    def __init__(self, model: Any) -> None:
+        self._model, self._runner = model, runner_of(model)
+        self.architecture, self.cp_size = self._runner.architecture, self._runner.parallelism.cp_size
+        self.ranks = self._runner.parallelism.size  # that run one pack
+        self.stages = self._runner.gpt.config.pipeline_model_parallel_size
+
+    def balances(self) -> bool:
+        """Whether a MoE's balance loss joins the backward pass."""
+        config = self._runner.gpt.config
+        return bool(config.num_moe_experts and config.moe_aux_loss_coeff)
+
+    def plan(self, scoring: Scoring) -> Job:
+        return megatron.plan_scoring(self._model, scoring)
+
+    def most_rows(self) -> int | None:
+        return None
+
+
+class TransformersDriver:
+    def __init__(self, model: Any) -> None:
+        from vlkernels.integrations.hf import logprobs
+
+        _, parts, settings = logprobs.patched_lm(model, _CALLER)
+        self._model, self.architecture, self.cp_size = model, parts.architecture, settings.cp_size
+        self.ranks = settings.cp_size
+
+    def plan(self, scoring: Scoring) -> Job:
+        from vlkernels.integrations.hf import logprobs
+
+        return logprobs.plan_scoring(self._model, _CALLER, scoring)
+
+    def most_rows(self) -> int | None:
+        return None
+
+
+def driver_of(model: Any) -> MegatronDriver | TransformersDriver:
+    """`model` is as the trainer holds it. Of Megatron's list of chunks, it is one."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    is_megatron = isinstance(model, list) or any(isinstance(vars(one).get("vlk_runner"), Runner) for one in modules)
+    return MegatronDriver(model) if is_megatron else TransformersDriver(model)
