@@ -49,7 +49,8 @@ class Communicator:
     @property
     def backends(self) -> dict[str, str]:
         """By device type. `get_backend` would say "undefined" of a group that was made without naming one."""
-        return dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
+        registered = getattr(self.group, "group", self.group)  # slime wraps its groups, and this call sees the wrapper
+        return dict(pair.split(":") for pair in dist.get_backend_config(registered).split(","))
 
     @property
     def device(self) -> torch.device:
