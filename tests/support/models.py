@@ -24,6 +24,19 @@ def new_model(moe=False, device=DEVICE, **options):
     return small_model(processor(), width=64, experts=4 * moe, **options).to(device)
 
 
+def new_recurrent_model(moe=False, device=DEVICE, tower=True, **options):
+    """A Qwen3.5. Its norms' weights start at 0, where they would hide a mix-up, so they are moved."""
+    model = new_model(moe, "cpu", recurrent=True, **options)
+    generator = torch.Generator().manual_seed(3)
+    for name, weight in model.model.language_model.named_parameters():
+        if name.endswith(("norm.weight", "dt_bias")):
+            weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
+    if not tower:
+        whole, model = model, transformers.AutoModelForCausalLM.from_config(model.config.text_config)
+        model.model, model.lm_head = whole.model.language_model, whole.lm_head
+    return model.to(device)
+
+
 def new_text_model(moe=False, device=DEVICE, **options):
     """A Qwen3 for the same vocabulary."""
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.125}
@@ -34,9 +47,9 @@ def new_text_model(moe=False, device=DEVICE, **options):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
 
 
-def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", **options):
+def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", r=4, **options):
     torch.manual_seed(1)
-    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **options))
+    return get_peft_model(model, LoraConfig(r=r, target_modules=targets, init_lora_weights=False, **options))
 
 
 def noise(*shape, seed=0):

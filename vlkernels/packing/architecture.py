@@ -5,7 +5,18 @@ from dataclasses import dataclass
 from vlkernels.packing.clips import Geometry
 from vlkernels.packing.placeholders import Vocabulary
 
-FULL_ATTENTION = "full_attention"
+FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of a gated delta net, the one kind of linear attention that a pack runs on."""
+
+    key_heads: int  # each serves value_heads / key_heads consecutive value heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int  # of the causal convolution
 
 
 @dataclass(frozen=True)
@@ -18,3 +29,4 @@ class Architecture:
     experts_per_token: int = 0
     geometry: Geometry | None = None  # None without a tower
     tower_width: int = 0
+    delta_net: DeltaNet | None = None  # of the LINEAR_ATTENTION layers

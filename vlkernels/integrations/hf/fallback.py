@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from vlkernels.integrations.hf.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
 from vlkernels.integrations.hf.parts import ModelParts
 from vlkernels.integrations.hf.releases import CACHE_NAMES
 from vlkernels.integrations.hf.wrappers import unsupported_adapter
+from vlkernels.packing.clips import read_integers
 
 _SERVED = {
     *("input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
@@ -41,15 +43,25 @@ def unsupported_call(inputs: Mapping[str, Any], parts: ModelParts) -> str | None
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if mask is not None and getattr(mask, "ndim", None) != 2:
         return "an attention_mask that is not [batch, length]"
+    if mask is not None and parts.architecture.delta_net and _has_gaps(mask):
+        return "padding between the tokens of a row, through which the stock recurrent layers go on decaying"
     if positions is not None and positions.is_floating_point():
         return "fractional position_ids"
     return wants_recordings(inputs, parts.config)
 
 
+def _has_gaps(mask: Any) -> bool:
+    real = read_integers(mask, "attention_mask") != 0
+    return bool((np.count_nonzero(np.diff(real, axis=1, prepend=False, append=False), axis=1) > 2).any())
+
+
 def unsupported_setup(model: Any, parts: ModelParts) -> str | None:
-    attention = parts.decoder.layers[0].self_attn
-    if attention.training and attention.attention_dropout:
-        return "attention dropout"
+    for layer in parts.decoder.layers:
+        if hasattr(layer, "linear_attn"):
+            if hasattr(layer.linear_attn.conv1d, "base_layer"):
+                return "an adapter on a recurrent layer's conv1d"
+        elif layer.self_attn.training and layer.self_attn.attention_dropout:
+            return "attention dropout"
     if getattr(parts.config, "is_causal", True) is False:
         return "is_causal=False"
     embedding = parts.decoder.embed_tokens

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any, NoReturn, get_args
 
 import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlkernels.integrations.hf.releases import CACHE_NAMES
 
@@ -39,6 +40,8 @@ def build_output(module: Any, inputs: Mapping[str, Any], **values: Any) -> Any:
     """The class that the module's forward declares, with those values that it has fields for."""
     declared = inspect.signature(type(module).forward).return_annotation  # the class, or `tuple | ` it
     output_class = (declared, *get_args(declared))[-1]
+    if output_class is torch.Tensor:  # a tower without DeepStack declares this, and returns that
+        output_class = BaseModelOutputWithPooling
     values |= dict.fromkeys(CACHE_NAMES, values.get("cache"))
     output = output_class(**{field.name: values[field.name] for field in fields(output_class) if field.name in values})
     as_dict = module.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from vlkernels.families import FAMILIES, architecture_of, family_of
+from vlkernels.families import FAMILIES, architecture_of, family_of, unknown_layers_of
 
 
 class ModelParts:
@@ -23,10 +23,10 @@ def find_lm(model: Any) -> Any:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     found = [module for module in modules if is_a(module, classes)]
     if len(found) != 1:
-        several = f", which holds {len(found)}" if found else ""
+        detail = f", which holds {len(found)}" if found else unknown_layers_of(getattr(model, "config", None))
         raise TypeError(
             f"expected one Transformers {', '.join(classes[:-1])} or {classes[-1]}, bare or wrapped by PEFT, DDP or "
-            f"FSDP2; got {type(model).__name__}{several}"
+            f"FSDP2; got {type(model).__name__}{detail}"
         )
     return found[0]
 

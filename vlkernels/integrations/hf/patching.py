@@ -8,7 +8,9 @@ from torch import nn
 from vlkernels.distributed.all_to_all import check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.hf import decoder
+from vlkernels.integrations.hf.attention import attention_forward
 from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forward
+from vlkernels.integrations.hf.linear_attention import linear_attention_forward
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.hf.releases import check_transformers, untested_warning
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
@@ -86,13 +88,19 @@ def _check_model(lm: Any, parts: ModelParts) -> None:
 
 def _seams(lm: Any, parts: ModelParts) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
     decoders = peft_copies([parts.decoder])
-    layers = unwrapped([layer for copy in decoders for layer in copy.layers], "self_attn")
+    layers = unwrapped([layer for copy in decoders for layer in copy.layers], "input_layernorm")
+    mixers = [
+        (peft_copies([layer._modules[name]]), function)
+        for layer in layers
+        for name, function in (("self_attn", attention_forward), ("linear_attn", linear_attention_forward))
+        if name in layer._modules
+    ]
     for module, function in [
         (lm, causal_lm_forward),
         (parts.base, base_model_forward),
         *((copy, decoder.decoder_forward) for copy in decoders if copy is not parts.base),
         *((layer, decoder.layer_forward) for layer in layers),
-        *((attention, decoder.attention_forward) for attention in peft_copies(layer.self_attn for layer in layers)),
+        *((copy, function) for copies, function in mixers for copy in copies),
         *(tower_seams(parts.tower) if parts.tower is not None else ()),
     ]:
         _check_forward_is_stock(module)

@@ -1,4 +1,4 @@
-"""Small Qwen3-VL models with random weights, and the real processor over a byte vocabulary. Nothing is downloaded."""
+"""Small models with random weights, and the real processor over a byte vocabulary. Nothing is downloaded."""
 
 from typing import Any
 
@@ -47,11 +47,16 @@ def small_processor() -> Any:
     )
 
 
-def small_model(processor: Any, width: int = 128, experts: int = 0, seed: int = 0, **text_options: Any) -> Any:
-    """Four decoder layers of this width, and four tower blocks of half of it. MoE if there are experts."""
+def small_model(
+    processor: Any, width: int = 128, experts: int = 0, seed: int = 0, recurrent: bool = False, **text_options: Any
+) -> Any:
+    """Four decoder layers of this width, and four tower blocks of half of it. MoE if there are experts.
+
+    It is a Qwen3-VL or, if `recurrent`, a Qwen3.5, whose first three layers are gated delta nets.
+    """
     spread = width**-0.5  # keeps activations near 1, so that a wrong mask or position moves the result
-    half_head = width // 8
-    text = {
+    half_head = width // (16 if recurrent else 8)  # of the channels that turn
+    text: dict[str, Any] = {
         "vocab_size": len(processor.tokenizer),
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -69,19 +74,30 @@ def small_model(processor: Any, width: int = 128, experts: int = 0, seed: int = 
     }
     if experts:
         text |= {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": width}
-    vision = {
+    vision: dict[str, Any] = {
         "depth": 4,
         "hidden_size": width // 2,
         "intermediate_size": 2 * width,
         "num_heads": 2,
         "out_hidden_size": width,
-        "deepstack_visual_indexes": [0, 1, 2],
         "initializer_range": spread,
     }
+    if recurrent:
+        text["rope_parameters"]["partial_rotary_factor"] = 0.5
+        text |= {"linear_num_key_heads": 2, "linear_key_head_dim": width // 4}
+        text |= {"linear_num_value_heads": 4, "linear_value_head_dim": width // 4}
+        if experts:
+            text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
+    else:
+        vision["deepstack_visual_indexes"] = [0, 1, 2]
     marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     ids = {f"{name}_token_id": processor.tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()}
-    config_class = transformers.Qwen3VLMoeConfig if experts else transformers.Qwen3VLConfig
+    config_class = getattr(transformers, f"{'Qwen3_5' if recurrent else 'Qwen3VL'}{'Moe' if experts else ''}Config")
     config = config_class(text_config=text | text_options, vision_config=vision, **ids)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+        for name, weight in model.named_parameters():
+            if name.endswith("A_log"):  # as initialised, most heads forget within a few tokens, which hides faults
+                weight.data.uniform_(-6, -2)
+    return model

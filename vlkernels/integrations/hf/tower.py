@@ -109,11 +109,11 @@ def _encode_chunk(
 
     config = visual.config
     activations = patches_in(chunk) * config.depth * (10 * config.hidden_size + 2 * config.intermediate_size)
-    deepstack = []
+    deepstack, levels = [], getattr(visual, "deepstack_visual_indexes", ())
     for index, block in enumerate(blocks):
         hidden = block(mask, hidden, rotation, must_recompute=activations > _CHUNK_ACTIVATIONS)
-        if index in visual.deepstack_visual_indexes:
-            deepstack.append(visual.deepstack_merger_list[visual.deepstack_visual_indexes.index(index)](hidden))
+        if index in levels:
+            deepstack.append(visual.deepstack_merger_list[levels.index(index)](hidden))
     return [visual.merger(hidden), *deepstack, *([hidden] if with_last_hidden else [])]
 
 

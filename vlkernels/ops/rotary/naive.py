@@ -7,7 +7,9 @@ from vlkernels.ops.dtypes import sum_dtype
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [tokens, heads, dim]."""
+    """`x` is [tokens, heads, dim]. Narrower tables turn only its first channels."""
+    if (turned := cos.shape[1]) < x.shape[2]:
+        return torch.cat([rotate(x[..., :turned], cos, sin), x[..., turned:]], dim=-1)
     first, second = x.chunk(2, dim=-1)
     return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
