@@ -39,6 +39,7 @@ from vlkernels.packing.tokens import FEATURE, POSITION
 from vlkernels.rules import head_calls
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
+from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
 from vlkernels.transfers import to_device
@@ -78,6 +79,8 @@ class Job:
         self.selection = Selection(shard, request.rows, request.targets)
         self.positions = to_device(pack.tokens[shard.rows, POSITION].T, device)[: architecture.position_axes]
         self.head_calls = head_calls(self.selection.count, architecture.vocabulary.size // parallelism.tp_size)
+        if architecture.delta_net:
+            self.recurrence = Recurrence(shard, architecture.delta_net)
         self.tower_work = TowerWork([], 0)
         if tower is not None:
             self._features = _exchange(shard, architecture.tower_width, tower_is_split)
@@ -114,6 +117,10 @@ class Job:
         """q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`, which is [axes, shard.rows]."""
         backend = self.shard.backend
         return self._attention(*checked_inputs(q, k, v, scale, backend), backend)
+
+    def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
+        """[shard.rows, value heads, value dim]: what a recurrent layer has in place of `attend`."""
+        return self.recurrence(inputs)
 
     def select(self, hidden: Tensor) -> Tensor:
         """[held, width] -> the requested rows that this context-parallel rank answers for."""

@@ -79,11 +79,16 @@ class _PackingLoader:
 def reasons_to_stay_stock(hf_config: Any, settings: Mapping[str, Any]) -> list[str]:
     """A model with a tower is meant to be ours, so there a setting that `CoreAttention` cannot serve is an error."""
     try:
-        has_tower = architecture_of(hf_config).geometry is not None
+        architecture = architecture_of(hf_config)
     except (TypeError, ValueError) as error:
         return [str(error)]
+    if architecture.delta_net:
+        return [
+            "its linear_attention layers run on a pack only under Transformers; train Qwen3.5 with TRL or verl's "
+            "FSDP2 engine"
+        ]
     given = {name: value for name, value in settings.items() if value is not None}
-    return [] if has_tower else [f"--{name} is {given[name]}" for name in unserved_settings(given)]
+    return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unserved_settings(given)]
 
 
 def registered_models() -> list[Any]:

@@ -22,7 +22,8 @@ class MegatronDriver:
     def balances(self) -> bool:
         """Whether a MoE's balance loss joins the backward pass."""
         config = self._runner.gpt.config
-        return bool(config.num_moe_experts and config.moe_aux_loss_coeff)
+        is_on = config.moe_router_load_balancing_type not in (None, "none")
+        return bool(is_on and config.num_moe_experts and config.moe_aux_loss_coeff)
 
     def plan(self, scoring: Scoring) -> Job:
         return megatron.plan_scoring(self._model, scoring)
