@@ -1,5 +1,14 @@
 # The public names. Each is imported on first use, so that `vlkernels plan` does not wait for torch.
-from .api import chat_prompt, completion_logprobs, patch, sample_group, trajectory_logprobs, unpatch, video_prompt
+from .api import (
+    chat_prompt,
+    completion_logprobs,
+    encode_prompt,
+    patch,
+    sample_group,
+    trajectory_logprobs,
+    unpatch,
+    video_prompt,
+)
 from .distributed.attention import ring_attention
 from .layout.mask import Mask
 from .layout.partition import partition
@@ -14,6 +23,7 @@ __all__ = [
     "chat_prompt",
     "check_rollout",
     "completion_logprobs",
+    "encode_prompt",
     "load_video",
     "pack_frames",
     "partition",

@@ -99,6 +99,22 @@ def chat_prompt(
     return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size)
 
 
+def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
+    """Run a frozen tower now. The result goes wherever a prompt goes, and the tower does not run for it again.
+
+    It holds features on the model's device in place of pixels, and under context parallelism only this rank's part.
+    Another model refuses it, and so does this one once its tower has changed or is trained. With a trained tower or
+    none, the prompt is returned as it is. Under FSDP2 every rank makes the call, as for any forward.
+
+    Args:
+        model: a patched model, as the trainer holds it.
+        prompt: one processor output, `video_prompt` or `chat_prompt`. It is left as it is.
+    """
+    from vlkernels.integrations.hf import encoding
+
+    return encoding.encode_prompt(model, prompt)
+
+
 def completion_logprobs(
     model: nn.Module,
     prompts: Sequence[Mapping[str, Any]],

@@ -26,6 +26,14 @@ def pack_samples() -> int | None:
     return _count("VLKERNELS_PACK_SAMPLES", "samples, such as 8")
 
 
+def encoded_frames() -> int | None:
+    """`VLKERNELS_ENCODED_GIB`, in bytes: the CPU memory in which a trainer keeps encoded frames, on each rank."""
+    value = os.environ.get("VLKERNELS_ENCODED_GIB", "").strip()
+    if value and not value.replace(".", "", 1).isdecimal():
+        raise ValueError(f"VLKERNELS_ENCODED_GIB must be a number of GiB, such as 8, or 0 to keep none; got {value!r}")
+    return int(float(value) * 2**30) if value else None
+
+
 def _count(name: str, of_what: str) -> int | None:
     value = os.environ.get(name, "").strip()
     if not value:

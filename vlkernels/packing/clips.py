@@ -15,6 +15,7 @@ from vlkernels.layout.spans import Ints
 from vlkernels.limits import MAX_FRAMES, check_token_count
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
 from vlkernels.packing.digests import Digests
+from vlkernels.packing.encoded import NO_PIXELS, EncodedPixels, Features
 from vlkernels.packing.frames import Frames, expand
 from vlkernels.transfers import has_values, to_numpy, upload
 
@@ -33,6 +34,8 @@ def geometry_of(vision: Any) -> Geometry:
 class Clip:
     """One image or video. An image is a clip of one frame pair."""
 
+    features: Features | None = None  # of a clip from `encode_prompt`, whose `pixels` are empty
+
     def __init__(self, grid: tuple[int, int, int], pixels: Tensor, digest: bytes | Callable[[], bytes]) -> None:
         self.grid = grid  # frame pairs, patch rows, patch columns
         self.pixels = pixels
@@ -50,6 +53,8 @@ class Clip:
 
     def rows(self, first_pair: int, pairs: int, device: torch.device, dtype: torch.dtype) -> Tensor:
         """[patches, row width] of some frame pairs, moved to the device."""
+        if self.features:
+            raise ValueError(NO_PIXELS)
         if _version_of(self.pixels) != self._version:
             raise RuntimeError(
                 "the pixels were changed in place between forward and backward, which reads them again; "
@@ -87,7 +92,8 @@ class ClipSet:
         pixels = clip.pixels
         if pixels.requires_grad:  # each copy is owed a gradient of its own
             return clip
-        form = clip.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None))
+        origin = clip.features and clip.features.origin
+        form = clip.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None)), origin
         place = form, _place_of(pixels), _version_of(pixels)
         if place in self._by_place:
             return self._by_place[place]
@@ -127,6 +133,13 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: 
         names = pixels_name, grids_name
         return [read_clips(part, grid[None], geometry, *names)[0] for part, grid in zip(pixels, grids, strict=True)]
     pixels = pixels if isinstance(pixels, Tensor) else torch.as_tensor(np.asarray(pixels))
+    if isinstance(pixels, EncodedPixels):
+        if grids.tolist() != (encoded := [list(features.grid) for features in pixels.clips]):
+            raise ValueError(
+                f"{pixels_name} was encoded with the grids {encoded}, but {grids_name} is {grids.tolist()}; "
+                "pass encode_prompt's result as it is"
+            )
+        return [_encoded_clip(features) for features in pixels.clips]
     if isinstance(pixels, Frames):
         if len(clips := pixels.clips()) != len(grids):
             raise ValueError(
@@ -148,7 +161,7 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: 
 
 
 def _is_clip(pixels: Any) -> bool:
-    return isinstance(pixels, Tensor) and pixels.ndim > 1
+    return isinstance(pixels, EncodedPixels) or (isinstance(pixels, Tensor) and pixels.ndim > 1)
 
 
 def read_media(inputs: Mapping[str, Any], geometry: Geometry | None) -> tuple[list[Clip], list[Clip]]:
@@ -156,6 +169,12 @@ def read_media(inputs: Mapping[str, Any], geometry: Geometry | None) -> tuple[li
     names = ("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")
     images, videos = (read_clips(inputs.get(rows), inputs.get(grids), geometry, rows, grids) for rows, grids in names)
     return images, videos
+
+
+def _encoded_clip(features: Features) -> Clip:
+    clip = Clip(features.grid, features.nothing, features.fingerprint)
+    clip.features = features
+    return clip
 
 
 def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:

@@ -1,5 +1,7 @@
 """The frame pairs that one rank encodes, and the way from their features to the tokens that use them."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,9 +10,11 @@ from vlkernels.distributed.communicator import Communicator, exchange_rows, gath
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.chunks import pairs_of
-from vlkernels.packing.clips import ClipSet
+from vlkernels.packing.clips import Clip, ClipSet
+from vlkernels.packing.encoded import Features, Origin
 from vlkernels.packing.placement import home_ranks, place_pairs, route_features
 from vlkernels.packing.tokens import TEXT
+from vlkernels.transfers import upload
 
 
 class FeatureExchange:
@@ -18,7 +22,8 @@ class FeatureExchange:
 
     `features` is each row's feature or TEXT, and `owners` the rank that it goes to. `replicas` are consecutive ranks
     of `comm` that all need one another's rows too, as tensor-parallel ranks do without sequence parallelism. `held`
-    picks those of this rank's rows that `add_features` fills.
+    picks those of this rank's rows that `add_features` fills. The pairs of `known` clips stay with the ranks that
+    hold their features, and are not among the `pairs` that this rank is to encode.
     """
 
     def __init__(
@@ -32,17 +37,32 @@ class FeatureExchange:
         backend: str,
         replicas: Communicator | None = None,
         held: Ints | slice = slice(None),
+        known: Mapping[Clip, Features] | None = None,
     ) -> None:
         self._comm, self._replicas, self._backend = comm, replicas, backend
         self._pixels = [clip.pixels for clip in clips.clips]
         pairs = pairs_of(clips.clips)
         patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
         pair_features = patches // clips.merge**2
+        self._known, self._device, rank = known or {}, device, comm.rank if comm else 0
+        fresh = np.array([pair.clip not in self._known for pair in pairs], dtype=bool)
+        encoders = np.zeros(len(pairs), dtype=np.int64)
+        if comm:
+            homes = home_ranks(pair_features, features, owners)
+            encoders[fresh] = place_pairs(patches[fresh], tower_width, comm.size, homes[fresh])
+        starts = offsets_of(np.array([clip.grid[0] for clip in clips.clips], dtype=np.int64))
+        self._encoders = dict(zip(clips.clips, np.split(encoders, starts[1:]), strict=False))  # views
+        for clip, found in self._known.items():
+            self._encoders[clip][:] = found.encoders
+        self._fresh_rows = {  # that this rank encodes
+            clip: int((theirs == rank).sum()) * clip.pair_patches // clips.merge**2
+            for clip, theirs in self._encoders.items()
+            if clip not in self._known
+        }
+        self.pairs = [pairs[index] for index in np.flatnonzero(fresh & (encoders == rank))]
         if comm is None:
-            self.pairs, self._rows = pairs, RowMap(features[held], int(pair_features.sum()), device)
+            self._rows = RowMap(features[held], int(pair_features.sum()), device)
             return
-        encoders = place_pairs(patches, tower_width, comm.size, home_ranks(pair_features, features, owners))
-        self.pairs = [pair for pair, encoder in zip(pairs, encoders, strict=True) if encoder == comm.rank]
         place, count = (replicas.rank, replicas.size) if replicas else (0, 1)
         ranks, encoder_of_feature = np.arange(count) + comm.rank - place, np.repeat(encoders, pair_features)
         routes = [route_features(encoder_of_feature, features, owners, rank, comm.size) for rank in ranks.tolist()]
@@ -51,6 +71,25 @@ class FeatureExchange:
         starts = offsets_of(np.array(self._received))
         rows = [np.where(route.place == TEXT, TEXT, route.place + starts[i]) for i, route in enumerate(routes)]
         self._rows = RowMap(np.concatenate(rows)[held], int(starts[-1]), device)
+
+    def by_clip(self, levels: Sequence[Tensor], origin: Origin) -> dict[Clip, Features]:
+        """The tower's outputs for `pairs`, as views."""
+        parts = zip(*(level.split([*self._fresh_rows.values()]) for level in levels if self._fresh_rows), strict=True)
+        return {
+            clip: Features(clip.grid, clip.fingerprint, origin, self._encoders[clip], mine)
+            for clip, mine in zip(self._fresh_rows, parts, strict=True)
+        }
+
+    def with_known(self, encoded: Tensor | None, level: int) -> Tensor:
+        """What `deliver` takes, from the tower's output for `pairs`, which is None if it did not run."""
+        if encoded is not None and not self._known:
+            return encoded
+        fresh = iter(encoded.split([*self._fresh_rows.values()]) if encoded is not None and self._fresh_rows else ())
+        parts = [
+            upload(self._known[clip].levels[level], self._device) if clip in self._known else next(fresh)
+            for clip in self._encoders
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def deliver(self, encoded: Tensor) -> Tensor:
         """From the features that this rank encoded to the features that its tokens use."""

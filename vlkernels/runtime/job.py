@@ -17,7 +17,7 @@ schedules. Each pipeline stage plans its own job from the same pack, and takes o
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.chunks import plan_chunks
+from vlkernels.packing.clips import Clip
+from vlkernels.packing.encoded import Features
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
@@ -40,6 +42,7 @@ from vlkernels.rules import head_calls
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
+from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
 from vlkernels.transfers import to_device
@@ -82,25 +85,47 @@ class Job:
         if architecture.delta_net:
             self.recurrence = Recurrence(shard, architecture.delta_net)
         self.tower_work = TowerWork([], 0)
+        self._known: dict[Clip, Features] = {}  # the clips that a frozen tower has encoded before
         if tower is not None:
-            self._features = _exchange(shard, architecture.tower_width, tower_is_split)
+            self._reuse = Reuse(pack.clips.clips, tower, parallelism.cp if tower_is_split else parallelism.tp_cp)
+            self._known = self._reuse.known
+            self._features = _exchange(shard, architecture.tower_width, tower_is_split, self._known)
             chunks = plan_chunks(self._features.pairs, settings.vision_chunk)
             # DDP waits for a gradient from every trained parameter, so there the tower runs even without frames.
-            must_run = bool(pack.clips.clips) or ((is_distributed() or bool(parallelism.tp)) and is_trained(tower))
+            is_awaited = (is_distributed() or bool(parallelism.tp)) and is_trained(tower)
+            must_run = len(pack.clips.clips) > len(self._known) or is_awaited
             self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
         self._layer_states: dict[int, ModuleState] = {}
 
     def encode(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> tuple[Tensor, ...]:
-        """The features that this rank's tokens use, and then each DeepStack level's. Nothing if no tower runs.
+        """The features that this rank's tokens use, and then each DeepStack level's. Nothing without a tower's.
 
         `tower` does as `run_tower`. Every rank of TP x CP has the whole tower and other frames, so its gradients
         must be summed over TP, and reduced over CP as the other parameters' are. Of a split tower under
         sequence parallelism, it is the outputs' gradients that must be summed over TP.
         """
-        levels = list(tower(self.tower_work)) if self.tower_work.calls else []
+        known_levels = max((len(features.levels) for features in self._known.values()), default=0)
+        levels: list[Any] = self._run_tower(tower) or [None] * known_levels
         for index in range(len(levels)):  # in place, so that only one level exists twice
-            levels[index] = self._features.deliver(levels[index])
+            levels[index] = self._features.deliver(self._features.with_known(levels[index], index))
         return tuple(levels)
+
+    def encode_only(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> dict[Clip, Features]:
+        """In place of all the other steps: this rank's part of each clip's features, for later jobs."""
+        origin = self._reuse.origin if self.request.pack.clips.clips else None
+        levels = self._run_tower(tower)
+        if origin is None:
+            return {}
+        known = {clip: replace(features, origin=origin) for clip, features in self._known.items()}
+        return known | self._features.by_clip(levels, origin)
+
+    def _run_tower(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> list[Tensor]:
+        levels = list(tower(self.tower_work)) if self.tower_work.calls else []
+        if levels and self._reuse.store:
+            for clip, features in self._features.by_clip(levels, self._reuse.origin).items():
+                if clip in self._reuse.storable:
+                    self._reuse.store.put(clip, features, self.request.pack.clips.merge)
+        return levels
 
     def embed(self, embedding: Callable[[Tensor], Tensor], features: Sequence[Tensor]) -> Tensor:
         """[held, width]. `embedding` takes [1, length] ids to [length, width], or to this rank's slice under SP."""
@@ -151,6 +176,7 @@ class Job:
             "grids or arguments": [clip.grid for clip in pack.clips.clips],
             "dtypes or devices of the pixels": [(part.dtype, part.device.type) for part in pixels],
             "pixels": [clip.fingerprint for clip in pack.clips.clips],
+            "encoded frames": [clip in self._known for clip in pack.clips.clips],
             "token ids or positions": pack.tokens,
             "sequence lengths": spans_of(pack.mask),
             "padding, loss masks or logits_to_keep": request.rows,
@@ -167,14 +193,14 @@ class Job:
         self._attention = pack_attention(shard.partition, shard.parallelism.cp, *heads, all_to_all, shard.device)
 
 
-def _exchange(shard: Shard, tower_width: int, tower_is_split: bool) -> FeatureExchange:
+def _exchange(shard: Shard, tower_width: int, tower_is_split: bool, known: dict[Clip, Features]) -> FeatureExchange:
     parallelism, clips, features = shard.parallelism, shard.pack.clips, shard.pack.tokens[:, FEATURE]
     options = tower_width, shard.device, shard.backend
     if tower_is_split:
         held = np.searchsorted(shard.rows, shard.held)
-        return FeatureExchange(clips, features, shard.owners, parallelism.cp, *options, held=held)
+        return FeatureExchange(clips, features, shard.owners, parallelism.cp, *options, held=held, known=known)
     replicas = None if parallelism.sequence_parallel or parallelism.tp_size == 1 else parallelism.tp
-    return FeatureExchange(clips, features, shard.slice_owners(), parallelism.tp_cp, *options, replicas)
+    return FeatureExchange(clips, features, shard.slice_owners(), parallelism.tp_cp, *options, replicas, known=known)
 
 
 def is_distributed() -> bool:

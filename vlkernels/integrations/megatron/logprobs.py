@@ -1,16 +1,19 @@
-"""`completion_logprobs` and `trajectory_logprobs`, on a Megatron model."""
+"""`completion_logprobs`, `trajectory_logprobs` and `encode_prompt`, on a Megatron model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 from warnings import warn
 
+import torch
 from torch import Tensor, nn
 
 from vlkernels.integrations.megatron.advice import reasons_not_to_pack
 from vlkernels.integrations.megatron.micro_batches import row_multiple
 from vlkernels.integrations.megatron.runner import runner_of
+from vlkernels.runtime.encoding import check_prompt, prompt_packer, with_features
 from vlkernels.runtime.job import Job, Request
 from vlkernels.runtime.scoring import Scoring, answers, completion_packer, trajectory_packer
+from vlkernels.runtime.tower_state import is_frozen
 
 
 def completion_logprobs(
@@ -38,6 +41,17 @@ def trajectory_logprobs(
 ) -> Any:
     """As `vlkernels.trajectory_logprobs`, on the terms of this module's `completion_logprobs`."""
     return _logprobs(model, Scoring(trajectory_packer(trajectories, loss_masks), temperature, return_entropy))
+
+
+@torch.no_grad()
+def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
+    """As `vlkernels.encode_prompt`, on every rank of TP x CP. A pipeline stage without the tower keeps the prompt."""
+    runner = runner_of(model)
+    if (tower := runner.tower()) is None or not is_frozen(tower):
+        check_prompt(prompt)
+        return prompt
+    job = plan_scoring(model, Scoring(prompt_packer(prompt)))
+    return with_features(prompt, job.request.pack.clips, job.encode_only(runner.encode), job.shard.device)
 
 
 def _logprobs(model: nn.Module, scoring: Scoring) -> Any:

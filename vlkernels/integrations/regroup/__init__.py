@@ -22,6 +22,9 @@ On each rank, with the same rows on all ranks of TP x CP x PP:
         logprobs, entropy = scores.laid_out(response_masks[index])
         return trainer_loss(batches[index], logprobs, entropy)
 
+Put every pass, and `sample_group`, inside `with frames.serving(model):` of one `EncodedFrames`, so that a frozen tower
+runs once for each clip. `needs_old_pass` says whether the update's own log-probs can serve as the old policy's.
+
 Under Megatron, give the schedule `len(plan.packs)` micro-batches. The forward step returns `score`'s result, and the
 loss function calls `pack.loss`. The schedule divides by the count of packs, so multiply by `pack.weight`.
 
@@ -30,13 +33,16 @@ communicates, and for micro-batches that scatter the groups.
 """
 
 from vlkernels.integrations.regroup.cutting import cut_packs
+from vlkernels.integrations.regroup.frames import EncodedFrames
 from vlkernels.integrations.regroup.log import SharingLog
+from vlkernels.integrations.regroup.on_policy import has_dropout, needs_old_pass
 from vlkernels.integrations.regroup.plan import Plan, RowPack, Scores
 from vlkernels.integrations.regroup.schedule import assign_groups
 from vlkernels.integrations.regroup.scoring import model_inputs, score, score_ahead, score_rows
 from vlkernels.integrations.regroup.store import SampleStore
 
 __all__ = [
+    "EncodedFrames",
     "Plan",
     "RowPack",
     "SampleStore",
@@ -44,7 +50,9 @@ __all__ = [
     "SharingLog",
     "assign_groups",
     "cut_packs",
+    "has_dropout",
     "model_inputs",
+    "needs_old_pass",
     "score",
     "score_ahead",
     "score_rows",

@@ -17,6 +17,7 @@ class MegatronDriver:
         self._model, self._runner = model, runner_of(model)
         self.architecture, self.cp_size = self._runner.architecture, self._runner.parallelism.cp_size
         self.ranks = self._runner.parallelism.size  # that run one pack
+        self.tower = self._runner.tower()
         self.stages = self._runner.gpt.config.pipeline_model_parallel_size
 
     def balances(self) -> bool:
@@ -38,7 +39,7 @@ class TransformersDriver:
 
         _, parts, settings = logprobs.patched_lm(model, _CALLER)
         self._model, self.architecture, self.cp_size = model, parts.architecture, settings.cp_size
-        self.ranks = settings.cp_size
+        self.ranks, self.tower = settings.cp_size, parts.tower
 
     def plan(self, scoring: Scoring) -> Job:
         from vlkernels.integrations.hf import logprobs

@@ -1,0 +1,46 @@
+"""`encode_prompt`, through the model as the trainer holds it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from vlkernels.integrations.hf.job import ModelJob, plan_model_job
+from vlkernels.integrations.hf.logprobs import patched_lm
+from vlkernels.integrations.hf.tower import call_tower
+from vlkernels.integrations.hf.wrappers import check_wrappers
+from vlkernels.runtime.encoding import check_prompt, prompt_packer, with_features
+from vlkernels.runtime.scoring import Scoring
+from vlkernels.runtime.tower_state import is_frozen
+
+
+@torch.no_grad()
+def encode_prompt(model: nn.Module, prompt: Any) -> Any:
+    lm, parts, settings = patched_lm(model, "encode_prompt")
+    if parts.tower is None or not is_frozen(parts.tower):
+        check_prompt(prompt)
+        return prompt
+
+    def build() -> _Encoding:
+        check_wrappers(lm, parts.tower)
+        request = Scoring(prompt_packer(prompt)).request(parts.architecture, settings.cp_size, settings.warn_once)
+        return _Encoding(request, parts, settings)
+
+    # Even for a prompt of text: under FSDP this rank must gather the weights with those that have frames.
+    job = plan_model_job(build, model, parts, None, settings)
+    model(vlk_job=job)
+    torch.clear_autocast_cache()  # a training call in the same autocast block must not get casts without a gradient
+    return with_features(prompt, job.request.pack.clips, job.features, job.shard.device)
+
+
+class _Encoding(ModelJob):
+    def run(self, lm: Any) -> dict[str, Any]:
+        """The base model is not called, but as a unit of FSDP it may hold some of the tower's weights."""
+        if isinstance(lm.model, FSDPModule):
+            lm.model.unshard()
+        self.features = self.encode_only(partial(call_tower, self.parts.tower))
+        if isinstance(lm.model, FSDPModule):
+            lm.model.reshard()
+        return {}

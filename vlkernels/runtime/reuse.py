@@ -1,0 +1,75 @@
+"""Features that outlive their job: those of an encoded prompt, and those that a trainer keeps for a generation."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.packing.clips import Clip
+from vlkernels.packing.encoded import Features, Origin
+from vlkernels.runtime.tower_state import check_origin, is_frozen, origin_of
+from vlkernels.transfers import has_values
+
+_store: ContextVar["FeatureStore | None"] = ContextVar("vlkernels_feature_store", default=None)
+
+
+class FeatureStore:
+    """Features in CPU memory, by the clip's pixels and the tower's values, in up to `most_bytes` on each rank.
+
+    The first clips stay and later ones are left out. A generation is read in cycles, so dropping the oldest would
+    drop each clip just before its next use.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes, self.bytes = most_bytes, 0
+        self._features: dict[tuple[Any, ...], Features] = {}
+
+    def clear(self) -> None:
+        self._features, self.bytes = {}, 0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """For the jobs that are planned inside."""
+        token = _store.set(self)
+        try:
+            yield
+        finally:
+            _store.reset(token)
+
+    def get(self, clip: Clip, origin: Origin) -> Features | None:
+        return self._features.get(_key(clip, origin))
+
+    def put(self, clip: Clip, features: Features, merge: int) -> None:
+        """The part of the rank with most pairs counts on all ranks, so that they keep the same clips."""
+        rows = int(np.bincount(features.encoders).max()) * clip.pair_patches // merge**2
+        size = rows * sum(level.shape[1] * level.element_size() for level in features.levels)
+        if self.get(clip, features.origin) is None and self.bytes + size <= self.most_bytes:
+            self._features[_key(clip, features.origin)], self.bytes = features.to("cpu", copy=True), self.bytes + size
+
+
+def _key(clip: Clip, origin: Origin) -> tuple[Any, ...]:
+    return origin.state, origin.ranks, clip.grid, clip.pixels.dtype, clip.fingerprint
+
+
+class Reuse:
+    """For one job: which of its clips have features already, and where the others' are to be kept."""
+
+    def __init__(self, clips: Sequence[Clip], tower: nn.Module, comm: Communicator | None) -> None:
+        self._tower, self._comm = tower, comm
+        self.known = {clip: clip.features for clip in clips if clip.features}
+        self.storable = {c for c in clips if not (c.features or c.pixels.requires_grad) and has_values(c.pixels)}
+        self.store = _store.get() if self.storable and _store.get() and is_frozen(tower) else None
+        self._origin: Origin | None = None
+        for features in self.known.values():
+            check_origin(features.origin, self.origin, tower)
+        if self.store:
+            self.known |= {clip: found for clip in self.storable if (found := self.store.get(clip, self.origin))}
+
+    @property
+    def origin(self) -> Origin:
+        self._origin = self._origin or origin_of(self._tower, self._comm)
+        return self._origin
