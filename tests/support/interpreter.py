@@ -14,6 +14,7 @@ _allowed = []  # the address range of each tensor that the running kernel was gi
 
 def install():
     _wrap(InterpreterBuilder, "cast_impl", _cast)
+    _wrap(InterpreterBuilder, "unary_op", _unary)
     _wrap(InterpreterBuilder, "binary_op", _binary)
     _wrap(InterpreterBuilder, "create_dot", _dot)
     _wrap(InterpreterBuilder, "create_masked_load", _load)
@@ -50,6 +51,10 @@ def _narrow(values):
 def _cast(original, builder, source, target):
     source = _widen(source)
     return _narrow(source.data) if target.scalar == tl.bfloat16 else original(builder, source, target)
+
+
+def _unary(original, builder, value, operation):
+    return _narrow(operation(_widen(value).data)) if _is_bfloat16(value) else original(builder, value, operation)
 
 
 def _binary(original, builder, left, right, operation):

@@ -121,14 +121,6 @@ class Recurrence:
         return out.reshape(len(out), net.value_heads, net.value_dim)
 
 
-def advance(inputs: DeltaInputs, state: DeltaState, backend: str) -> tuple[Tensor, DeltaState]:
-    """A step of decoding: row i is the next token of the state's sequence i."""
-    lengths = [1] * len(inputs.qkv)
-    mixed = convolve(inputs.qkv, inputs.weight, state.history, lengths, backend)
-    out, matrix = _rule(mixed[:, None], inputs.g, inputs.beta, state.matrix, lengths, backend)
-    return out, DeltaState(matrix, torch.cat([state.history, inputs.qkv[:, None]], dim=1)[:, 1:])
-
-
 def bundle_count(net: DeltaNet, ranks: int) -> int:
     """Into how many equal bundles the heads are cut, so that the busiest rank gets the fewest channels.
 

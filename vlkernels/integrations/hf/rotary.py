@@ -10,7 +10,9 @@ from vlkernels.ops.rotary.naive import rotate
 
 
 def rotated(x: Tensor, norm: Any, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
-    """`x` is [rows, heads, dim], and the tables are [rows, dim]."""
+    """`x` is [rows, heads, dim], and the tables are [rows, dim] or narrower."""
     if is_plain(norm, "RMSNorm") and hasattr(norm, "variance_epsilon"):
         return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, backend)
+    if is_plain(norm, "RMSNorm") and hasattr(norm, "eps") and type(norm).__module__.startswith("transformers."):
+        return norm_rotate(x, norm.weight, norm.eps, cos, sin, backend, zero_centered=True)
     return rotate(norm(x), cos, sin)

@@ -20,7 +20,7 @@ def convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int],
 
     `history` is [sequences, kernel - 1, channels]: the rows before each sequence. No length is 0.
     """
-    if library.CONVOLUTION.serves(backend, x, weight, history):
+    if library.CONVOLUTION.serves((x, weight, history), lengths, backend):
         return library.convolve(x, weight, history, lengths)
     return _convolve(x, weight, history, lengths)
 
@@ -33,7 +33,7 @@ def delta_rule(
     `q` and `k` are [tokens, key heads, key dim], and not yet of unit length. `v` is [tokens, value heads, value dim],
     `g` and `beta` are [tokens, value heads], and `state` is [sequences, value heads, key dim, value dim] in fp32.
     """
-    if library.RULE.serves(backend, q, k, v, g, beta, state):
+    if library.RULE.serves((q, k, v, g, beta, state), lengths, backend):
         return library.delta_rule(q, k, v, g, beta, state, lengths)
     return _delta_rule(q, k, v, g, beta, state, lengths)
 

@@ -71,7 +71,7 @@ class _Function:
     backward: Callable[..., Sequence[Tensor]]
     example: Callable[..., list[Tensor]]  # of a maker of random tensors, and a call's tensors
 
-    def serves(self, backend: str, *inputs: Tensor) -> bool:
+    def serves(self, inputs: Sequence[Tensor], lengths: Sequence[int], backend: str) -> bool:
         """Only in 16 bits: it would multiply fp32 as TF32."""
         like = inputs[0]
         is_sound = backend != "torch" and choice.on_gpu(like) and like.element_size() == 2 and has_values(like)
@@ -86,32 +86,35 @@ class _Function:
             layouts = ", ".join(f"{dtype_name(x.dtype)} {list(x.shape[1:])}" for x in inputs)
             trains = torch.is_grad_enabled()
             variant = f"{'backward' if trains else 'forward'}, {dtype_name(like.dtype)}; {layouts}; {_release()}"
+            measure = partial(self.error_ratio, inputs, lengths, trains)
             with _disable_current_modes():
-                is_sound = checks.passes(f"fla/{self.name}", variant, like, partial(self.error_ratio, inputs, trains))
+                is_sound = checks.passes(f"fla/{self.name}", variant, like, measure)
         choice.served[self.name].add("fla" if is_sound else "torch")
         return is_sound
 
-    def error_ratio(self, inputs: Sequence[Tensor], trains: bool) -> float:
-        """Of the results and, if it trains, every gradient. Plain PyTorch takes its products in the inputs' dtype."""
+    def error_ratio(self, inputs: Sequence[Tensor], lengths: Sequence[int], trains: bool) -> float:
+        """Of the results and, if it trains, every gradient."""
         generator, device = np.random.default_rng(0), inputs[0].device
 
         def random(like: Tensor, rows: int) -> Tensor:
             values = generator.standard_normal((rows, *like.shape[1:]), dtype=np.float32)
             return to_device(values, device).to(like.dtype)
 
-        def plain(small: Sequence[Tensor], douts: Sequence[Tensor]) -> list[Tensor]:
-            gradients = self.backward(*douts, *small, _EXAMPLE_LENGTHS) if trains else ()
-            return [*_listed(self.forward(*small, _EXAMPLE_LENGTHS)), *gradients]
+        def kernel(tensors: Sequence[Tensor], lengths: Sequence[int], douts: Sequence[Tensor] = ()) -> list[Tensor]:
+            leaves = [x.detach().requires_grad_(trains) for x in tensors]
+            with torch.set_grad_enabled(trains), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+                results = _listed(self.kernel(*leaves, lengths))
+                return [*results, *(torch.autograd.grad(results, leaves, douts or results) if trains else ())]
 
+        def plain(dtype: torch.dtype) -> list[Tensor]:
+            tensors = [x.to(dtype) for x in small]
+            gradients = self.backward(*(x.to(dtype) for x in douts), *tensors, _EXAMPLE_LENGTHS) if trains else ()
+            return [*_listed(self.forward(*tensors, _EXAMPLE_LENGTHS)), *gradients]
+
+        kernel(inputs, lengths)  # its kernels are tuned on their first call, which so has the real length
         small = self.example(random, *inputs)
-        leaves = [x.clone().requires_grad_(trains) for x in small]
-        with torch.set_grad_enabled(trains), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-            results = _listed(self.kernel(*leaves, _EXAMPLE_LENGTHS))
-            douts = [random(result, len(result)) for result in results]
-            results += torch.autograd.grad(results, leaves, douts) if trains else ()
-        with torch.autocast(device.type, inputs[0].dtype):
-            rounded = plain(small, douts)
-        return checks.error_ratio(results, rounded, plain([x.double() for x in small], [x.double() for x in douts]))
+        douts = [random(result, len(result)) for result in _listed(self.forward(*small, _EXAMPLE_LENGTHS))]
+        return checks.error_ratio(kernel(small, _EXAMPLE_LENGTHS, douts), plain(inputs[0].dtype), plain(torch.float64))
 
 
 def _listed(result: Tensor | Sequence[Tensor]) -> list[Tensor]:

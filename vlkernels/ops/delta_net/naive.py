@@ -25,14 +25,14 @@ _NORM_EPS = 1e-6
 
 def convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]) -> Tensor:
     _, mixed, places, _ = _convolution(x, weight, history, lengths)
-    return torch.nn.functional.silu(mixed.index_select(0, places), inplace=True).to(x.dtype)
+    return torch.nn.functional.silu(mixed.index_select(0, places).to(x.dtype), inplace=True)
 
 
 def convolve_backward(
     dout: Tensor, x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, mixed, places, history_places = _convolution(x, weight, history, lengths)
-    dsilu = torch.ops.aten.silu_backward(dout.to(mixed.dtype), mixed.index_select(0, places))
+    dsilu = torch.ops.aten.silu_backward(dout, mixed.index_select(0, places).to(x.dtype)).to(mixed.dtype)
     dmixed, drows, dweight = mixed.zero_().index_copy_(0, places, dsilu), torch.zeros_like(rows), []
     for tap, column in enumerate(weight.T.to(rows.dtype).contiguous()):
         drows[tap : tap + len(dmixed)].addcmul_(dmixed, column)
@@ -87,7 +87,7 @@ class _Chunks:
 
 
 class _Rule:
-    """The forward's intermediate values, each as [chunks, value heads, ...]."""
+    """The forward's intermediate values, each as [chunks, value heads, ...], in the state's dtype."""
 
     def __init__(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, lengths: Sequence[int]
@@ -103,10 +103,9 @@ class _Rule:
         self.across = self.since_start[:, :, -1:]
         self.overlaps = (self.k @ self.k.mT * self.decay).tril_(-1)
         self.scores = self.q @ self.k.mT * self.decay
-        identity = torch.eye(chunks.size, dtype=wide, device=q.device)
-        self.inverse = torch.linalg.solve_triangular(
-            self.beta * self.overlaps, identity, upper=False, unitriangular=True
-        )
+        identity = torch.eye(chunks.size, dtype=sum_dtype(wide), device=q.device)
+        system = (self.beta * self.overlaps).to(identity.dtype)
+        self.inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True).to(wide)
         self.reads = self.inverse @ (self.beta * self.since_start * self.k)
         self.writes = self.until_end * self.k
         self.updates = self.inverse @ (self.beta * self.v)

@@ -1,6 +1,7 @@
 """Rotary position embedding, for the tower's fused QKV and for the decoder's normalised heads.
 
 `cos` and `sin` are [tokens, dim] constants with equal halves. Element i of a head turns with element i + dim / 2.
+A normalised head may be wider than the tables, and its other elements do not turn.
 """
 
 from typing import Any
@@ -24,10 +25,16 @@ def rotate_qkv(qkv: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Triple:
     return naive.rotate(q, cos, sin).to(v.dtype), naive.rotate(k, cos, sin).to(v.dtype), v
 
 
-def norm_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
-    """RMSNorm of each head of [tokens, heads, dim], and then the rotation."""
+def norm_rotate(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, backend: str, zero_centered: bool = False
+) -> Tensor:
+    """RMSNorm of each head of [tokens, heads, dim], and then the rotation. `zero_centered` scales by 1 + weight."""
+    if zero_centered:
+        weight = 1 + weight.to(sum_dtype(weight.dtype))
     if uses_kernel("norm_rotary", backend, x):
         return _norm_rotate(x.contiguous(), cos, sin, weight.contiguous(), eps)
+    if zero_centered:
+        return naive.norm_rotate(x, cos, sin, weight, eps)
     return naive.rotate(weight * torch.nn.functional.rms_norm(x, weight.shape, eps=eps), cos, sin)
 
 
