@@ -1,3 +1,14 @@
 """Importing this registers every op in `torch.ops.vlkernels`."""
 
-from vlkernels.ops import add_layer_norm, attention, gelu, logprob, pack_frames, rotary, rows  # noqa: F401
+from vlkernels.ops import (  # noqa: F401
+    add_layer_norm,
+    attention,
+    delta_net,
+    gelu,
+    logprob,
+    pack_frames,
+    rms_norm,
+    rotary,
+    rows,
+    swiglu,
+)

@@ -19,24 +19,27 @@ def tiled(
     parameters: Sequence[Tensor],
     tiles: int,
     modules: Sequence[nn.Module] = (),
+    rerun: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`function(x)` for [batch, tokens, width] in and out, keeping only `x`. Backward runs each tile again.
 
     `parameters` are all that `function` trains. Each gets its gradient once, as DDP and FSDP expect. `modules`
-    are those that it calls.
+    are those that it calls. `rerun` takes its place in backward, which reads nothing of the result but its graph.
 
     Saving and computing are separate steps, in that order. A checkpoint around the layer stops at the last thing
     saved, so its second run skips the compute, and tiling costs no more FLOPs than that checkpoint alone.
     """
-    handle = _SaveAndDifferentiate.apply(function, tiles, ModuleState(*modules), x, *parameters)
+    handle = _SaveAndDifferentiate.apply(rerun or function, tiles, ModuleState(*modules), x, *parameters)
     return _Compute.apply(function, tiles, x.detach(), handle)
 
 
 class _Compute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[[Tensor], Tensor], tiles: int, x: Tensor, handle: Tensor) -> Tensor:
-        out = x.new_empty(x.shape)
         with _Conditions(x).same_autocast():  # without its cache, which must not keep casts made with autograd off
+            if tiles == 1:
+                return function(x).to(x.dtype).detach()
+            out = x.new_empty(x.shape)
             for tile, place in zip(x.tensor_split(tiles, dim=1), out.tensor_split(tiles, dim=1), strict=True):
                 place.copy_(function(tile))
         return out

@@ -81,12 +81,16 @@ class Replacement:
             self.module.forward = self._previous
 
 
-def is_plain(module: nn.Module, class_suffix: str) -> bool:
+def is_plain(module: nn.Module, class_suffix: str | tuple[str, ...]) -> bool:
     """Whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
     kind = type(module)
     stock = kind.__module__.startswith(("torch.nn.modules", "transformers.")) and kind.__name__.endswith(class_suffix)
+    return stock and is_hookless(module)
+
+
+def is_hookless(module: nn.Module) -> bool:
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return stock and not hooked and "forward" not in vars(module)
+    return not hooked and "forward" not in vars(module)
 
 
 def settings_of(lm: nn.Module) -> PatchSettings | None:

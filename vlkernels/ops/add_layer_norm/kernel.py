@@ -1,4 +1,4 @@
-"""A residual add and the LayerNorm after it, in one pass over the rows."""
+"""A residual add and the norm after it, in one pass over the rows. Without a bias it is an RMSNorm."""
 
 import torch
 import triton
@@ -21,8 +21,12 @@ def _store(row: tl.tensor, values: tl.tensor, columns: tl.tensor, WIDTH: tl.cons
 
 
 @device_function
-def _standardise(values: tl.tensor, columns: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    centred = tl.where(columns < WIDTH, values - tl.sum(values, 0) / WIDTH, 0.0)
+def _standardise(
+    values: tl.tensor, columns: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRED: tl.constexpr
+) -> tl.tuple:
+    centred = values
+    if CENTRED:
+        centred = tl.where(columns < WIDTH, values - tl.sum(values, 0) / WIDTH, 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 0) / WIDTH + eps)
     return centred * inverse_deviation, inverse_deviation
 
@@ -40,11 +44,15 @@ def add_layer_norm_fwd_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
-    # Normalise the rounded sum: that is what backward will read.
-    total = (_load(x + row, columns, WIDTH) + _load(residual + row, columns, WIDTH)).to(total_ptr.dtype.element_ty)
-    _store(total_ptr + row, total, columns, WIDTH)
-    unit, _ = _standardise(total.to(tl.float32), columns, eps, WIDTH)
-    _store(normed_ptr + row, unit * _load(weight, columns, WIDTH) + _load(bias, columns, WIDTH), columns, WIDTH)
+    total = _load(x + row, columns, WIDTH)
+    if residual is not None:  # normalise the rounded sum: that is what backward will read
+        total = (total + _load(residual + row, columns, WIDTH)).to(total_ptr.dtype.element_ty).to(tl.float32)
+        _store(total_ptr + row, total, columns, WIDTH)
+    unit, _ = _standardise(total, columns, eps, WIDTH, bias is not None)
+    normed = unit * _load(weight, columns, WIDTH)
+    if bias is not None:
+        normed += _load(bias, columns, WIDTH)
+    _store(normed_ptr + row, normed, columns, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -60,37 +68,54 @@ def add_layer_norm_bwd_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
+    CENTRED: tl.constexpr,
 ) -> None:
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     weight = _load(weight_ptr, columns, WIDTH)
     dweight, dbias = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for step in runtime_range(tl.minimum(rows - program * ROWS, ROWS)):
         row = (program * ROWS + step) * WIDTH
-        unit, inverse_deviation = _standardise(_load(total + row, columns, WIDTH), columns, eps, WIDTH)
+        unit, inverse_deviation = _standardise(_load(total + row, columns, WIDTH), columns, eps, WIDTH, CENTRED)
         dout = _load(dnormed + row, columns, WIDTH)
         dweight += dout * unit
-        dbias += dout
         dunit = dout * weight
-        dsum = (dunit - (tl.sum(dunit, 0) + unit * tl.sum(dunit * unit, 0)) / WIDTH) * inverse_deviation
-        _store(dx + row, dsum + _load(dtotal + row, columns, WIDTH), columns, WIDTH)
-    _store(partials + program * 2 * WIDTH, dweight, columns, WIDTH)
-    _store(partials + (program * 2 + 1) * WIDTH, dbias, columns, WIDTH)
+        common = unit * tl.sum(dunit * unit, 0)
+        if CENTRED:
+            dbias += dout
+            common += tl.sum(dunit, 0)
+        dsum = (dunit - common / WIDTH) * inverse_deviation
+        if dtotal is not None:
+            dsum += _load(dtotal + row, columns, WIDTH)
+        _store(dx + row, dsum, columns, WIDTH)
+    if CENTRED:
+        _store(partials + program * 2 * WIDTH, dweight, columns, WIDTH)
+        _store(partials + (program * 2 + 1) * WIDTH, dbias, columns, WIDTH)
+    else:
+        _store(partials + program * WIDTH, dweight, columns, WIDTH)
 
 
-def forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total, normed = x.new_empty(x.shape), x.new_empty(x.shape)
-    inputs = map(Tensor.contiguous, (x, residual, weight, bias))
-    launch(add_layer_norm_fwd_kernel, (len(x),), total, normed, *inputs, eps, **_sizes(x))
+def forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total, normed = x if residual is None else x.new_empty(x.shape), x.new_empty(x.shape)
+    launch(add_layer_norm_fwd_kernel, (len(x),), total, normed, *_dense(x, residual, weight, bias), eps, **_sizes(x))
     return total, normed
 
 
-def backward(dtotal: Tensor, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The gradient of either summand, and those of the weight and the bias as [2, width] in fp32."""
+def backward(
+    dtotal: Tensor | None, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float, centred: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The gradient of either summand, and those of the weight and any bias as [1 or 2, width] in fp32."""
     programs = triton.cdiv(len(total), _BACKWARD_ROWS)
-    dx, partials = total.new_empty(total.shape), total.new_empty((programs, 2, total.shape[1]), dtype=torch.float32)
-    arguments = (dx, partials, *map(Tensor.contiguous, (dtotal, dnormed, total, weight)), eps, len(total))
-    launch(add_layer_norm_bwd_kernel, (programs,), *arguments, ROWS=_BACKWARD_ROWS, **_sizes(total))
+    partials = total.new_empty((programs, 1 + centred, total.shape[1]), dtype=torch.float32)
+    dx = total.new_empty(total.shape)
+    arguments = (dx, partials, *_dense(dtotal, dnormed, total, weight), eps, len(total))
+    launch(add_layer_norm_bwd_kernel, (programs,), *arguments, ROWS=_BACKWARD_ROWS, CENTRED=centred, **_sizes(total))
     return dx, partials.sum(0)
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def _sizes(rows: Tensor) -> dict[str, int]:
