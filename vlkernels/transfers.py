@@ -28,7 +28,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. A copy to a GPU goes on a stream of its own, so it overlaps the work queued before it."""
     if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad or not has_values(tensor):
         return tensor.to(device)
-    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    compute, copies = torch.cuda.current_stream(device), copy_stream(device)
     with torch.cuda.stream(copies):
         moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
     compute.wait_stream(copies)
@@ -37,7 +37,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+def copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 

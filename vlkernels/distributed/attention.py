@@ -14,36 +14,48 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.ring import Ring
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.partition import Partition, owners_of
+from vlkernels.layout.queries import spans_for_queries
+from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import attention, checked_inputs
-from vlkernels.ops.attention.registered import attention_forward
-from vlkernels.transfers import usable_beside
+from vlkernels.ops.attention.memo import Memo, attention_with_memo
+from vlkernels.transfers import cpu_table
 
 
 class ShardedAttention:
     """One rank's part of the attention over one pack. Built once and used by every layer."""
 
-    def __init__(self, partition: Partition, comm: Communicator, ulysses_size: int, device: torch.device) -> None:
+    def __init__(
+        self, partition: Partition, comm: Communicator, ulysses_size: int, device: torch.device, queries: Ints | None
+    ) -> None:
         owners = owners_of(partition)
         members = range(comm.rank % ulysses_size, comm.size, ulysses_size)
         groups = owners // ulysses_size
         shards = [np.flatnonzero(groups == group) for group in range(len(members))]
-        self._ring = Ring(comm, members, shards, spans_of(partition.mask))
-        self._ulysses = UlyssesGroup(comm, ulysses_size, owners, device) if ulysses_size > 1 else None
+        ours = None if queries is None else queries[groups[queries] == comm.rank // ulysses_size]
+        self._ring = Ring(comm, members, shards, spans_of(partition.mask), ours)
+        self._keys = self._queries = UlyssesGroup(comm, ulysses_size, owners, device) if ulysses_size > 1 else None
+        if self._keys and queries is not None:
+            self._queries = UlyssesGroup(comm, ulysses_size, owners[queries], device)
 
     @torch.compiler.disable
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
-        if self._ulysses is None:
-            return self._ring.attend(q, k, v, scale, backend)
-        q, k, v = self._ulysses.split_heads(q, k, v, backend)
-        return self._ulysses.join_heads(self._ring.attend(q, k, v, scale, backend), backend)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str, memo: Memo | None = None) -> Tensor:
+        if self._keys is None or self._queries is None:
+            return self._ring.attend(q, k, v, scale, backend, memo)
+        if self._queries is self._keys:
+            q, k, v = self._keys.split_heads(q, k, v, backend)
+        else:  # they are of other rows, and so travel apart
+            (q,), (k, v) = self._queries.split([q], backend), self._keys.split([k, v], backend)
+        return self._queries.join_heads(self._ring.attend(q, k, v, scale, backend, memo), backend)
 
 
 class LocalAttention:
-    def __init__(self, mask: Mask) -> None:
-        self._mask = mask
+    def __init__(self, mask: Mask, queries: Ints | None) -> None:
+        self._table = mask._table
+        if queries is not None:
+            self._table = cpu_table(spans_for_queries(spans_of(mask), queries, np.arange(mask.tokens)))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
-        return attention_forward(q, k, v, usable_beside(self._mask._table, q), scale, backend)[0]
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str, memo: Memo | None = None) -> Tensor:
+        return attention_with_memo(q, k, v, self._table, scale, backend, memo)
 
 
 def pack_attention(
@@ -53,12 +65,16 @@ def pack_attention(
     kv_heads: int,
     all_to_all: int | None,
     device: torch.device,
+    queries: Ints | None = None,
 ) -> LocalAttention | ShardedAttention:
-    """This rank's attention over a pack, for checked inputs. The first one in a group runs a collective."""
+    """This rank's attention over a pack, for checked inputs. The first one in a group runs a collective.
+
+    With `queries`, which are ascending rows of the pack, q and the output have only the rank's share of those.
+    """
     if comm is None or comm.size == 1:
-        return LocalAttention(partition.mask)
+        return LocalAttention(partition.mask, queries)
     picked = best_ulysses_size(nodes_of(comm), heads, kv_heads)
-    return ShardedAttention(partition, comm, all_to_all or picked, device)
+    return ShardedAttention(partition, comm, all_to_all or picked, device, queries)
 
 
 _schedules: WeakKeyDictionary[Partition, dict[Any, LocalAttention | ShardedAttention]] = WeakKeyDictionary()

@@ -9,30 +9,44 @@ from torch.autograd.function import once_differentiable
 
 from vlkernels.distributed.communicator import Communicator, Transfer
 from vlkernels.layout.partition import spans_between, spans_within
+from vlkernels.layout.queries import spans_for_queries
 from vlkernels.layout.spans import Ints, visible_pairs
 from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
-from vlkernels.ops.attention.registered import attention_backward_into, attention_forward, attention_forward_into
+from vlkernels.ops.attention.memo import Memo, attention_with_memo, recalled
+from vlkernels.ops.attention.registered import attention_backward_into, attention_forward_into
 from vlkernels.transfers import cpu_table, usable_beside
 
 
 class Ring:
     """One rank's schedule. At step s it holds the keys and values of the member s places before it."""
 
-    def __init__(self, comm: Communicator, members: Sequence[int], shards: Sequence[Ints], spans: Ints) -> None:
-        """Member i is rank `members[i]` of the group, and holds the pack's rows `shards[i]`."""
+    def __init__(
+        self,
+        comm: Communicator,
+        members: Sequence[int],
+        shards: Sequence[Ints],
+        spans: Ints,
+        queries: Ints | None = None,
+    ) -> None:
+        """Member i is rank `members[i]` of the group, and holds the pack's rows `shards[i]`.
+
+        `queries` are those of this rank's rows that attend, if not all do.
+        """
         size, place = len(members), members.index(comm.rank)
         self._comm = comm
         self._next, self._previous = members[(place + 1) % size], members[place - 1]
         held = [shards[place - step] for step in range(size)]
         self._lengths = [len(rows) for rows in held]
-        blocks = [spans_within(spans, held[0]), *(spans_between(spans, held[0], rows) for rows in held[1:])]
+        own = spans_within(spans, held[0]) if queries is None else spans_for_queries(spans, queries, held[0])
+        queries = held[0] if queries is None else queries
+        blocks = [own, *(spans_between(spans, queries, rows) for rows in held[1:])]
         self._tables = [cpu_table(block) for block in blocks]
         self._has_work = [visible_pairs(block) > 0 for block in blocks]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, backend: str, memo: Memo | None) -> Tensor:
         if len(self._lengths) == 1:
-            return attention_forward(q, k, v, usable_beside(self._tables[0], q), scale, backend)[0]
-        return _RingAttention.apply(q, k, v, self, scale, backend)
+            return attention_with_memo(q, k, v, self._tables[0], scale, backend, memo)
+        return _RingAttention.apply(q, k, v, self, scale, backend, memo)
 
     def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Each step's [2, keys, kv_heads, dim] block, and its span table if any of it is visible.
@@ -54,12 +68,17 @@ class Ring:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, backend: str) -> Tensor:
-        out, lse = empty_softmax(q)
-        for block, spans in ring.steps(k, v):
-            if spans is not None:
-                attention_forward_into(q, *block, spans, scale, backend, out, lse)
-        out = out.to(q.dtype)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, backend: str, memo: Memo | None
+    ) -> Tensor:
+        def go_round() -> tuple[Tensor, Tensor]:
+            out, lse = empty_softmax(q)
+            for block, spans in ring.steps(k, v):
+                if spans is not None:
+                    attention_forward_into(q, *block, spans, scale, backend, out, lse)
+            return out.to(q.dtype), lse
+
+        out, lse = recalled(memo, go_round)
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.ring, ctx.settings = ring, (scale, backend)
         return out
@@ -81,4 +100,4 @@ class _RingAttention(torch.autograd.Function):
             arriving, transfer = ctx.ring.pass_on(dblock, step)
         transfer.wait()
         assert arriving is not None
-        return dq.to(q.dtype), *arriving.to(k.dtype), None, None, None
+        return dq.to(q.dtype), *arriving.to(k.dtype), None, None, None, None

@@ -1,0 +1,83 @@
+"""Upper bounds on the bytes that a pack needs, from a decoder's sizes. `benchmarks.trace budgets` checks them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vlkernels.budget import LayerBytes, PackBytes
+from vlkernels.rules import head_calls, mlp_tiles
+
+_FP32 = 4
+
+
+@dataclass(frozen=True)
+class LayerSizes:
+    """Values for each token, on one tensor-parallel rank."""
+
+    width: int
+    queries: float  # over all heads; 0 in a recurrent layer
+    keys: float
+    mlp: float  # one inner activation, over all of a token's experts
+    fused_mlp: bool = True  # whether SwiGLU is one kernel
+    copies: int = 0  # of a token, for its experts
+    other_mixing: float = 0.0  # saved by an output gate or a recurrent layer
+    mixer_adapters: float = 0.0  # in bytes: what adapters that are not fused save
+    mlp_adapters: float = 0.0
+    widest_adapter: float = 0.0  # in bytes: the temporaries of one such
+    weight_casts: float = 0.0  # in bytes, and for all tokens together: what autocast saves
+
+
+@dataclass(frozen=True)
+class Setup:
+    element: int = 2  # bytes of an activation
+    fused: bool = True  # whether each norm is one kernel
+    tiled: bool = True  # whether a checkpointed layer's MLP runs in tiles
+    ranks: int = 1  # of context parallelism
+    held: float = 1.0  # the part of its tokens that a rank holds between layers, under sequence parallelism
+    checkpoints: int = 1  # around each layer or its parts
+
+
+def pack_bytes(layers: Sequence[LayerSizes], setup: Setup, tokens: float, beside: float, head: float) -> PackBytes:
+    """For a rank with so many tokens. `beside` lives through the whole pass, and `head` only between its halves."""
+    parts = {sizes: _layer(sizes, setup, tokens) for sizes in set(layers)}
+    working, working_whole = (beside + max([head, *(part[place] for part in parts.values())]) for place in (1, 2))
+    return PackBytes([parts[sizes][0] for sizes in layers], working, working_whole)
+
+
+def tower_bytes(width: int, mlp: int, depth: int, patches: int, element: int, trained: bool) -> float:
+    """For one chunk. A trained tower keeps each block's input, and one block whole."""
+    return patches * element * ((depth + 40) * width + 8 * mlp if trained else 8 * width + 3 * mlp)
+
+
+def head_bytes(rows: int, vocabulary: float, width: int, element: int, scored: bool, fused: bool) -> float:
+    """Scores need a chunk of logits and their gradient. Logits that are returned also get a loss in fp32."""
+    at_once = rows / head_calls(rows, vocabulary) if scored else rows
+    return at_once * vocabulary * (2 * element + 3 * _FP32 * (not scored or not fused)) + 4 * rows * width * _FP32
+
+
+def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, float, float]:
+    """What it keeps, and the most that it needs beside that: checkpointed, and whole."""
+    element, hidden = setup.element, setup.element * sizes.width
+    heads, spread = sizes.queries + 2 * sizes.keys, setup.ranks > 1
+    norm = element if setup.fused else _FP32 + 2 * element  # saved for each value
+    entry = norm * sizes.width * setup.held + hidden  # a norm's input and output
+
+    attention = element * sizes.queries * 1.02  # the log-sum-exp is 4 bytes a head
+    mixer = entry + norm * (sizes.queries + sizes.keys) + element * (heads + sizes.other_mixing) + attention
+    mixer += sizes.mixer_adapters + spread * element * heads  # all-to-all leaves a second output, and may repeat keys
+    mlp = element * (sizes.mlp * (3 if sizes.fused_mlp else 4) + 3 * sizes.copies * sizes.width) + sizes.mlp_adapters
+
+    # Kernels sum dq, dk and dv in fp32. The ring also has three blocks of keys and values in transit.
+    mixer_gradients = hidden + (element + _FP32) * heads + element * (sizes.queries + sizes.other_mixing / 2)
+    mixer_gradients += spread * 2 * sizes.keys * (2 * element + 2 * _FP32) + sizes.widest_adapter
+    mlp_gradients = element * (3 * sizes.mlp + 3 * sizes.copies * sizes.width) + sizes.widest_adapter
+    tiles = mlp_tiles(tokens, max(sizes.copies * sizes.width, int(sizes.mlp))) if setup.tiled else 1
+    slack = (not setup.fused) * 3 * _FP32 * sizes.width
+
+    working = mixer + max(mixer_gradients, entry + 2 * hidden + (mlp + mlp_gradients) / max(tiles, 1)) + slack
+    working_whole = max(mixer_gradients, 2 * hidden + mlp_gradients) + slack
+    kept = LayerBytes(
+        tokens * hidden * setup.held * setup.checkpoints,
+        tokens * attention,
+        tokens * (mixer + entry + mlp) + sizes.weight_casts,
+    )
+    return kept, tokens * working + sizes.weight_casts, tokens * working_whole

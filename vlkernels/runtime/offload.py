@@ -1,0 +1,103 @@
+"""Checkpoints in CPU memory. They leave on a stream of their own, and each comes back one layer before it is needed."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from vlkernels.transfers import copy_stream
+
+# PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
+_BLOCK_BYTES = 2**24
+
+
+class Offload:
+    """Of one forward pass. The first `count` of the layers' inputs go; the others only time the way back."""
+
+    def __init__(self, count: int) -> None:
+        self._left = count
+        self._last: ref[_Parked] | None = None  # autograd keeps the hooks, and they must not keep a tensor
+
+    def saving(self, is_input: Callable[[Tensor], bool]) -> saved_tensors_hooks:
+        def pack(tensor: Tensor) -> Any:
+            if not is_input(tensor):
+                return tensor.detach(), None
+            before = self.settle()
+            if self._left == 0:
+                self._last = None
+                return tensor.detach(), before
+            parked, self._left = _Parked(tensor), self._left - 1
+            self._last = ref(parked)
+            return parked, before
+
+        return saved_tensors_hooks(pack, _unpack)
+
+    def settle(self) -> "_Parked | None":
+        """Free the device's copy of the last input that went."""
+        if parked := self._last and self._last():
+            parked.settle()
+        return parked
+
+
+def same_storage(tensor: Tensor) -> Callable[[Tensor], bool]:
+    storage = ref(tensor.untyped_storage())
+    return lambda other: other.untyped_storage() is storage()
+
+
+def _unpack(packed: tuple[Any, "_Parked | None"]) -> Tensor:
+    saved, before = packed
+    tensor = saved.take() if isinstance(saved, _Parked) else saved
+    if before is not None:
+        before.fetch()
+    return tensor
+
+
+class _Parked:
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        self._on_device: Tensor | None = tensor.detach().contiguous()
+        self._blocks = [
+            torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+            for part in _blocks_of(self._on_device)
+        ]
+        self._copy(self._blocks, _blocks_of(self._on_device))
+
+    def settle(self) -> None:
+        self._wait()
+        self._on_device = None
+
+    def fetch(self) -> None:
+        if self._on_device is None:
+            self._on_device = torch.empty(self._shape, dtype=self._dtype, device=self._device)
+            self._copy(_blocks_of(self._on_device), self._blocks)
+
+    def take(self) -> Tensor:
+        self.fetch()
+        tensor = self._on_device
+        assert tensor is not None
+        self.settle()
+        return tensor
+
+    def __del__(self) -> None:
+        if self._on_device is not None:  # a pass was given up, and the memory must not be reused under a copy
+            self._wait()
+
+    def _copy(self, targets: Any, sources: Any) -> None:
+        side = copy_stream(self._device) if self._device.type == "cuda" else None
+        if side is not None:
+            side.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(side) if side is not None else torch.no_grad():
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        self._copied = side and side.record_event()
+
+    def _wait(self) -> None:
+        if self._copied is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._copied)
+
+
+def _blocks_of(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.view(-1).split(_BLOCK_BYTES // tensor.element_size())
