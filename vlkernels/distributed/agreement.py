@@ -18,7 +18,7 @@ from vlkernels.transfers import to_device, to_numpy
 
 # One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
 # Its message stands in the place of the facts.
-_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 7), slice(7, 64), slice(7, 64)
+_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 8), slice(8, 64), slice(8, 64)
 
 _nodes: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 

@@ -28,12 +28,18 @@ class UlyssesGroup:
         self._to_pack_order = RowMap(np.argsort(by_rank), len(by_rank), device)
 
     def split_heads(self, q: Tensor, k: Tensor, v: Tensor, backend: str) -> Sequence[Tensor]:
-        if (copies := self._size // k.shape[1]) > 1:  # fewer key-value heads than ranks: several ranks get each
-            k, v = (repeat(x, "t h d -> t (h c) d", c=copies) for x in (k, v))
-        parts = [rearrange(x, "t (u h) d -> u t h d", u=self._size) for x in (q, k, v)]
+        return self.split([q, k, v], backend)
+
+    def split(self, tensors: Sequence[Tensor], backend: str) -> Sequence[Tensor]:
+        """Each is [rows, heads, dim]. Of one with fewer heads than there are ranks, several ranks get each head."""
+        tensors = [
+            repeat(x, "t h d -> t (h c) d", c=self._size // x.shape[1]) if x.shape[1] < self._size else x
+            for x in tensors
+        ]
+        parts = [rearrange(x, "t (u h) d -> u t h d", u=self._size) for x in tensors]
         message = rearrange(torch.cat(parts, dim=2), "u t h d -> (u t) (h d)")
         rows = place_rows(exchange_rows(message, self._mine, self._theirs, self._comm), self._to_pack_order, backend)
-        return rows.unflatten(1, (-1, q.shape[2])).split([part.shape[2] for part in parts], dim=1)
+        return rows.unflatten(1, (-1, tensors[0].shape[2])).split([part.shape[2] for part in parts], dim=1)
 
     def join_heads(self, out: Tensor, backend: str) -> Tensor:
         message = place_rows(out.flatten(1), self._to_rank_order, backend)
