@@ -38,7 +38,8 @@ def patch(
         keep_logits: return logits from a call with `labels`: always, never, or by default only in evaluation.
         tile_mlp: run the decoder's MLPs a tile of tokens at a time on long packs; on by default.
         activation_budget: the bytes that a pack may use beyond the weights, on each rank, as a number or as in
-            "36GiB"; by default the device's free memory, less a margin.
+            "36GiB"; by default, or with "auto", the device's free memory, less a margin. "off" leaves it all to
+            the model's own checkpointing.
     """
     from vlkernels.integrations.hf import patching
 

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vlkernels.distributed.attention import pack_attention
+from vlkernels.distributed.attention import LocalAttention, ShardedAttention, pack_attention
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.spans import Ints
@@ -42,6 +42,7 @@ from vlkernels.rules import head_calls
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
+from vlkernels.runtime.retention import Retention
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
@@ -95,6 +96,8 @@ class Job:
             is_awaited = (is_distributed() or bool(parallelism.tp)) and is_trained(tower)
             must_run = len(pack.clips.clips) > len(self._known) or is_awaited
             self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
+        self.retention = Retention()  # a driver that knows its layers' sizes sets one from the budget
+        self.needs_all_rows = True  # in the last layer
         self._layer_states: dict[int, ModuleState] = {}
 
     def encode(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> tuple[Tensor, ...]:
@@ -141,7 +144,7 @@ class Job:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         """q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`, which is [axes, shard.rows]."""
         backend = self.shard.backend
-        return self._attention(*checked_inputs(q, k, v, scale, backend), backend)
+        return self._attention(*checked_inputs(q, k, v, scale, backend), backend, self.retention.memo(layer))
 
     def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
         """[shard.rows, value heads, value dim]: what a recurrent layer has in place of `attend`."""
@@ -182,15 +185,20 @@ class Job:
             "padding, loss masks or logits_to_keep": request.rows,
             "labels": request.targets,
             "options": (request.temperature, request.entropy, request.router_logits, self.settings.all_to_all),
+            "activation budgets, on or off": self.retention.sizes is None,
             "trained pixels": torch.is_grad_enabled() and [part.requires_grad for part in pixels],
         }
 
     def connect(self) -> None:
         """`plan_job`'s last step, since it communicates."""
+        self._attention = self.attention_of(None)
+
+    def attention_of(self, queries: Ints | None) -> LocalAttention | ShardedAttention:
+        """In which only these rows of the pack attend, or all."""
         shard, tp_size = self.shard, self.shard.parallelism.tp_size
         heads = self.architecture.heads // tp_size, max(1, self.architecture.kv_heads // tp_size)
         all_to_all = self.settings.all_to_all
-        self._attention = pack_attention(shard.partition, shard.parallelism.cp, *heads, all_to_all, shard.device)
+        return pack_attention(shard.partition, shard.parallelism.cp, *heads, all_to_all, shard.device, queries)
 
 
 def _exchange(shard: Shard, tower_width: int, tower_is_split: bool, known: dict[Clip, Features]) -> FeatureExchange:
