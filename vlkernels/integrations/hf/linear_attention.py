@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from vlkernels.integrations.hf.fused import project
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
 from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.ops.dtypes import sum_dtype
@@ -16,10 +17,10 @@ def linear_attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Te
     if not isinstance(job, ModelJob | DecodeStep):
         return call.stock(*args, **kwargs)
     module, hidden = call.module, kwargs["hidden_states"]
-    wide = sum_dtype(hidden.dtype)
-    g = -module.A_log.to(wide).exp() * softplus(module.in_proj_a(hidden).squeeze(0).to(wide) + module.dt_bias)
-    beta = module.in_proj_b(hidden).squeeze(0).sigmoid()
-    weight = module.conv1d.weight.squeeze(1)
-    out = job.recur(DeltaInputs(module.in_proj_qkv(hidden).squeeze(0), g, beta, weight), module.layer_idx)
-    gated = module.norm(out.flatten(0, 1), module.in_proj_z(hidden).reshape(-1, module.head_v_dim))
-    return module.out_proj(gated.view(1, len(out), -1))
+    wide, backend = sum_dtype(hidden.dtype), job.settings.backend
+    projections = module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b
+    qkv, z, a, b = (x.squeeze(0) for x in project(hidden, projections, backend))
+    g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
+    out = job.recur(DeltaInputs(qkv, g, b.sigmoid(), module.conv1d.weight.squeeze(1)), module.layer_idx)
+    gated = module.norm(out.flatten(0, 1), z.reshape(-1, module.head_v_dim))
+    return project(gated.view(1, len(out), -1), [module.out_proj], backend)[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from vlkernels.budget import read_budget
 from vlkernels.distributed.all_to_all import check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.hf import decoder
@@ -65,6 +66,8 @@ def _checked_options(
     changes = {name: value for name, value in options.items() if value is not None}
     if "vision_chunk" in changes:
         changes["vision_chunk"] = whole_number(changes["vision_chunk"], "vision_chunk", least=1)
+    if "activation_budget" in changes:
+        changes["activation_budget"] = read_budget(changes["activation_budget"])
     check_backend_name(changes.get("backend", "auto"))
     if cp_group is not None:
         comm = Communicator(cp_group)
