@@ -1,4 +1,4 @@
-"""One step of ms-swift's GRPO trainer, with and without the plugin: preprocessing, three passes and the optimizer.
+"""One step of ms-swift's GRPO trainer, with and without the plugin: preprocessing, the passes and the optimizer.
 
 Run with ms-swift's Python: .venv-hosts/swift/bin/python -m pytest benchmarks/timing/test_swift_step.py
 """
@@ -26,7 +26,7 @@ def serve(connection, folder, plugin, flags, completion_tokens):
     while connection.recv():
         loss = run.step()["loss"]
         if plugin:
-            print("prompt tokens:", (run.micro_batches()[0]["packed"].pack.uses == GROUP).sum(), flush=True)
+            print("prompt tokens:", (run.micro_batches()[0]["pack"].packed.pack.uses == GROUP).sum(), flush=True)
         connection.send(loss)
 
 

@@ -32,6 +32,8 @@ from instruments.hosts.swift_run import pipeline_for, processor
 from instruments.meter import Meter
 from instruments.reference_workload import config_8b, reference_group
 from vlkernels.cli.workload import Group
+from vlkernels.integrations import regroup
+from vlkernels.integrations.megatron.micro_batches import pack_bounds
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.sample import Sample
 from vlkernels.planner.run import GIB
@@ -101,16 +103,16 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         trainer.moments = [torch.empty_like(weight) for weight in masters * 2]  # Adam makes these in its first step
         meter.peak = meter.live
 
-        trainer._samples = samples
-        packed, (model,), args = trainer._pack(range(len(samples))), trainer.wrapped_models, trainer.args
+        (model,), args = trainer.wrapped_models, trainer.args
+        (pack,) = regroup.cut_packs(model, samples, [range(len(samples))], in_step=()).packs
         slices = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
-        shape = (-(-packed.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
+        shape = (-(-pack.packed.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
 
         def forward() -> torch.Tensor:
             if not trainer.unwrapped_models[0].pre_process:
                 received = torch.empty(shape, dtype=args.torch_dtype, device="meta", requires_grad=True)
                 trainer.unwrapped_models[0].set_input_tensor(received)
-            return model(**packed.inputs())
+            return regroup.score(model, pack)
 
         with torch.no_grad():
             model.eval()
@@ -118,7 +120,9 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         model.train()
         # A pipeline stage has a pack in flight for itself and for each later stage, if the step has that many.
         stage = dist.get_rank(trainer.unwrapped_models[0].language_model.pg_collection.pp)
-        packs = len(trainer._pack_bounds(trainer._per_step))
+        packs = len(
+            pack_bounds(trainer._per_step, trainer._per_step, args.num_generations, args.micro_batch_size, None)
+        )
         outputs = [forward() for _ in range(min(packs, args.pipeline_model_parallel_size - stage))]
         outputs[0].backward(torch.empty_like(outputs[0]))
         del outputs

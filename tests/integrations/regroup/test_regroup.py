@@ -18,6 +18,7 @@ from tests.support.models import assert_same, completions, gradients, new_model,
 from tests.support.ranks import run_ranks
 from vlkernels.integrations import regroup
 from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
+from vlkernels.integrations.megatron.micro_batches import pack_bounds
 
 SCATTERED = [[0, 3, 6], [1, 4], [2, 5, 7], [8]]
 
@@ -105,6 +106,9 @@ def test_the_store_holds_a_clip_once_and_reads_padded_rows():
     padded = store.read(pad(ids, (3, 2)), [1] * 5 + [0] * 2, copied, attention_mask=pad(torch.ones(length), (3, 2)))
     assert padded.videos[0] is plain.videos[0]
     assert all((getattr(padded, name) == getattr(plain, name)).all() for name in ("ids", "types", "scored"))
+    media = {name: value for name, value in asked.items() if name != "mm_token_type_ids"}
+    echo = store.read(torch.cat([ids[:-5], ids[:-5]]), torch.ones(length - 5), media)
+    assert not echo.types[length - 5 :].any() and (echo.types[: length - 5] == plain.types[:-5]).all()
     with pytest.raises(ValueError, match=r"loss_masks.* has shape"):
         store.read(ids, torch.ones(length + 1), whole)
 
@@ -128,6 +132,16 @@ def test_no_pack_of_several_micro_batches_is_over_the_bound(same_cuts):
         assert all(pack.packed.pack.mask.tokens <= bound or len(pack.rows) == 1 for pack in plan.packs)
         assert sorted(row for pack in plan.packs for row in pack.rows) == list(range(9))
     assert len(plan.packs) == 4
+
+
+@pytest.mark.parametrize(
+    ("group", "micro_batch", "most"), [(4, 1, None), (3, 2, None), (4, 1, 3), (6, 2, 5), (2, 4, 1)]
+)
+def test_even_groups_are_cut_as_was_said_before_the_run(group, micro_batch, most):
+    samples, rows = read(patched())[6:8] * 6, torch.arange(12)
+    options = {"groups": (rows // group).tolist(), "most_samples": most, "same_cuts": True}
+    plan = regroup.cut_packs(patched(), samples, rows.view(-1, micro_batch), **options)
+    assert [pack.rows for pack in plan.packs] == [list(pack) for pack in pack_bounds(12, 12, group, micro_batch, most)]
 
 
 @pytest.mark.parametrize("options", [{}, {"same_cuts": True, "most_samples": 5}, {"rescore": True, "most_samples": 3}])

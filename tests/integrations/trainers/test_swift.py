@@ -44,7 +44,7 @@ def first_step(rank, folder, flags):
     decoder = runner_of(run.trainer.unwrapped_models[0]).gpt.decoder
     decoder.register_forward_hook(lambda _, __, hidden: rows.append(len(hidden)))
     run.step()
-    if "text" in flags["model"].name:  # the last two passes are the policy's, and a pack is padded to the 4 ranks
+    if "text" in flags["model"].name:  # the last two passes are the update's, and a pack is padded to the 4 ranks
         groups = [[sample["input_ids"] for sample in samples[start : start + 4]] for start in (0, 4)]
         prefixes = [{tuple(ids[: end + 1]) for ids in group for end in range(len(ids))} for group in groups]
         assert rows[-2:] == [-(-len(distinct) // 4) for distinct in prefixes]
@@ -88,18 +88,27 @@ def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data,
 
 
 def two_steps(_, folder, plugin, flags):
-    """The second is off-policy, and its adapters are no longer zero."""
+    """The second is off-policy if a generation has two, and its adapters are no longer zero."""
     run = Run(folder, plugin, **flags)
     assert ("vlkernels" in type(run.trainer).__module__) == plugin
     for name, parameter in run.trainer.unwrapped_models[0].named_parameters():
         if "lora_A" in name:  # its initial values come from a generator that depends on what was imported
             parameter.data.copy_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(len(name))) / 8)
+    passes = []
+    run.trainer.unwrapped_models[0].language_model.decoder.register_forward_hook(lambda *_: passes.append(1))
     before, logs = run.weights(), [run.step(), run.step()]
+    if plugin and flags["steps_per_generation"] == 1:
+        assert len(passes) == 2 * 2 * 2  # in each step, the reference and the update of two groups
     return logs, {name: weight - before[name] for name, weight in run.weights().items()}
 
 
 ON_AND_OFF = {
     "LoRA": ("dense", 1, {}),
+    "on-policy, with no old pass": (
+        "dense",
+        1,
+        {"steps_per_generation": 1, "rollout_importance_sampling_mode": "token_truncate", "micro_batch_size": 2},
+    ),
     # Not with SP, under which the stock gradient of a trained tower is wrong.
     "LoRA in the tower too, TP2": ("dense", 2, layout(tp=2, sp=False) | {"freeze_vit": False, "freeze_aligner": False}),
     "DAPO, entropy, TP2 SP": (

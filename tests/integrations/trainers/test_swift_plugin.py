@@ -12,6 +12,7 @@ from instruments.hosts.swift_run import Rollouts, Run, processor
 from tests.integrations.trainers.comparing import assert_small, differences
 from tests.support.ranks import run_ranks
 from vlkernels.packing.frames import Frames
+from vlkernels.packing.pack import padded
 
 VIDEO_PATCHES = [5 * 32, 3 * 32, 3 * 32, 16]
 
@@ -48,7 +49,7 @@ def sixty_four_samples(_, folder, flags):
     tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, Frames) and not x.is_meta]
     tensors = [x for x in tensors if x.shape[-1:] == (1536,) or (x.ndim == 4 and x.shape[1] == 3)]
     pixel_bytes = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
-    packs = list({batch["packed"]: batch["packed"].pack for batch in run.micro_batches()}.values())
+    packs = list({batch["pack"]: padded(batch["pack"].packed.pack, 4) for batch in run.micro_batches()}.values())
     return len(decoded), len(processed), pixel_bytes, seen, [pack.uses for pack in packs]
 
 
@@ -60,9 +61,9 @@ def test_each_piece_of_work_is_done_once_on_one_rank(files, tmp_path):
     assert decoded == processed == (4,) * 4
     assert pixel_bytes == (sum(VIDEO_PATCHES) * 1536,) * 4  # as uint8
 
-    # The reference and old passes of four packs, then the policy pass of the first. A rank without frames has a spare.
+    # Once, for the reference, the old policy and the update. A rank without frames has a spare.
     patches = [count for rank in seen for count in rank["patches"] if count != 4]
-    assert sum(patches) == 2 * sum(VIDEO_PATCHES) + VIDEO_PATCHES[0] and max(patches) == 64
+    assert sum(patches) == sum(VIDEO_PATCHES) and max(patches) == 64
     completion_tokens = 4 * sum(Rollouts.lengths)
     for index, pack_uses in enumerate(uses[0]):
         assert pack_uses[pack_uses != 16].sum() == completion_tokens  # all of the prompt is shared by all 16
@@ -79,7 +80,7 @@ def one_update(_, folder, flags, environment, plugin=True, rollouts=None):
     run = Run(folder, plugin, rollouts, **flags)
     before, logs = run.weights(), run.step()
     update = {name: weight - before[name] for name, weight in run.weights().items()}
-    packs = len({batch.get("packed") for batch in run.micro_batches()})
+    packs = len({batch.get("pack") for batch in run.micro_batches()})
     return update, logs, packs, [message for message in heard if message.startswith("vlkernels")]
 
 
@@ -143,6 +144,7 @@ def evaluated(_, folder, plugin, flags):
 
 def test_evaluation_and_the_engine_length_that_a_prompt_needs(full, tmp_path):
     flags = full | {"val_dataset": full["dataset"], "eval_iters": 1, "num_generations_eval": 2}
+    flags |= {"kl_in_reward": True}  # which reads the old log-probs before the loss does
     ((ours, prompt),), ((stock, _),) = (run_ranks(1, evaluated, tmp_path, plugin, flags) for plugin in (True, False))
     assert ours == pytest.approx(stock, abs=1e-5) and len(ours) > 3
 

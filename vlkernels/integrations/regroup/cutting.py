@@ -27,6 +27,7 @@ def cut_packs(
     samples: Sequence[Sample],
     micro_batches: Sequence[Sequence[int]] | None = None,
     *,
+    groups: Sequence[int] | None = None,
     most_rows: int | None = None,
     most_samples: int | None = None,
     in_step: Sequence[Any] | None = None,
@@ -40,6 +41,7 @@ def cut_packs(
     Args:
         model: a patched Transformers model or a Megatron one, as the trainer holds it.
         micro_batches: the trainer's own, each as indexes into `samples`. By default each row is one.
+        groups: a number for each sample, equal within a group. By default groups are found by what rows start with.
         most_rows: a pack's most tokens. By default, what the model's activation budget allows.
         most_samples: a pack's most samples.
         in_step: the process groups whose ranks all make this call, and must run equally many packs. By default all
@@ -56,7 +58,7 @@ def cut_packs(
     bound = driver.most_rows() if most_rows is None else most_rows
     try:
         batches = _checked(micro_batches, len(samples))
-        prefixes = Prefixes(samples, driver.architecture)
+        prefixes = Prefixes(samples, driver.architecture, groups)
         outcome: Any = [-(sys.maxsize if bound is None else bound), len(batches), -len(batches)]
     except Exception as error:
         outcome = error

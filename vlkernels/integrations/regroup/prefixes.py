@@ -16,11 +16,11 @@ from vlkernels.packing.tokens import FEATURE, ID, TEXT
 class Prefixes:
     """In sorted order, two samples have in common the least of what the neighbours between them have.
 
-    Neighbours are of one group if they have all of a prompt in common, or half of the shorter one's tokens, as do
-    two questions about one video.
+    Unless `groups` are given, neighbours are of one group if they have all of a prompt in common, or half of the
+    shorter one's tokens, as do two questions about one video.
     """
 
-    def __init__(self, samples: Sequence[Sample], architecture: Architecture) -> None:
+    def __init__(self, samples: Sequence[Sample], architecture: Architecture, groups: Sequence[int] | None) -> None:
         clips = ClipSet(architecture.geometry)
         texts = [_text(sample_tokens(one, f"row {row}", architecture, clips)) for row, one in enumerate(samples)]
         order = sorted(range(len(samples)), key=texts.__getitem__)
@@ -29,7 +29,7 @@ class Prefixes:
         common = np.array([_common(texts[a], texts[b]) for a, b in pairwise(order)], dtype=np.int64)
         prompts = np.array([min([*sample.scored[:1], (len(sample.ids) + 1) // 2]) for sample in samples])[order]
         starts = common < np.minimum(prompts[1:], prompts[:-1])
-        self.groups = np.cumsum(np.append(0, starts))[self.places]  # [samples]
+        self.groups = np.cumsum(np.append(0, starts))[self.places] if groups is None else np.array(groups, np.int64)
         self._saved = np.append(np.maximum(common - (_WORTH_SHARING - 1), 0), 0)  # a short run may be left unshared
 
     def pack_rows(self, rows: Iterable[int]) -> int:

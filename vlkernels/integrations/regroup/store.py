@@ -58,14 +58,17 @@ class SampleStore:
         ids, marks, media = _one_row(ids, "ids"), _one_row(loss_mask, "loss_mask"), media or {}
         row = {name: media.get(name) for name in _GRIDS} | {name: self._held(media.get(name)) for name in _PIXELS}
         row |= {"input_ids": ids, "attention_mask": attention_mask}
+        marks = np.pad(marks, (max(0, len(ids) - len(marks)), 0))
         if media.get("mm_token_type_ids") is not None:
             types = _one_row(media["mm_token_type_ids"], "mm_token_type_ids")
             if len(types) < len(ids) and attention_mask is not None:  # of the prompt, without the row's left padding
                 types = np.pad(types, (_left_padding(ids, types, attention_mask, self.architecture), 0))
             row["mm_token_type_ids"] = np.pad(types, (0, max(0, len(ids) - len(types))))
+        elif len(marks) == len(ids):  # a placeholder's id that the policy sampled is text
+            vocabulary = self.architecture.vocabulary
+            row["mm_token_type_ids"] = ((ids == vocabulary.image) + 2 * (ids == vocabulary.video)) * (marks == 0)
         if positions is not None:
             row["position_ids"] = read_integers(positions, "positions")[..., None, :]
-        marks = np.pad(marks, (max(0, len(ids) - len(marks)), 0))
         sample = read_trajectory(row, marks, next(self._numbers), self.architecture)
         return replace(sample, images=self._distinct(sample.images), videos=self._distinct(sample.videos))
 

@@ -24,8 +24,13 @@ def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:
     return [*reasons, f"rope_type is {rope}"] if "dynamic" in rope or rope == "longrope" else reasons
 
 
+def has_lora_dropout(args: Any) -> bool:
+    """On any pipeline stage. A stage's own modules cannot tell."""
+    return bool(args.tuner_type != "full" and args.lora_dropout)
+
+
 def at_start(args: Any, config: Any, pack_samples: int) -> Iterator[str]:
-    if args.tuner_type != "full" and args.lora_dropout:
+    if has_lora_dropout(args):
         yield (
             f"--lora_dropout is {args.lora_dropout}, and a shared prompt gets one dropout mask for all its "
             "completions; pass --lora_dropout 0 for exactly the stock gradient"

@@ -41,7 +41,7 @@ _VIDEO_HOOKS = (
 
 def install() -> None:
     """Loader workers call it again, to no effect."""
-    environment.vision_chunk(), environment.pack_samples()  # a bad value is refused now, and not an hour in
+    environment.vision_chunk(), environment.pack_samples(), environment.encoded_frames()  # refused now if bad
     if "swift" in sys.modules and "swift.megatron" not in sys.modules:  # as in `swift rollout`, which has no trainer
         require_stack("swift-rollout", optional=ENGINE_PACKAGES)
         SWIFT.require(*_VIDEO_HOOKS)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlkernels.families import architecture_of
-from vlkernels.packing.clips import Clip, ClipSet, read_clips, read_integers
-from vlkernels.packing.processors import FramesProcessor, kept_pixels
+from vlkernels.integrations.regroup import SampleStore
+from vlkernels.packing.processors import FramesProcessor
 from vlkernels.packing.sample import Sample
 
 _IGNORED_LABEL = -100
@@ -32,23 +31,10 @@ class Media:
     def __init__(self, template: Any, dtype: torch.dtype) -> None:
         self.template = copy(template)  # the engine has a copy of its own
         self.template.max_length = None
-        self._clips, self._dtype = ClipSet(architecture_of(template.config).geometry), dtype
-        if self._clips.geometry:
+        self._store = SampleStore(template.config, dtype)
+        if self._store.architecture.geometry:
             self.template.processor = FramesProcessor(template.processor, dtype)
 
     def read(self, encoded: Mapping[str, Any]) -> Sample:
-        ids, labels = np.array(encoded["input_ids"], dtype=np.int64), np.array(encoded["labels"])
-        types, images = encoded.get("mm_token_type_ids"), encoded.get("pixel_values")
-        rows = None if images is None else kept_pixels(images, self._dtype)
-        videos = zip(encoded.get("pixel_values_videos", ()), encoded.get("video_grid_thw", ()), strict=True)
-        return Sample(
-            ids,
-            np.zeros_like(ids) if types is None else read_integers(types, "mm_token_type_ids").ravel(),
-            np.flatnonzero(labels[1:] != _IGNORED_LABEL) + 1,
-            [] if rows is None else self._read_clips(rows, encoded["image_grid_thw"], "image"),
-            [clip for pixels, grid in videos for clip in self._read_clips(pixels, grid[None], "video")],
-        )
-
-    def _read_clips(self, pixels: torch.Tensor, grids: torch.Tensor, kind: str) -> list[Clip]:
-        clips = read_clips(pixels, grids, self._clips.geometry, f"the {kind} pixels", f"{kind}_grid_thw")
-        return [self._clips.first_like(clip) for clip in clips]
+        scored = np.array(encoded["labels"][1:]) != _IGNORED_LABEL
+        return self._store.read(encoded["input_ids"], scored, {"mm_token_type_ids": [0], **encoded})

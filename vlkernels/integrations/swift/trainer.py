@@ -15,9 +15,10 @@ from swift.utils import get_logger
 from torch import Tensor
 
 from vlkernels import environment
+from vlkernels.integrations import regroup
 from vlkernels.integrations.megatron.advice import summary
 from vlkernels.integrations.megatron.mcore_bridge import reasons_to_stay_stock
-from vlkernels.integrations.megatron.micro_batches import MicroBatchPack, loss_mask, pack_bounds
+from vlkernels.integrations.megatron.micro_batches import loss_mask, pack_bounds
 from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.integrations.stacks import require_stack
 from vlkernels.integrations.swift import advice
@@ -49,19 +50,21 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         self._per_step = args.num_microbatches * args.micro_batch_size
         self._warned: set[str] = set()
         self._samples: list[Sample] = []
-        self._packed: MicroBatchPack | None = None
-        self._old: Tensor | None = None  # that pack's [samples, longest, 1] log-probs, on the last pipeline stage
-        self._reference: Tensor | None = None
-        self._runner = runner = runner_of(self.unwrapped_models[0])
+        self._packs: list[regroup.RowPack] = []  # of the step that is being prepared
+        self._scores: dict[str, Tensor | None] = {}  # of one of them, on the last pipeline stage
+        self._frames, runner = regroup.EncodedFrames(), runner_of(self.unwrapped_models[0])
 
-        pack_samples = max(map(len, self._pack_bounds(self._per_step * args.steps_per_generation)))
+        sizes = self._per_step, self.num_generations, args.micro_batch_size, environment.pack_samples()
+        pack_samples = max(map(len, pack_bounds(self._per_step * args.steps_per_generation, *sizes)))
         _logger.info(summary(self.config, pack_samples, runner.vision_chunk if runner.architecture.geometry else None))
         for message in advice.at_start(args, self.config, pack_samples):
             _logger.warning(f"vlkernels: {message}")
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         hooks = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
-        with replaced(self, _samples=[], _packed=None), replaced(grpo_trainer, **hooks):
+        self._frames.clear()
+        serving = self._frames.serving(self.unwrapped_models[0])
+        with replaced(self, _samples=[], _packs=[]), replaced(grpo_trainer, **hooks), serving:
             return super()._generate_and_score_completions(inputs)
 
     def _encode(self, sample: Any, template: Any) -> dict[str, Any]:
@@ -89,68 +92,77 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
 
     def _maybe_compute_logps(self, batch: dict[str, Any], teacher_inputs: Any = None) -> dict[str, Any]:
         """The first micro-batch of a pack runs the reference and the old policy for all of it."""
-        if self._packed is None or batch["first_sample"] not in self._packed.bounds:
-            bounds = next(b for b in self._pack_bounds(len(self._samples)) if batch["first_sample"] in b)
-            self._packed = self._pack(bounds)
-            if self.beta != 0.0:
-                with self.null_ref_context() as (reference,):
-                    self._reference = self._logprobs(reference, self._packed)
-            self._old = self._logprobs(self.unwrapped_models[0], self._packed)
-        batch["packed"] = self._packed
-        batch["grpo_batch"].ref_per_token_logps = _part_of(self._reference, batch)
-        batch["grpo_batch"].old_per_token_logps = _part_of(self._old, batch)
+        if batch["first_sample"] % self._per_step == 0:
+            self._packs = self._cut(batch["first_sample"])
+        index, terms = batch["first_sample"] % self._per_step // self.micro_batch_size, batch["grpo_batch"]
+        batch["pack"] = pack = next(pack for pack in self._packs if index in pack.micro_batches)
+        if index == pack.micro_batches[0]:
+            self._scores = dict(self._passes(pack))
+        for name, scores in self._scores.items():
+            if scores is not None:
+                part = pack.part(scores, pack.plan.micro_batches[index])
+                setattr(terms, name, part.laid_out(terms.completion_mask)[0])
         return batch
 
-    def _pack_bounds(self, samples: int) -> list[range]:
-        group = self.num_generations if self.unwrapped_models[0].training else self.num_generations_eval
-        return pack_bounds(samples, self._per_step, group, self.micro_batch_size, environment.pack_samples())
+    def _passes(self, pack: regroup.RowPack) -> Iterator[tuple[str, Tensor | None]]:
+        model, args = self.unwrapped_models[0], self.args
+        if self.beta != 0.0:
+            with self.null_ref_context() as (reference,):
+                yield "ref_per_token_logps", self._logprobs(reference, pack)
+        updates, is_read = args.steps_per_generation if model.training else 1, bool(self.kl_in_reward and self.beta)
+        if advice.has_lora_dropout(args) or regroup.needs_old_pass(model, updates, is_read):
+            yield "old_per_token_logps", self._logprobs(model, pack)
 
-    def _pack(self, bounds: range) -> MicroBatchPack:
-        packed = MicroBatchPack(self._samples, bounds, self.micro_batch_size, self._runner)
-        for topic, message in advice.for_pack(self.args, self.config, packed.pack):
-            if topic not in self._warned:
-                self._warned.add(topic)
-                _logger.warning(f"vlkernels: {message}")
-        return packed
+    def _cut(self, first: int) -> list[regroup.RowPack]:
+        """The step that starts with this sample. ms-swift's loss gathers its metrics, so all ranks cut alike."""
+        model, samples = self.unwrapped_models[0], self._samples[first : first + self._per_step]
+        rows, group = np.arange(len(samples)), self.num_generations if model.training else self.num_generations_eval
+        batches, groups = rows.reshape(-1, self.micro_batch_size).tolist(), ((first + rows) // group).tolist()
+        most = environment.pack_samples()
+        packs = regroup.cut_packs(model, samples, batches, groups=groups, most_samples=most, same_cuts=True).packs
+        for pack in packs:
+            for topic, message in advice.for_pack(self.args, self.config, pack.packed.pack):
+                if topic not in self._warned:
+                    self._warned.add(topic)
+                    _logger.warning(f"vlkernels: {message}")
+        return packs
 
-    def _logprobs(self, model: Any, packed: MicroBatchPack) -> Tensor | None:
+    @torch.no_grad()
+    def _logprobs(self, model: Any, pack: regroup.RowPack) -> Tensor | None:
         was_training = model.training
         try:
-            with torch.no_grad():
-                return forward_step_helper(model.eval(), packed.inputs(self.temperature))
+            return forward_step_helper(model.eval(), regroup.model_inputs(model, pack, self.temperature))
         finally:
             model.train(was_training)
 
     def _replace_data_iterator(self, data_iterator: Any) -> Any:
         micro_batches = super()._replace_data_iterator(data_iterator)
-        packs: dict[MicroBatchPack, list[dict[str, Any]]] = {}
-        for _ in range(self._micro_batches):
-            batch = next(micro_batches)
-            packs.setdefault(batch["packed"], []).append(batch)
+        batches = [next(micro_batches) for _ in range(self._micro_batches)]
+        packs = batches[0]["pack"].plan.packs
         self.args.num_microbatches = len(packs)  # the caller passes it to Megatron's schedule next
-        weight = len(packs) / self._micro_batches
-        return RerunDataIterator(iter([(batches, weight) for batches in packs.values()]))
+        return RerunDataIterator(iter([(pack, batches) for pack in packs]))
 
     def forward_step(self, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, Any]:
         self.args.num_microbatches = self._micro_batches  # the schedule has its count, and the loss reads this one
-        batches, weight = next(data_iterator)
-        inputs = batches[0]["packed"].inputs(self.temperature, self.compute_entropy, weight)
-        return model(**inputs), partial(self._pack_loss, batches, weight)
+        pack, batches = next(data_iterator)
+        with self._frames.serving(model):
+            output = regroup.score(model, pack, self.temperature, self.compute_entropy)
+        return output, partial(self._pack_loss, pack, batches)
 
-    def _pack_loss(self, batches: list[dict[str, Any]], weight: float, scores: Tensor) -> tuple[Tensor, Any]:
+    def _pack_loss(self, pack: regroup.RowPack, batches: list[dict[str, Any]], output: Tensor) -> tuple[Tensor, Any]:
         """ms-swift's loss of each micro-batch, weighted so that the mean over packs is the mean over those."""
-        losses, metrics = [], []
-        for batch in batches:
-            entropy = _part_of(scores, batch, column=1) if self.compute_entropy else None
-            data = {"grpo_batch": batch["grpo_batch"], "per_token_entropy": entropy}
-            loss, reported = self.loss_func(_part_of(scores, batch), data=data)
-            losses.append(loss)
+        metrics = []
+
+        def micro_batch_loss(index: int, scores: regroup.Scores) -> Tensor:
+            terms = batches[index]["grpo_batch"]
+            logprobs, entropy = scores.laid_out(terms.completion_mask)
+            if terms.old_per_token_logps is None:  # the step is on-policy
+                terms.old_per_token_logps = logprobs.detach()
+            loss, reported = self.loss_func(logprobs, data={"grpo_batch": terms, "per_token_entropy": entropy})
             metrics.append(reported)
-        return torch.stack(losses).sum() * weight, metrics
+            return loss
+
+        return pack.loss(output, micro_batch_loss) * pack.weight, metrics
 
     def _aggregated_metrics(self, metrics: list[list[dict[str, Tensor]]], total_metrics: dict[str, Any]) -> None:
         super()._aggregated_metrics([reported for pack in metrics for reported in pack], total_metrics)
-
-
-def _part_of(scores: Tensor | None, batch: dict[str, Any], column: int = 0) -> Tensor | None:
-    return batch["packed"].part(scores, batch["first_sample"], batch["grpo_batch"].completion_mask, column)
