@@ -1,5 +1,6 @@
 """Counts memory, FLOPs and traffic while real code runs on meta tensors."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -79,6 +80,29 @@ class Meter(TorchDispatchMode):
         self.live -= self._sizes.pop(key)
 
 
+class TrafficMeter(Meter):
+    """Also the bytes that ops read and write, with no credit for caches. A broadcast dimension counts once."""
+
+    moved = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = super().__torch_dispatch__(function, types, args, kwargs), function._opname
+        if function.is_view or function.namespace == "c10d" or "empty" in name or name in _FREE:
+            return result
+        # An `out` is among the results. What is overwritten is not read, and a lookup reads only what it gives.
+        inputs = [*args[name in ("copy_", "zero_", "fill_") :], *(v for k, v in (kwargs or {}).items() if k != "out")]
+        inputs = [] if name.startswith("new_") or name.endswith("_like") else inputs
+        inputs = result if name in ("embedding", "index", "index_select", "gather") else inputs
+        for tensor in tree_leaves((inputs, result)):
+            if isinstance(tensor, Tensor) and tensor.is_meta:
+                sizes = (
+                    size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+                )
+                self.moved += math.prod(sizes) * tensor.element_size()
+        return result
+
+
+_FREE = ("_unsafe_view", "detach", "lift_fresh")
 _shapes: dict[Any, tuple[Any, ...]] = {}
 
 

@@ -7,8 +7,9 @@ import torch
 
 import vlkernels as vlk
 from instruments.fake_cluster import fake_ranks
-from instruments.meter import Meter, StockOnMeta
+from instruments.meter import Meter, StockOnMeta, TrafficMeter
 from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_cpu
+from instruments.steps import patched_step
 from vlkernels.cli.workload import Group, patched_update
 from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
 from vlkernels.integrations.hf.reference import sample_inputs
@@ -28,6 +29,14 @@ def trace_update(model: Any, frames: int, rank: int = 0, world_size: int = 1, **
     group = with_pixels_on_cpu(reference_group(frames, "meta"))
     with fake_ranks(rank, world_size) as ranks, Meter([*model.parameters(), *model.buffers()]) as meter:
         patched_update(vlk.patch(model, ranks, **options), group)
+    vlk.unpatch(model).zero_grad()
+    return meter
+
+
+def trace_step(model: Any, group: Group, rank: int = 0, world_size: int = 1, **options: Any) -> TrafficMeter:
+    """The tower, the old policy's pass, the reference's and the update."""
+    with fake_ranks(rank, world_size) as ranks, TrafficMeter([*model.parameters(), *model.buffers()]) as meter:
+        patched_step(vlk.patch(model, ranks, **options), with_pixels_on_cpu(group))
     vlk.unpatch(model).zero_grad()
     return meter
 

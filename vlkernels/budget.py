@@ -4,6 +4,7 @@ Each step down one ladder frees memory and costs time: first a layer is run agai
 too, and last its input goes to CPU memory. Early layers go first, as backward comes to them last.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isfinite
@@ -14,6 +15,8 @@ from vlkernels.quantities import size_in_bytes
 
 AUTO, OFF = "auto", "off"
 IN_TRANSIT = 2  # offloaded inputs that are on the device at once: one in use, and one on its way
+# Left free by default: for the allocator's fragments, and for what NCCL and the libraries allocate outside it.
+_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 2 * 2**30
 _LEAST_BARE_NUMBER = 1024  # a smaller one was hardly meant as bytes
 
 
@@ -50,7 +53,8 @@ class PackBytes:
         return total
 
     def first_step_within(self, budget: float, offload: bool = False, start: int = 0) -> int | None:
-        return next((step for step in range(start, self.lowest + 1) if self.peak(step, offload) <= budget), None)
+        step = bisect_left(range(self.lowest + 1), True, start, key=lambda step: self.peak(step, offload) <= budget)
+        return step if step <= self.lowest else None
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,10 @@ class Choice:
         """With `offload`, every checkpoint goes to CPU memory."""
         recomputed, without_attention, offloaded = (min(max(step - past * layers, 0), layers) for past in range(3))
         return cls(recomputed, without_attention, recomputed if offload else offloaded)
+
+
+def default_budget(free_bytes: float) -> float:
+    return free_bytes * (1 - _MARGIN_SHARE) - _MARGIN_BYTES
 
 
 def read_budget(value: Any, name: str = "activation_budget") -> int | str:
@@ -85,7 +93,5 @@ def read_budget(value: Any, name: str = "activation_budget") -> int | str:
 
 def size_text(size: float) -> str:
     """Rounded up, and in a form that `read_budget` takes."""
-    unit, scale = next(
-        pair for pair in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)) if size >= pair[1] or pair[1] == 2**10
-    )
+    unit, scale = ("GiB", 2**30) if size >= 2**30 else ("MiB", 2**20) if size >= 2**20 else ("KiB", 2**10)
     return f"{-(-10 * size // scale) / 10:.1f}{unit}"

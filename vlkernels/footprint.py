@@ -7,6 +7,10 @@ from vlkernels.budget import LayerBytes, PackBytes
 from vlkernels.rules import head_calls, mlp_tiles
 
 _FP32 = 4
+# Saved for each value that a recurrent layer's projections give: by flash-linear-attention, and by PyTorch's form.
+RECURRENT_VALUES = {True: 6, False: 32}
+_UNEVEN_EXPERTS = 2  # under expert parallelism a rank may get this many times its share of the tokens
+_LARGEST_TOWER, _MOST_LEVELS = {"width": 1152, "mlp": 4304, "depth": 27}, 4  # of those published
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class LayerSizes:
     keys: float
     mlp: float  # one inner activation, over all of a token's experts
     fused_mlp: bool = True  # whether SwiGLU is one kernel
-    copies: int = 0  # of a token, for its experts
+    copies: float = 0  # of a token, for its experts
     other_mixing: float = 0.0  # saved by an output gate or a recurrent layer
     mixer_adapters: float = 0.0  # in bytes: what adapters that are not fused save
     mlp_adapters: float = 0.0
@@ -36,11 +40,59 @@ class Setup:
     checkpoints: int = 1  # around each layer or its parts
 
 
-def pack_bytes(layers: Sequence[LayerSizes], setup: Setup, tokens: float, beside: float, head: float) -> PackBytes:
-    """For a rank with so many tokens. `beside` lives through the whole pass, and `head` only between its halves."""
-    parts = {sizes: _layer(sizes, setup, tokens) for sizes in set(layers)}
-    working, working_whole = (beside + max([head, *(part[place] for part in parts.values())]) for place in (1, 2))
-    return PackBytes([parts[sizes][0] for sizes in layers], working, working_whole)
+@dataclass(frozen=True)
+class Sizing:
+    """All that a pack's bytes depend on, apart from its length."""
+
+    layers: Sequence[LayerSizes]
+    setup: Setup
+    fixed: float  # bytes that no length changes
+    levels: int  # of features and of their gradients, for each token
+    vocabulary: float  # this rank's part; 0 without the head
+    fused_head: bool = True
+
+    def of(self, tokens: int, answered: int, scored: bool = True) -> PackBytes:
+        """For a rank's tokens, of which `answered` reach the head. Logits that are returned outlive it."""
+        width, element = self.layers[0].width, self.setup.element
+        head = self.vocabulary and head_bytes(answered, self.vocabulary, width, element, scored, self.fused_head)
+        beside = self.fixed + self.levels * tokens * self.setup.held * width * element + head * (not scored)
+        parts = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
+        working = (beside + max(head * scored, *(part[place] for part in parts.values())) for place in (1, 2))
+        return PackBytes([parts[sizes][0] for sizes in self.layers], *working)
+
+
+def gathered_bytes(layer: int, table: int, element: int, trained: bool) -> int:
+    """FSDP's, from parameter counts: two layers, the embedding and the head, with buffers and fp32 gradients."""
+    return 2 * (layer + table) * (2 * element + trained * 2 * _FP32)
+
+
+def megatron_layer(
+    width: int,
+    queries: int,
+    keys: int,
+    mlp: float,
+    element: int,
+    fused_mlp: bool,
+    adapted: bool,
+    routed: float = 0,
+    expert_mlp: int = 0,
+    expert_tp: int = 1,
+) -> LayerSizes:
+    """On one TP rank. In a MoE `mlp` is the shared expert's, and `routed` is top-k times the held share."""
+    copies = _UNEVEN_EXPERTS * routed
+    mlp, copies = mlp + copies * expert_mlp, copies * expert_tp
+    # An adapter saves its input, and with dropout a mask; it adds to a copy of the output.
+    mixer, inner = (adapted * (element + 1) * inputs for inputs in (width + queries, max(1, copies) * width + mlp))
+    return LayerSizes(width, queries, keys, mlp, fused_mlp, copies, 0, mixer, inner, adapted * 4 * element * mlp)
+
+
+def megatron_sizing(
+    layers: Sequence[LayerSizes], element: int, ranks: int, held: float, vocabulary: float, patches: int, trained: bool
+) -> Sizing:
+    """`patches` are the tower's chunk, or 0 on a stage without one. Gradients have their buffers."""
+    fixed = tower_bytes(**_LARGEST_TOWER, patches=patches, element=element, trained=trained)
+    levels = bool(patches) * _MOST_LEVELS * (1 + trained)
+    return Sizing(layers, Setup(element, tiled=False, ranks=ranks, held=held), fixed, levels, vocabulary)
 
 
 def tower_bytes(width: int, mlp: int, depth: int, patches: int, element: int, trained: bool) -> float:
@@ -70,7 +122,7 @@ def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, 
     mixer_gradients = hidden + (element + _FP32) * heads + element * (sizes.queries + sizes.other_mixing / 2)
     mixer_gradients += spread * 2 * sizes.keys * (2 * element + 2 * _FP32) + sizes.widest_adapter
     mlp_gradients = element * (3 * sizes.mlp + 3 * sizes.copies * sizes.width) + sizes.widest_adapter
-    tiles = mlp_tiles(tokens, max(sizes.copies * sizes.width, int(sizes.mlp))) if setup.tiled else 1
+    tiles = mlp_tiles(tokens, int(sizes.copies * sizes.width or sizes.mlp)) if setup.tiled else 1
     slack = (not setup.fused) * 3 * _FP32 * sizes.width
 
     working = mixer + max(mixer_gradients, entry + 2 * hidden + (mlp + mlp_gradients) / max(tiles, 1)) + slack

@@ -7,7 +7,10 @@ import torch
 
 from benchmarks.trace.tables import header, row
 from instruments.reference_workload import reference_group
-from instruments.traces import GIB, lora_model, trace_stock_sample, trace_tower, trace_update
+from instruments.traces import GIB, lora_model, trace_step, trace_stock_sample, trace_tower, trace_update
+from vlkernels.cli.workload import random_group
+
+LONG_BEFORE = 99999
 
 
 def update_table() -> None:
@@ -43,6 +46,28 @@ def ranks_table() -> None:
                 row(frames, tokens, world_size, size, meter.peak / GIB, f"{meter.sent / 36 / 2**20:,.0f}")
 
 
+def step_table() -> None:
+    """A whole step within each budget. It fails if a count is over its bound, or the peak over the budget."""
+    model, short = lora_model(torch.float32), reference_group(180, "meta")
+    long = random_group(short.prompt, 16, 8000)
+    header("Completions", "Ranks", "Budget (GiB)", "Peak (GiB)", "TFLOP", "At most", "TB moved", "At most")
+    over = False
+    for group, ranks, gibibytes, most_flops, most_bytes in [
+        (short, 1, 36, 6300, 6),
+        (short, 8, 40, 5900, None),
+        (short, 1, 20, 7523, 18.3),
+        (long, 1, 52, LONG_BEFORE, None),
+    ]:
+        meters = [trace_step(model, group, rank, ranks, activation_budget=gibibytes * GIB) for rank in range(ranks)]
+        peak = max(meter.peak for meter in meters) / GIB
+        flops, moved = sum(meter.flops for meter in meters) / 1e12, sum(meter.moved for meter in meters) / 1e12
+        tokens = f"16 x {len(group.completions[0]):,}"
+        row(tokens, ranks, gibibytes, peak, f"{flops:,.0f}", f"{most_flops:,}", f"{moved:.2f}", most_bytes or "")
+        over |= peak > gibibytes or flops > most_flops or moved > (most_bytes or moved)
+    if over:
+        sys.exit("a traced figure is over its bound")
+
+
 def targets_table() -> None:
     """Counts, not times, so CI can hold the code to them."""
     model = lora_model(torch.float32)
@@ -64,6 +89,7 @@ def targets_table() -> None:
 
 if __name__ == "__main__":
     tables = {"update": update_table, "tower": tower_table, "ranks": ranks_table, "targets": targets_table}
+    tables |= {"step": step_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     tables[parser.parse_args().table]()

@@ -15,6 +15,6 @@ def spans_for_queries(spans: Ints, q_rows: Ints, k_rows: Ints) -> Ints:
     first, stop = np.searchsorted(q_rows, [q_start + causal * (k_rows - k_start), q_stop])
     diagonal = causal * np.isin(k_rows, q_rows)
     first, stop = first * (first < stop), stop * (first < stop)
-    starts = np.flatnonzero(np.diff([diagonal, span * (stop > 0)], prepend=-1).any(axis=0))
+    starts = np.flatnonzero(np.diff([diagonal, (span + 1) * (stop > 0)], prepend=-1).any(axis=0))
     stops = np.append(starts[1:], len(k_rows))[: len(starts)]
     return np.stack([starts, stops, first[starts], stop[starts], diagonal[starts]], axis=1)

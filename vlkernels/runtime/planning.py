@@ -49,7 +49,7 @@ def plan_job(
     except Exception as error:
         failure = error
 
-    counts = [job.tower_work.calls, job.head_calls, 0] if job else [0, 0, 1]
+    counts = _counts(job) if job else [0, 0, 0, 0, 1]
     for index, group in enumerate(_groups_to_ask(comm, lockstep.groups if lockstep else [])):
         report = Report({}, counts)
         if index == 0 and comm:
@@ -59,10 +59,11 @@ def plan_job(
             counts = agree(group, failure or report)
         except Exception as error:
             failure = error
-    tower_calls, head_calls, any_falls_back = counts
+    tower_calls, head_calls, step, needs_all_rows, any_falls_back = counts
     if failure or any_falls_back or job is None:
         raise failure or fallback
 
+    job.retention.step, job.needs_all_rows = step, bool(needs_all_rows)
     if lockstep and lockstep.tower:
         job.tower_work.calls = tower_calls
     if lockstep and lockstep.head:
@@ -71,6 +72,11 @@ def plan_job(
         nodes_of(parallelism.tp)  # once: NCCL needs a collective of a whole group before sends that some ranks sit out
     job.connect()
     return job
+
+
+def _counts(job: Job) -> list[int]:
+    """Every rank takes the largest of each."""
+    return [job.tower_work.calls, job.head_calls, job.retention.step, job.needs_all_rows, 0]
 
 
 def _groups_to_ask(comm: Communicator | None, others: Sequence[Communicator]) -> Sequence[Communicator]:

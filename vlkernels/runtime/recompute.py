@@ -1,13 +1,10 @@
-"""Two ways not to keep activations on the device."""
+"""Running a function again in backward, in place of keeping its activations."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
-from weakref import ref
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from vlkernels.ops.module_state import ModuleState
@@ -36,16 +33,3 @@ def recomputed(
 
     with set_checkpoint_early_stop(False):
         return using(run, *inputs)
-
-
-def offloading(hidden: Tensor) -> saved_tensors_hooks:
-    """Inside, `hidden` goes to CPU memory if it is saved for backward, as a checkpointed layer's input is."""
-    storage = ref(hidden.untyped_storage())  # autograd keeps the hooks, and they must not keep the tensor
-
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        if tensor.untyped_storage() is not storage():
-            return tensor.detach(), tensor.device
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-        return copy.copy_(tensor, non_blocking=True), tensor.device
-
-    return saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=True))

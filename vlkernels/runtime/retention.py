@@ -9,15 +9,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from vlkernels.budget import AUTO, OFF, Choice, PackBytes, read_budget, size_text
-from vlkernels.distributed.agreement import Report, agree
-from vlkernels.distributed.communicator import Communicator
+from vlkernels.budget import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
 from vlkernels.limits import MAX_TOKENS
 from vlkernels.ops.attention.memo import Memo
 from vlkernels.transfers import has_values
-
-# Left free by default: for the allocator's fragments, and for what NCCL and the libraries allocate outside it.
-_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 2 * 2**30
 
 
 @dataclass
@@ -28,6 +23,7 @@ class Retention:
     step: int = 0  # on the ladder. `plan_job` raises it to the lowest that any rank needs.
     offload: bool = False
     first_layer: int = 0  # of this pipeline stage
+    reruns_attention: bool = False  # also in a layer that is kept whole
     _memos: dict[int, Memo] = field(default_factory=dict)
 
     @property
@@ -37,7 +33,8 @@ class Retention:
     def memo(self, layer: int) -> Memo | None:
         if torch.compiler.is_compiling() or (choice := self.choice) is None:  # a compiled graph repeats itself
             return None
-        keeps = choice.without_attention <= layer - self.first_layer < choice.recomputed
+        index = layer - self.first_layer
+        keeps = choice.without_attention <= index and (index < choice.recomputed or self.reruns_attention)
         return self._memos.setdefault(layer, Memo()) if keeps else None
 
 
@@ -60,7 +57,7 @@ class Budget:
             return None
         if device.type != "cuda":
             return cls(cpu_bytes, 0, is_given=False)
-        return cls((_free_bytes(device) * (1 - _MARGIN_SHARE) - _MARGIN_BYTES) / packs, cpu_bytes, is_given=False)
+        return cls(default_budget(_free_bytes(device)) / packs, cpu_bytes, is_given=False)
 
     def step_for(self, sizes: PackBytes, offload: bool = False, start: int = 0) -> int:
         """A budget that was given is met or refused. The default comes as near as it can, as the sizes are bounds."""
@@ -97,13 +94,6 @@ def environment_budget() -> int | str:
 def may_choose() -> bool:
     """Not under a checkpoint or an offload of the caller's: its second run would have to choose alike."""
     return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-
-
-def least_over(comm: Communicator | None, tokens: int | None) -> int | None:
-    """A collective."""
-    least = tokens or MAX_TOKENS
-    least = -agree(comm, Report({}, [-least]))[0] if comm and comm.size > 1 else least
-    return least if least < MAX_TOKENS else None
 
 
 def _free_bytes(device: torch.device) -> float:

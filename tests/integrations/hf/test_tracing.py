@@ -25,10 +25,13 @@ def test_fake_tensors_count_the_flops_of_a_real_run():
 
 
 def test_offload_takes_the_checkpoints_off_the_device():
-    model = with_lora(with_checkpointing(random_model(config_8b(layers=6, tower_depth=1), "meta")), 32).train()
+    def peak(layers, offload):
+        model = with_lora(with_checkpointing(random_model(config_8b(layers, tower_depth=1), "meta")), 32).train()
+        return trace_update(model, 32, offload=offload).peak
+
     checkpoint = (reference_group(32, "meta").prompt_tokens + 16 * 124) * 4096 * 2
-    saved = trace_update(model, 32).peak - trace_update(model, 32, offload=True).peak
-    assert saved >= 4 * checkpoint
+    assert peak(8, offload=False) - peak(8, offload=True) >= 4 * checkpoint
+    assert peak(8, offload=True) - peak(5, offload=True) < checkpoint / 2
 
 
 def test_a_trained_towers_memory_does_not_grow_with_the_frames():

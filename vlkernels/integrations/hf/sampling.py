@@ -87,7 +87,7 @@ class Rollout(ModelJob):
         return super().facts() | {"options": (self._agreed, self.settings.all_to_all)}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
-        q, k, v, scale = checked_inputs(q, k, v, scale, self.settings.backend)
+        _, k, v, _ = checked_inputs(k, k, v, scale, self.settings.backend)  # the last layer has fewer queries
         self._cache.write_prompt(layer, self._whole_prompt(k), self._whole_prompt(v))
         return super().attend(q, k, v, scale, layer)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.integrations.megatron import budget
 from vlkernels.integrations.megatron.balance import Balance, balanced_forward, routers_of
 from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.integrations.megatron.partitioned import rope_angles
@@ -16,7 +17,7 @@ from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.job import Job, Request
-from vlkernels.runtime.planning import plan_job
+from vlkernels.runtime.planning import Lockstep, plan_job
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork
 
@@ -55,9 +56,22 @@ class Runner:
             settings.all_to_all = layer.self_attention.core_attention.ulysses_size(parallelism.cp_size)
 
         def build() -> Job:
-            return Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
+            job = Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
+            job.retention = budget.retention_for(job, self.gpt, self.tower())
+            return job
 
-        return plan_job(build, parallelism)
+        # Experts' ranks trade tokens in each run of a layer, and so must run the same layers again.
+        config, lockstep = self.gpt.config, None
+        expert_ranks = config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1)
+        spans_replicas = config.num_moe_experts and expert_ranks > 1
+        if spans_replicas and self.gpt.training and torch.is_grad_enabled():
+            lockstep = Lockstep([Communicator(self.gpt.pg_collection.tp_dp_cp)], tower=False, head=False)
+        return plan_job(build, parallelism, lockstep=lockstep)
+
+    def most_rows(self) -> int | None:
+        """The most tokens of a pack within this rank's activation budget, or None for any."""
+        tokens = budget.most_tokens(self.gpt, self.tower(), self.vision_chunk)
+        return tokens and tokens * self.gpt.config.context_parallel_size
 
     def tower(self) -> nn.Module | None:
         """Looked up for each pack, since an adapter may wrap it after the model is built."""
@@ -100,13 +114,14 @@ class Runner:
         hidden, deepstack = self._embed(job) if gpt.pre_process else (None, {})
         if trains and hidden is not None and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or a recomputed layer would give its adapters no gradient
-        hidden = gpt.decoder(
-            hidden_states=hidden,
-            attention_mask=None,
-            rotary_pos_emb=self.angles(job),
-            packed_seq_params=params,
-            **deepstack,
-        )
+        with budget.keeping(job, gpt.decoder, deepstack.get("deepstack_visual_embeds", ())):
+            hidden = gpt.decoder(
+                hidden_states=hidden,
+                attention_mask=None,
+                rotary_pos_emb=self.angles(job),
+                packed_seq_params=params,
+                **deepstack,
+            )
         if not gpt.post_process:
             return hidden
         unfuse_weight_gradients(gpt.output_layer)  # here, since adapters wrap or copy it after it is built

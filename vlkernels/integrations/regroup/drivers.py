@@ -30,7 +30,7 @@ class MegatronDriver:
         return megatron.plan_scoring(self._model, scoring)
 
     def most_rows(self) -> int | None:
-        return None
+        return self._runner.most_rows()
 
 
 class TransformersDriver:
@@ -47,7 +47,9 @@ class TransformersDriver:
         return logprobs.plan_scoring(self._model, _CALLER, scoring)
 
     def most_rows(self) -> int | None:
-        return None
+        from vlkernels.integrations.hf import budget
+
+        return budget.most_rows(self._model)
 
 
 def driver_of(model: Any) -> MegatronDriver | TransformersDriver:

@@ -1,0 +1,27 @@
+"""A whole GRPO step with LoRA: the old policy's log-probs, the reference's, and the update."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import vlkernels as vlk
+from vlkernels.cli.workload import Group, patched_update, stock_update
+from vlkernels.integrations.hf.reference import stock_logprobs
+
+
+def patched_step(model: Any, group: Group) -> None:
+    group = replace(group, prompt=vlk.encode_prompt(model, group.prompt))
+    for policy in (nullcontext, model.disable_adapter):
+        with torch.no_grad(), policy():
+            vlk.completion_logprobs(model, [group.prompt], [group.completions])
+    patched_update(model, group)
+
+
+def stock_step(model: Any, group: Group) -> None:
+    for policy in (nullcontext, model.disable_adapter):
+        with torch.no_grad(), policy():
+            for completion in group.completions:
+                stock_logprobs(model, group.prompt, completion)
+    stock_update(model, group)

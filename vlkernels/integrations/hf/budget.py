@@ -1,0 +1,154 @@
+"""The sizes of a pack on a Transformers model, and what it keeps for backward within its budget."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.checkpoint import checkpoint
+
+from vlkernels.footprint import RECURRENT_VALUES, LayerSizes, Setup, Sizing, gathered_bytes, tower_bytes
+from vlkernels.integrations.hf.fused import is_fused_linear, is_fused_mlp, is_fused_norm
+from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.replacement import PatchSettings, settings_of, unwrapped
+from vlkernels.integrations.hf.wrappers import compute_device, gathers_per_call
+from vlkernels.ops.choice import uses_kernel
+from vlkernels.runtime.job import Job
+from vlkernels.runtime.retention import Budget, Retention, may_choose
+from vlkernels.runtime.tower import is_trained
+
+_FP32 = 4
+_SWITCHES = ("gradient_checkpointing", "_gradient_checkpointing_func", "training")
+_SLEEP_MODES = ("vllm.device_allocator.cumem", "torch_memory_saver")  # of vLLM and of SGLang
+
+
+def retention_for(job: Job, model: nn.Module, parts: ModelParts, settings: PatchSettings) -> Retention:
+    if not may_choose() or (budget := _budget(parts, settings)) is None:
+        return Retention()
+    request, scored = job.request, job.request.targets is not None
+    sizing = _sizing(model, parts, settings, request.router_logits)
+    sizes = sizing.of(len(job.shard.rows), job.selection.count + request.rows.size * (not scored), scored)
+    start = len(sizes.layers) if checkpoint_wrappers(parts) else 0
+    return Retention(sizes, budget.step_for(sizes, settings.offload, start), settings.offload)
+
+
+def most_rows(model: nn.Module) -> int | None:
+    """The most tokens of a pack within this rank's activation budget, or None for any."""
+    lm = find_lm(model)
+    parts, settings = ModelParts(lm.model), settings_of(lm) or PatchSettings()
+    if (budget := _budget(parts, settings)) is None:
+        return None
+    sizing = _sizing(lm, parts, settings, router_logits=False)
+    return settings.cp_size * budget.most_tokens(lambda tokens: sizing.of(tokens, tokens))
+
+
+@contextmanager
+def checkpointing(layer: Any, on: bool, hidden: Tensor) -> Iterator[None]:
+    """For one call. Transformers checkpoints a layer only in training; its parts keep their own mode."""
+    before = {name: vars(layer)[name] for name in _SWITCHES if name in vars(layer)}
+    own = before.get("_gradient_checkpointing_func") if layer.gradient_checkpointing and layer.training else None
+    # A reentrant checkpoint runs more again, and gives no gradient at all if its input needs none.
+    if own is None or getattr(own, "keywords", {}).get("use_reentrant") or not hidden.requires_grad:
+        own = partial(checkpoint, use_reentrant=False)
+    vars(layer).update(zip(_SWITCHES, (on, own, layer.training or on), strict=True))
+    try:
+        yield
+    finally:
+        for name in _SWITCHES:
+            del vars(layer)[name]
+        vars(layer).update(before)
+
+
+def checkpoint_wrappers(parts: ModelParts) -> int:
+    """PyTorch's, in the layer that has most. They cannot be switched off for a call."""
+    return max(sum(isinstance(m, CheckpointWrapper) for m in layer.modules()) for layer in parts.decoder.layers)
+
+
+def free_cache_after_backward(hidden: Tensor) -> None:
+    """An engine that sleeps in this process has lent its memory, and cannot wake while PyTorch's cache holds that."""
+    if hidden.is_cuda and hidden.requires_grad and any(name in sys.modules for name in _SLEEP_MODES):
+        hidden.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(torch.cuda.empty_cache))
+
+
+def _budget(parts: ModelParts, settings: PatchSettings) -> Budget | None:
+    return Budget.of(settings.activation_budget, next(parts.decoder.parameters()), compute_device(parts.decoder))
+
+
+def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router_logits: bool) -> Sizing:
+    config, backend, layers = parts.config, settings.backend, unwrapped(parts.decoder.layers, "input_layernorm")
+    units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    policy = next(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)), None)  # type: ignore[attr-defined]
+    dtype = policy or next(parts.decoder.parameters()).dtype
+    kernels = uses_kernel("rms_norm", backend, torch.empty(0, dtype=dtype, device=compute_device(parts.decoder)))
+    last = layers[-1]
+    setup = Setup(
+        dtype.itemsize,
+        kernels and is_fused_norm(last.input_layernorm),
+        settings.tile_mlp and not router_logits and not gathers_per_call(last.mlp),
+        settings.cp_size,
+        checkpoints=max(1, checkpoint_wrappers(parts)),
+    )
+    sizes = [_layer_sizes(layer, config, dtype, backend, kernels) for layer in layers]
+    fixed = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
+    levels = 0
+    if (tower := parts.tower) is not None:
+        vision, trained = parts.base.config.vision_config, is_trained(tower)
+        levels = (1 + len(getattr(vision, "deepstack_visual_indexes", ()))) * (1 + trained)
+        widths = vision.hidden_size, vision.intermediate_size, vision.depth
+        fixed += tower_bytes(*widths, settings.vision_chunk, dtype.itemsize, trained)
+    return Sizing(sizes, setup, fixed, levels, config.vocab_size, kernels)
+
+
+def _layer_sizes(layer: Any, config: Any, dtype: torch.dtype, backend: str, kernels: bool) -> LayerSizes:
+    sparse, recurrent = hasattr(layer.mlp, "gate"), hasattr(layer, "linear_attn")
+    mixer, experts = layer.linear_attn if recurrent else layer.self_attn, config.num_experts_per_tok if sparse else 0
+    inner = experts * config.moe_intermediate_size if sparse else config.intermediate_size
+    inner += sparse * getattr(config, "shared_expert_intermediate_size", 0)
+    queries = keys = 0
+    if recurrent:
+        other = RECURRENT_VALUES[kernels] * (mixer.conv_dim + mixer.value_dim)
+    else:
+        queries, keys = config.num_attention_heads * mixer.head_dim, config.num_key_value_heads * mixer.head_dim
+        other = 3 * (_inner(mixer.q_proj).out_features - queries)
+    fused_mlp = is_fused_mlp(layer.mlp, backend)
+    slow = [list(_slow_adapters(mixer, backend != "torch")), list(_slow_adapters(layer.mlp, fused_mlp))]
+    saved = [sum(saved for saved, _ in part) for part in slow]
+    widest = max((temporary for part in slow for _, temporary in part), default=0)
+    casts = 2 * sum(p.numel() for p in layer.parameters() if dtype == torch.float32 or p.requires_grad)
+    fused = fused_mlp and kernels
+    return LayerSizes(config.hidden_size, queries, keys, inner, fused, experts, other, *saved, widest, casts)
+
+
+def _inner(module: Any) -> Any:
+    return next(part for part in module.modules() if hasattr(part, "out_features"))
+
+
+def _slow_adapters(part: Any, may_fuse: bool) -> Iterator[tuple[float, float]]:
+    """For each adapter that runs on PEFT's code: the bytes a token that it saves, and those of its temporaries."""
+    for module in part.modules():
+        if (
+            hasattr(module, "base_layer")
+            and hasattr(module, "out_features")
+            and not (may_fuse and is_fused_linear(module))
+        ):
+            wide = module.in_features + 3 * module.out_features  # DoRA's, and a guess for other methods
+            is_lora = hasattr(module, "lora_A") and not module.lora_variant
+            saved = 2 * _FP32 * module.in_features + (not is_lora) * _FP32 * wide
+            yield max(1, len(module.active_adapters)) * saved, 3 * _FP32 * max(module.in_features, module.out_features)
+
+
+def _gradient_bytes(model: nn.Module) -> int:
+    """Of those that backward has yet to allocate. Tiles sum an MLP's beside them, which the layer's casts cover."""
+    missing = (p for p in model.parameters() if p.requires_grad and p.grad is None)
+    return sum(getattr(p, "_local_tensor", p).nbytes for p in missing)
+
+
+def _gathered_bytes(parts: ModelParts, element: int) -> int:
+    layer = max(sum(p.numel() for p in layer.parameters()) for layer in parts.decoder.layers)
+    table = parts.config.vocab_size * parts.config.hidden_size
+    return gathered_bytes(layer, table, element, is_trained(parts.decoder.embed_tokens))
