@@ -10,12 +10,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from vlkernels.ops.attention import choice
+
 
 @contextmanager
-def fake_h100(flash=()):
+def fake_h100(flash=(), capability=(9, 0), cudnn=92_400):
     """`flash` are the flash-attn libraries that count as installed."""
     answers = {
-        "torch.cuda.get_device_capability": (9, 0),
+        "torch.cuda.get_device_capability": capability,
+        "torch.backends.cudnn.version": cudnn,
         "torch.cuda.get_device_name": "Fake H100",
         "torch.cuda.get_device_properties": SimpleNamespace(
             multi_processor_count=132, major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120
@@ -29,6 +32,8 @@ def fake_h100(flash=()):
     with ExitStack() as stack:
         for target, answer in answers.items():
             stack.enter_context(patch(target, lambda *_, answer=answer, **__: answer))
+        choice._routes.cache_clear()
+        stack.callback(choice._routes.cache_clear)
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         yield
 

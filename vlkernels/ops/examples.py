@@ -1,6 +1,9 @@
 """Small random inputs that reach the same compiled variant of a kernel as a real call's."""
 
+from functools import cache
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from vlkernels.ops.dtypes import dtype_name
@@ -23,8 +26,12 @@ def layout_of(tensor: Tensor | None) -> str:
         return "none"
     if not tensor.is_floating_point():
         return dtype_name(tensor.dtype)
-    strides = _kept_strides(tensor)
-    return f"{dtype_name(tensor.dtype)} {list(tensor.shape[1:])}" + (f" by {strides}" if strides else "")
+    return _layout(tensor.dtype, tensor.shape[1:], _kept_strides(tensor))
+
+
+@cache
+def _layout(dtype: torch.dtype, row: torch.Size, strides: tuple[int, ...] | None) -> str:
+    return f"{dtype_name(dtype)} {list(row)}" + (f" by {strides}" if strides else "")
 
 
 def _kept_strides(tensor: Tensor) -> tuple[int, ...] | None:

@@ -37,11 +37,11 @@ class Cost:
 @dataclass(frozen=True)
 class Findings:
     # By "<dtype>/<head size>/<forward or backward>", the attention back ends that passed, fastest first.
-    fastest: dict[str, list[str]] = field(default_factory=dict)
+    fastest: dict[str, list[str]] = field(default_factory=dict, hash=False)
     # Kernels, and back ends as "attention/<name>", that gave a wrong result or did not run.
-    failed: list[str] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list, hash=False)
     # By the same cases as `fastest`, and then by kernel. A file may have none.
-    costs: dict[str, dict[str, Cost]] = field(default_factory=dict)
+    costs: dict[str, dict[str, Cost]] = field(default_factory=dict, hash=False)
 
 
 def case_name(dtype: torch.dtype, dim: int, direction: str) -> str:

@@ -37,9 +37,9 @@ def ragged_group(generator, size, prompt=None, longest=124):
     return vlk.Mask.shared_prefix([(prompt, generator.integers(1, longest + 1, size).tolist())])
 
 
-def gpu_inputs(queries, keys=None, dtype=torch.bfloat16):
+def gpu_inputs(queries, keys=None, dtype=torch.bfloat16, dim=128):
     sizes = (queries, 32), (keys or queries, 8), (keys or queries, 8)
-    return tuple(torch.empty(*size, 128, dtype=dtype, device="cuda") for size in sizes)
+    return tuple(torch.empty(*size, dim, dtype=dtype, device="cuda") for size in sizes)
 
 
 def chosen(mask, direction="forward", name="auto", **options):
@@ -100,6 +100,7 @@ def splitting_here(rounded=True):
         mock.patch.object(attention_choice, "on_gpu", return_value=True),
         mock.patch.object(attention_choice, "_LIBRARIES", ["torch"]),
         mock.patch.object(attention_choice, "prices_of", return_value=Prices(1.0, rounded=rounded, shortest=16)),
+        mock.patch.object(attention_choice, "_routes", attention_choice._routes.__wrapped__),
     ):
         served.clear()
         yield
@@ -231,9 +232,38 @@ def test_the_size_of_a_call_decides():
         assert len(slices_in(chosen(vlk.Mask.shared_prefix([(20, [9001, 8002, 7003, 9004, 8005])])))) == 5
 
 
+@DIRECTIONS
+def test_head_size_256_goes_to_a_library_that_takes_it(direction):
+    def library(dim=256, name="auto", **machine):
+        with fake_h100(**machine):
+            return chosen(REFERENCE, direction, name, dim=dim).library
+
+    third = FlashLibrary(3, None, None)
+    assert library() is library_cudnn
+    assert library(cudnn=90_800) is library(capability=(8, 0)) is library(capability=(10, 0)) is library_torch
+    assert library(flash=[FLASH]) is library(flash=[FLASH], capability=(10, 0)) is FLASH
+    assert library(192, flash=[FLASH], capability=(10, 0)) is library_torch
+    assert library(name="flash", flash=[third]) is third
+    with pytest.raises(ValueError, match="at most 128 on this GPU"):
+        library(name="cudnn", capability=(8, 0))
+    with (
+        mock.patch("torch.are_deterministic_algorithms_enabled", return_value=True),
+        pytest.raises(ValueError, match="head size 256"),
+    ):
+        library(name="flash", flash=[third])
+
+
+def test_the_layers_of_a_step_share_one_choice():
+    with fake_h100(), mock.patch.object(attention_choice, "kernels_of", wraps=attention_choice.kernels_of) as asked:
+        first, count = chosen(REFERENCE), asked.call_count
+        assert chosen(REFERENCE) is first
+        assert asked.call_count == count > 0
+
+
 def test_what_must_repeat_stays_on_the_seven_product_backward():
     with fake_h100():
         assert chosen(REFERENCE, "backward", "triton") == TritonBackend()
+        assert chosen(REFERENCE, "backward").library is library_cudnn
         with mock.patch("torch.are_deterministic_algorithms_enabled", return_value=True):
             assert chosen(REFERENCE, "backward") == TritonBackend()
 

@@ -1,5 +1,7 @@
 """The first-use check of an attention kernel, against a dense softmax."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,15 +18,14 @@ def attention_passes(
 ) -> bool:
     """`label` tells apart the kernels of one name. `into` is the dtype of the tensors that it accumulates in."""
     q = qkv[0]
-    summary = [
-        label,
-        direction,
-        dtype_name(q.dtype),
-        f"head size {q.shape[2]}",
-        f"into {dtype_name(into)}" if into else "",
-    ]
-    variant = f"{', '.join(filter(None, summary))}; {', '.join(map(layout_of, qkv))}"
+    variant = _variant(label, direction, q.dtype, q.shape[2], into, *map(layout_of, qkv))
     return checks.passes(f"attention/{name}", variant, q, lambda: _error_ratio(backend, direction, qkv, into))
+
+
+@cache
+def _variant(label: str, direction: str, dtype: torch.dtype, dim: int, into: torch.dtype | None, *layouts: str) -> str:
+    summary = [label, direction, dtype_name(dtype), f"head size {dim}", f"into {dtype_name(into)}" if into else ""]
+    return f"{', '.join(filter(None, summary))}; {', '.join(layouts)}"
 
 
 def _error_ratio(backend: Backend, direction: str, like: Triple, into: torch.dtype | None) -> float:

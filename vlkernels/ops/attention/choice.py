@@ -1,7 +1,7 @@
 """Which kernels serve an attention call. The choice follows from the call and the device, never from earlier calls."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from vlkernels.ops.choice import HAS_TRITON, on_gpu, served
 from vlkernels.ops.dtypes import sum_dtype
 
 TRITON_HEAD_SIZES = range(16, 257)
+ATOMIC_HEAD_SIZES = range(16, 129)  # a wider dK leaves no registers for dQ
 _LIBRARIES = ("flash", "cudnn", "torch")
 
 
@@ -26,7 +27,7 @@ class Kernel:
     library: Library | None = None  # None for ours
     label: str = ""
 
-    @property
+    @cached_property
     def backend(self) -> Backend:
         """This kernel alone."""
         if self.library is not None:
@@ -40,6 +41,15 @@ class Kernel:
         return attention_passes(self.name, self.label, self.backend, direction, qkv, into)
 
 
+@dataclass(frozen=True)
+class _Route:
+    backend: Backend
+    kernels: list[tuple[Kernel, torch.dtype | None]]  # each one that it runs, and the dtype that it accumulates in
+
+
+_PYTORCH = Kernel("torch", library_torch)
+
+
 def why_unsupported(name: str, q: Tensor) -> str | None:
     """Why this back end cannot serve q."""
     if name == "torch":
@@ -49,14 +59,18 @@ def why_unsupported(name: str, q: Tensor) -> str | None:
             return "needs Triton, which is not installed"
         if q.shape[-1] not in TRITON_HEAD_SIZES or q.dtype == torch.float64:
             return "needs a head size from 16 to 256, and 16 or 32 bits"
+        if name == ATOMIC and q.shape[-1] not in ATOMIC_HEAD_SIZES:
+            return "needs a head size of at most 128"
         from vlkernels.ops import launching
 
         return launching.why_unsupported(q)
     if not q.is_cuda or q.element_size() != 2:
         return f"needs bfloat16 or float16 on a CUDA device, got {q.dtype} on {q.device}"
     if name == "cudnn":
-        return None if q.shape[-1] <= 128 else "needs a head size of at most 128"
-    return None if _flash_for(q) else "needs flash-attn 2, 3 or 4 for this GPU (pip install --pre flash-attn-4)"
+        widest = library_cudnn.widest_head(q.device)
+        return None if q.shape[-1] <= widest else f"needs a head size of at most {widest} on this GPU and cuDNN"
+    wanted = f"flash-attn 2, 3 or 4 for this GPU and head size {q.shape[-1]}"
+    return None if _flash_for(q) else f"needs {wanted} (pip install --pre flash-attn-4)"
 
 
 def kernels_of(name: str, q: Tensor) -> list[Kernel]:
@@ -72,50 +86,70 @@ def kernels_of(name: str, q: Tensor) -> list[Kernel]:
 def attention_backend(name: str, direction: str, qkv: Triple, spans: bytes, accumulating: bool) -> Backend:
     """The best that has passed its check. `name` is a back end's, or "auto"."""
     q = qkv[0]
-    if name != "auto" and (reason := why_unsupported(name, q)):
-        raise ValueError(f"the {name!r} back end {reason}" + "; use backend='auto'" * (name != "triton"))
-    into = sum_dtype(q.dtype) if accumulating else None
     prefers_pytorch = name == "torch" or (name == "auto" and not on_gpu(q))
-    ours = [] if prefers_pytorch else _our_kernels(name, direction, q)
-
-    for bulk, split in _splits(name, direction, q, spans, accumulating, ours):
-        rest_into = into or (output_dtype(split, q) if direction == "forward" else sum_dtype(q.dtype))
-        rest = next((kernel for kernel in ours if split.rest and kernel.passes(direction, qkv, rest_into)), None)
-        if (rest or not split.rest) and bulk.passes(direction, qkv, into):
-            assert bulk.library is not None
-            served["attention"] |= {bulk.name, *([rest.name] if rest else [])}
-            return SlicedBackend(bulk.library, "auto", split, rest.backend if rest else None)
-
-    for kernel in _in_turn(name, direction, q, prefers_pytorch):
-        if kernel.passes(direction, qkv, into):
-            served["attention"].add(kernel.name)
-            return kernel.backend
+    if prefers_pytorch and _PYTORCH.passes(direction, qkv, None):  # so that Triton is not imported
+        served["attention"].add(_PYTORCH.name)
+        return _PYTORCH.backend
+    conditions = torch.are_deterministic_algorithms_enabled(), findings.load(q.device)
+    for route in _routes(name, direction, q.shape, q.dtype, q.device, spans, accumulating, *conditions):
+        if all(kernel.passes(direction, qkv, into) for kernel, into in route.kernels):
+            served["attention"].update(kernel.name for kernel, _ in route.kernels)
+            return route.backend
     if checks.is_capturing(q):  # nothing has been checked yet, and PyTorch's kernel is what stock would capture
-        return Kernel("torch", library_torch).backend
+        return _PYTORCH.backend
     raise RuntimeError("no attention kernel passed its check on this device; run `vlkernels doctor` to see why")
 
 
-def _in_turn(name: str, direction: str, q: Tensor, pytorch_first: bool) -> Iterator[Kernel]:
-    """The kernels that take any mask alone. Triton is not imported unless it is needed."""
-    yield from kernels_of("torch", q) * pytorch_first
-    yield from _our_kernels(name, direction, q)
-    yield from kernels_of("torch", q)
+@lru_cache(maxsize=1024)
+def _routes(
+    name: str,
+    direction: str,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    spans: bytes,
+    accumulating: bool,
+    deterministic: bool,
+    stored: findings.Findings,
+) -> list[_Route]:
+    """Every way to serve a call, best first. All the layers of a step ask for the same."""
+    q, into = torch.empty((0, *shape[1:]), dtype=dtype, device=device), sum_dtype(dtype) if accumulating else None
+    if name != "auto" and (reason := why_unsupported(name, q)):
+        raise ValueError(f"the {name!r} back end {reason}" + "; use backend='auto'" * (name != "triton"))
+    repeatable, routes = deterministic and direction == "backward", []
+    ours = _our_kernels(direction, q, may_use_atomics=name != "triton" and not repeatable)
+    if name in ("flash", "cudnn") or (name == "auto" and on_gpu(q) and ours and not repeatable):
+        for bulk, split in _splits(name, direction, q, shape[0], spans, accumulating, ours, stored):
+            assert bulk.library is not None
+            if not split.rest:
+                routes.append(_Route(SlicedBackend(bulk.library, "auto", split, None), [(bulk, into)]))
+                continue
+            rest_into = into or (output_dtype(split, q) if direction == "forward" else sum_dtype(dtype))
+            routes += [
+                _Route(SlicedBackend(bulk.library, "auto", split, rest.backend), [(rest, rest_into), (bulk, into)])
+                for rest in ours
+            ]
+    return routes + [_Route(kernel.backend, [(kernel, into)]) for kernel in (*ours, _PYTORCH)]
 
 
-def _our_kernels(name: str, direction: str, q: Tensor) -> list[Kernel]:
+def _our_kernels(direction: str, q: Tensor, may_use_atomics: bool) -> list[Kernel]:
     names = ["triton"]
-    if direction == "backward" and name != "triton" and not torch.are_deterministic_algorithms_enabled():
+    if direction == "backward" and may_use_atomics:
         names = sorted([ATOMIC, "triton"], key=lambda ours: -cost_of(ours, direction, q).tflops)
     return [kernel for ours in names for kernel in kernels_of(ours, q)]
 
 
 def _splits(
-    name: str, direction: str, q: Tensor, spans: bytes, accumulating: bool, ours: list[Kernel]
+    name: str,
+    direction: str,
+    q: Tensor,
+    queries: int,
+    spans: bytes,
+    accumulating: bool,
+    ours: list[Kernel],
+    stored: findings.Findings,
 ) -> list[tuple[Kernel, Split]]:
     """Each library that would take some of the call, with its share. The one that saves most comes first."""
-    repeatable = direction == "backward" and torch.are_deterministic_algorithms_enabled()
-    if name in ("triton", "torch") or (name == "auto" and (repeatable or not ours)):
-        return []
     found = []
     for library in (kernel for each in (_LIBRARIES if name == "auto" else [name]) for kernel in kernels_of(each, q)):
         cost = cost_of(library.name, direction, q, library.label)
@@ -123,14 +157,15 @@ def _splits(
             prices = prices_of(cost, cost_of(ours[0].name, direction, q), direction, q)
         else:
             prices = Prices(pair=1.0, rounded=cost.plan_ms > 0)
-        if (split := split_spans(spans, len(q), prices, accumulating)).slices:
+        if (split := split_spans(spans, queries, prices, accumulating)).slices:
             found.append((library, split))
 
     # Findings without costs hold only an order, at one size. It ranks the libraries, and decides no length.
-    stored, case = findings.load(q.device), findings.case_name(q.dtype, q.shape[2], direction)
+    case = findings.case_name(q.dtype, q.shape[2], direction)
     order = [] if case in stored.costs else stored.fastest.get(case, [])
     return sorted(found, key=lambda pair: ([*order, pair[0].name].index(pair[0].name), -pair[1].saving))
 
 
 def _flash_for(q: Tensor) -> list[library_flash.FlashLibrary]:
-    return library_flash.installed(torch.cuda.get_device_capability(q.device)[0])
+    capability = torch.cuda.get_device_capability(q.device)[0]
+    return [library for library in library_flash.installed(capability) if library.takes(q.shape[-1], capability)]

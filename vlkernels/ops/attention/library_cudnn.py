@@ -2,11 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 from vlkernels.ops.attention.backend import Triple
 from vlkernels.ops.attention.sliced import aligned
 
 aten = torch.ops.aten
+
+
+def widest_head(device: torch.device) -> int:
+    """The limit that PyTorch's SDPA sets, which the ops below do not check."""
+    return 256 if torch.cuda.get_device_capability(device) == (9, 0) and (cudnn.version() or 0) >= 91_000 else 128
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,12 @@ class FlashLibrary:
         )
         return _our_layout(dq, dim), _our_layout(dk, dim), _our_layout(dv, dim)
 
+    def takes(self, dim: int, capability: int) -> bool:
+        """Whether it has both directions at this head size. The third's widest kernel cannot be deterministic."""
+        if self.generation == 4 and capability != 9:
+            return dim <= 128 or dim == 256
+        return not (self.generation == 3 and dim > 192 and torch.are_deterministic_algorithms_enabled())
+
     def takes_our_calls(self) -> bool:
         """flash-attn 2.8 ships early forms of generations 3 and 4, with other arguments."""
         try:
