@@ -11,6 +11,7 @@ import vlkernels as vlk
 from vlkernels.doctor.cases import decode_case, fused_cases
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
+from vlkernels.ops.attention.choice import ATOMIC_HEAD_SIZES
 from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.attention.kernels.tiles import TUNED
 from vlkernels.ops.rows import RowMap, place_rows
@@ -25,18 +26,18 @@ class Launch:
 
 
 def run_attention(dim: int, dtype: torch.dtype, ring: bool = False, tokens: int = 300) -> None:
-    """Both directions, with the heads and strides of the 8B's tower at head size 72, and of its decoder otherwise."""
+    """Both directions, with the heads and strides of the 8B's tower, Qwen3.5-9B's decoder or else the 8B's."""
     if dim == 72:
         q, k = torch.zeros(tokens, 32, dim, dtype=dtype).chunk(2, dim=1)
         v = torch.zeros(tokens, 3, 16, dim, dtype=dtype)[:, 2]
     else:
-        q, k, v = (torch.zeros(tokens, heads, dim, dtype=dtype) for heads in (32, 8, 8))
+        q, k, v = (torch.zeros(tokens, heads, dim, dtype=dtype) for heads in ((16, 4, 4) if dim == 256 else (32, 8, 8)))
     spans = spans_of(vlk.Mask.causal([tokens])).tobytes()
     _, lse = TritonBackend().forward(q, k, v, spans, 1.0, empty_softmax(q) if ring else None)
     if ring:  # and the rest of a split
         TritonBackend().forward(q, k, v, spans, 1.0, empty_softmax(q, dtype))
     into = (zero_gradient(q), zero_gradient(k), zero_gradient(v)) if ring else None
-    for atomic in (False, True):
+    for atomic in (False, True) if dim in ATOMIC_HEAD_SIZES else (False,):
         TritonBackend(atomic).backward(q, q, k, v, q, lse, spans, 1.0, into)
 
 
@@ -44,7 +45,7 @@ def launches(architecture: int) -> Iterator[Launch]:
     """One for each entry of the tile tables, and each fused kernel at the 8B's widths."""
     for dim, dtype, ring in [
         *((dim, torch.bfloat16, False) for dim in (128, 72, 64, 96, 256)),
-        (128, torch.bfloat16, True),
+        *((dim, torch.bfloat16, True) for dim in (128, 256)),
         (128, torch.float16, False),
         *((dim, torch.float32, False) for dim in (16, 128, 256)),
     ]:
@@ -60,6 +61,9 @@ def launches(architecture: int) -> Iterator[Launch]:
         name = f"{str(dtype).removeprefix('torch.')}, {heads[0]} heads on {heads[1]}"
         case = decode_case(64, 2, dtype, cpu, heads)
         yield Launch("decode", name, tuned and dtype != torch.float32, partial(case.run, "triton"))
+    for heads in ((16, 4), (16, 2), (24, 4)):  # Qwen3.5's 9B, 35B-A3B and 27B
+        case = decode_case(64, 2, torch.bfloat16, cpu, heads, 256)
+        yield Launch("decode", f"bfloat16, {heads[0]} heads of 256 on {heads[1]}", tuned, partial(case.run, "triton"))
     source, rows = torch.zeros(2, 4096, dtype=torch.bfloat16), RowMap(torch.arange(2).numpy(), 2, cpu)
     yield Launch("place_rows", "bfloat16, one source", tuned, partial(place_rows, source, rows, "triton"))
     yield Launch("place_rows", "bfloat16, two maps", tuned, partial(place_rows, source, rows, "triton", source, rows))

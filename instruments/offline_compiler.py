@@ -95,7 +95,9 @@ def describe(cubin: bytes) -> dict[str, Any]:
 
 
 def has_atomics(cubin: bytes) -> bool:
-    return any(opcode.startswith(("ATOMG", "REDG")) or opcode == "RED" for opcode in count_opcodes(machine_code(cubin)))
+    """In its inner loop."""
+    opcodes = count_opcodes(inner_loop(machine_code(cubin)))
+    return any(opcode.startswith(("ATOMG", "REDG")) or opcode == "RED" for opcode in opcodes)
 
 
 def machine_code(cubin: bytes) -> list[tuple[int, str]]:

@@ -25,22 +25,30 @@ CANDIDATES = {
     "dkv": [(64, 128, 8, 3), (32, 128, 8, 3), (64, 128, 8, 2), (64, 64, 4, 2), (32, 128, 8, 5), (32, 64, 4, 3)],
     "dqkv": [(32, 128, 8, 3), (64, 128, 8, 2), (64, 64, 8, 2), (64, 128, 8, 3), (64, 64, 4, 2), (32, 128, 8, 5)],
 }
+# At head size 256 few tiles fit, "dkv" serves dK alone, and there is no five-product form.
+WIDE_CANDIDATES = {
+    "forward": [(128, 64, 8, 2), (128, 32, 8, 4), (64, 64, 4, 3)],
+    "dq": [(128, 32, 8, 3), (128, 32, 8, 2), (64, 64, 4, 2)],
+    "dkv": [(32, 128, 8, 3), (32, 128, 8, 2), (64, 64, 4, 2)],
+    "dv": [(32, 128, 8, 3), (64, 128, 8, 2), (32, 128, 8, 4)],
+}
 
 
 def trials(smoke: bool) -> Iterator[tuple[int, str, Tile]]:
-    for place, dim, kernel in itertools.product(range(1 if smoke else 6), (128, 72), CANDIDATES):
-        for tma in (False, True) if dim == 128 and architecture() >= 90 else (False,):
-            yield dim, kernel, Tile(*CANDIDATES[kernel][place], tma)
+    for place, dim in itertools.product(range(1 if smoke else 6), (128, 72, 256)):
+        for kernel, tiles in (WIDE_CANDIDATES if dim == 256 else CANDIDATES).items():
+            for tma in (False, True) if dim != 72 and architecture() >= 90 else (False,):
+                yield from ((dim, kernel, Tile(*tile, tma)) for tile in tiles[place : place + 1])
 
 
 def try_tiles(dim: int, tiles: Tiles, kernel: str, smoke: bool) -> list[float]:
-    """Seconds per call. The backward time is that of both its kernels, of which only one is varied."""
+    """Seconds per call. The backward time is that of all its kernels, of which only one is varied."""
     shape = (
         Shape("causal", 260 if smoke else 16_384)
-        if dim == 128
+        if dim != 72
         else Shape("bidirectional", 140 if smoke else 1856, 1 if smoke else 4)
     )
-    heads = (2, 1, 1) if smoke else (32, 8, 8) if dim == 128 else (16, 16, 16)
+    heads = (2, 1, 1) if smoke else {128: (32, 8, 8), 256: (16, 4, 4), 72: (16, 16, 16)}[dim]
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
     q, k, v = (torch.randn(len(shape.mask), count, dim, device=DEVICE).to(dtype) for count in heads)
     arguments = spans_of(shape.mask).tobytes(), dim**-0.5

@@ -27,6 +27,13 @@ SHAPES = {
         "cpu": Shape("shared_prefix", 4800, 16, 14),
         "gpu": Shape("shared_prefix", 42_610, 16, 124),
     },
+    # Qwen3.5-9B's 16 heads of 256
+    "wide causal": {"smoke": None, "cpu": None, "gpu": Shape("causal", 24_000)},
+    "wide prompt": {
+        "smoke": Shape("shared_prefix", 200, 4, 14),
+        "cpu": None,
+        "gpu": Shape("shared_prefix", 42_610, 16, 124),
+    },
 }
 
 
@@ -44,7 +51,8 @@ def test_attention(shapes, direction, peers, compare, sized):
     if (shape := sized(**SHAPES[shapes])) is None:
         pytest.skip("a size for GPUs")
     tower, backward, mask = shape.kind == "bidirectional", direction != "forward", shape.mask
-    heads, dim = sized(smoke=4, cpu=4, gpu=16 if tower else 32), 72 if tower else 128
+    wide = shapes.startswith("wide")
+    heads, dim = sized(smoke=4, cpu=4, gpu=16 if tower or wide else 32), 72 if tower else 256 if wide else 128
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     q, k, v = inputs = [
         torch.randn(len(mask), count, dim, dtype=dtype, device=DEVICE, requires_grad=backward)
@@ -61,6 +69,6 @@ def test_attention(shapes, direction, peers, compare, sized):
     entries = {name: partial(prepare, IMPLEMENTATIONS[name]) for name in PEERS[peers]}
     is_group = shape.kind == "shared_prefix"
     baseline = sized(smoke="stock SDPA", cpu="PrefixGrouper" if is_group else "SDPA flash", gpu="stock SDPA")
-    case = f"attention, {shape.kind}, {len(mask):,} tokens, {direction}"
+    case = f"attention, {shape.kind}, {len(mask):,} tokens, {'head size 256, ' * wide}{direction}"
     rounds, scales = sized(smoke=1, cpu=11, gpu=7), {"stock SDPA": shape.count} if is_group else {}
     compare(case, entries, "FlexAttention" if peers == "flex" else baseline, rounds, scales, flops=flops)

@@ -1,4 +1,4 @@
-"""One layer's attention for one decoding step of the 8B, on vLLM's cache layout. A CPU runs a shorter prompt."""
+"""One layer's attention in a decoding step of the 8B or Qwen3.5-9B, on vLLM's layout. A CPU runs a shorter prompt."""
 
 from functools import partial
 
@@ -12,25 +12,26 @@ from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
-HEADS, KV_HEADS, DIM, NEW_TOKENS, LAYERS = 32, 8, 128, 62, 36
-SCALE = DIM**-0.5
+NEW_TOKENS, LAYERS = 62, 36
+HEADS = {128: (32, 8), 256: (16, 4)}  # by head size, with the KV heads
 
 
 class Step:
-    def __init__(self, groups, samples, prompt):
+    def __init__(self, groups, samples, prompt, dim=128):
+        self.heads, self.scale = HEADS[dim], dim**-0.5
         one = GroupCache(prompt, samples, NEW_TOKENS, DEVICE).table
         pages, dtype = int(one.max()) + 1, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
         self.table, self.length = torch.cat([one + group * pages for group in range(groups)]), prompt + NEW_TOKENS
         self.lengths = self.table.new_full((len(self.table),), self.length)
-        self.q = torch.randn(len(self.table), HEADS, DIM, dtype=dtype, device=DEVICE)
-        cache = torch.randn(groups * pages, PAGE_SIZE, KV_HEADS, 2 * DIM, dtype=dtype, device=DEVICE)
+        self.q = torch.randn(len(self.table), self.heads[0], dim, dtype=dtype, device=DEVICE)
+        cache = torch.randn(groups * pages, PAGE_SIZE, self.heads[1], 2 * dim, dtype=dtype, device=DEVICE)
         self.k, self.v = cache.chunk(2, dim=-1)
 
     def planning(self):
-        return partial(DecodePlanner.of(HEADS, KV_HEADS, PAGE_SIZE, DEVICE).plan, self.table, self.lengths, "auto")
+        return partial(DecodePlanner.of(*self.heads, PAGE_SIZE, DEVICE).plan, self.table, self.lengths, "auto")
 
     def ours(self):
-        return partial(decode_attention, self.q, self.k, self.v, self.planning()(), SCALE, "auto")
+        return partial(decode_attention, self.q, self.k, self.v, self.planning()(), self.scale, "auto")
 
     def sdpa(self):
         """As Transformers decodes, with a copy of the prompt's KV for each sample."""
@@ -49,7 +50,7 @@ class Step:
             max_seqlen_q=1,
             seqused_k=self.lengths,
             max_seqlen_k=self.length,
-            softmax_scale=SCALE,
+            softmax_scale=self.scale,
             causal=True,
             block_table=self.table,
             fa_version=library.get_flash_attn_version(),
@@ -68,17 +69,17 @@ def as_an_engine_runs_it(call, expected):
     return lambda call=call: graph.replay()  # the graph holds only addresses, and `call` the tensors that are there
 
 
-@pytest.mark.parametrize(("groups", "samples"), [(1, 16), (2, 16), (16, 1)])
-def test_decode(groups, samples, compare, sized):
+@pytest.mark.parametrize(("groups", "samples", "dim"), [(1, 16, 128), (2, 16, 128), (16, 1, 128), (1, 16, 256)])
+def test_decode(groups, samples, dim, compare, sized):
     prompt = sized(smoke=40, cpu=2000, gpu=42_610)
-    step = Step(groups, samples, prompt)
+    step = Step(groups, samples, prompt, dim)
     expected = step.ours()()
     entries = {
         name: lambda prepare=prepare: as_an_engine_runs_it(prepare(), expected)
         for name, prepare in (("vlkernels", step.ours), ("vLLM FLASH_ATTN", step.vllm), ("SDPA", step.sdpa))
     }
     layers = LAYERS if DEVICE.type == "cuda" else 1
-    case = f"decode, {groups} x {samples} samples, {prompt:,} prompt tokens, {layers} layers"
+    case = f"decode, {groups} x {samples} samples, {prompt:,} prompt tokens, head size {dim}, {layers} layers"
     compare(case, entries, "vLLM FLASH_ATTN" if layers > 1 else "SDPA")
 
 

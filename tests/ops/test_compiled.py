@@ -17,7 +17,7 @@ def test_tuned_kernels_use_wgmma_and_do_not_spill():
     attention = [row for row in rows if row["op"] == "attention" and row["kernel"] != "attention_delta_kernel"]
     assert "attention_dkv_kernel with dQ" in {row["kernel"] for row in attention}
     assert {row["matmul"] for row in attention} == {"wgmma"}
-    assert {"bfloat16, head size 72", "bfloat16, head size 128"} <= {row["configuration"] for row in attention}
+    assert {f"bfloat16, head size {dim}" for dim in (72, 128, 256)} <= {row["configuration"] for row in attention}
 
 
 @pytest.mark.slow

@@ -80,9 +80,10 @@ def test_groups_and_unshared_requests_in_one_batch(backend, heads, kv_heads, dim
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_bfloat16_is_within_twice_pytorchs_error(backend):
+@pytest.mark.parametrize("dim", [128, 256])
+def test_bfloat16_is_within_twice_pytorchs_error(backend, dim):
     batch = Batch.of(*[(VIDEO, 9)] * 3)
-    inputs = batch.inputs(8, 1, 128, torch.bfloat16)
+    inputs = batch.inputs(8, 1, dim, torch.bfloat16)
     exact = batch.dense(*inputs)
     assert (batch.ours(*inputs, backend) - exact).abs().max() <= 2 * (
         batch.dense(*inputs, torch.bfloat16) - exact

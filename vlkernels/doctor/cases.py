@@ -83,7 +83,12 @@ def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabular
 
 
 def decode_case(
-    prompt: int, samples: int, dtype: torch.dtype, device: torch.device, heads: tuple[int, int] = (32, 8)
+    prompt: int,
+    samples: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    heads: tuple[int, int] = (32, 8),
+    dim: int = 128,
 ) -> Case:
     """One step of a group, on a cache laid out as vLLM's. Here "torch" reads the prompt once for each sample."""
     table = GroupCache(prompt, samples, 5, device).table
@@ -93,11 +98,11 @@ def decode_case(
     def attend(backend: str, q: Tensor, cache: Tensor) -> Tensor:
         q, (k, v) = q.detach(), cache.detach().chunk(2, dim=-1)
         if backend != "torch":
-            return decode_attention(q, k, v, planner.plan(table, lengths, backend), 128**-0.5, backend)
+            return decode_attention(q, k, v, planner.plan(table, lengths, backend), dim**-0.5, backend)
         k, v = (x[table].flatten(1, 2)[:, : prompt + 5].transpose(1, 2) for x in (k, v))
-        return ((q.unflatten(1, (heads[1], -1)) @ k.mT * 128**-0.5).softmax(-1) @ v).flatten(1, 2)
+        return ((q.unflatten(1, (heads[1], -1)) @ k.mT * dim**-0.5).softmax(-1) @ v).flatten(1, 2)
 
-    shapes = (samples, heads[0], 128), (int(table.max()) + 1, PAGE_SIZE, heads[1], 256)
+    shapes = (samples, heads[0], dim), (int(table.max()) + 1, PAGE_SIZE, heads[1], 2 * dim)
     return Case(attend, [random_tensor(*shape, dtype=dtype, device=device) for shape in shapes])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.doctor.cases import fused_cases, random_tensor
+from vlkernels.doctor.cases import decode_case, fused_cases, random_tensor
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.spans import visible_pairs
 from vlkernels.limits import BACKENDS
@@ -24,6 +24,7 @@ from vlkernels.ops.checks import Check, examining
 from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.findings import Cost, Findings, case_name
 
+_DECODER_HEADS = {128: (32, 8), 256: (16, 4)}  # by head size: Qwen3-VL-8B's and Qwen3.5-9B's, and their KV heads
 _LEAST_PLAN_MS = 10.0  # a new shape that adds less is within the noise of a single timing
 
 
@@ -45,7 +46,7 @@ def examine(device: torch.device) -> Iterator[Result]:
     dtypes = (torch.bfloat16, torch.float16) if on_gpu else (torch.float32,)
     with examining(device) as done:
         for dtype in dtypes:
-            for dim, direction in product((128, 72, 64) if on_gpu else (128, 72), PRODUCTS):
+            for dim, direction in product((128, 72, 256, 64) if on_gpu else (128, 72, 256), PRODUCTS):
                 for name in (*BACKENDS, *[ATOMIC] * (direction == "backward")):
                     yield from _attention(name, direction, dtype, dim, device, done)
             if dtype == dtypes[0]:
@@ -68,9 +69,9 @@ def conclude(results: list[Result], earlier: Findings) -> Findings:
 def _attention(
     name: str, direction: str, dtype: torch.dtype, dim: int, device: torch.device, done: list[Check]
 ) -> Iterator[Result]:
-    """Head size 128 is tried as the decoder uses it, and the others as the tower does."""
-    on_gpu, decoder = device.type == "cuda", dim == 128
-    heads = ((32, 8) if decoder else (16, 16)) if on_gpu else (2, 1)
+    """The decoders' head sizes are tried as they use them, and the others as the tower does."""
+    on_gpu, decoder = device.type == "cuda", dim in _DECODER_HEADS
+    heads = _DECODER_HEADS.get(dim, (16, 16)) if on_gpu else (2, 1)
 
     def inputs(tokens: int) -> Triple:
         q, k, v = (random_tensor(tokens, count, dim, dtype=dtype, device=device) for count in (*heads, heads[1]))
@@ -119,16 +120,18 @@ def _timed(kernel: Kernel, direction: str, case: str, masks: list[Mask], inputs:
 
 def _fused(dtype: torch.dtype, device: torch.device, done: list[Check]) -> Iterator[Result]:
     on_gpu = device.type == "cuda"
-    for name, case in (fused_cases(7424, dtype, device) if on_gpu else fused_cases(5, dtype, device, 5000)).items():
+    cases = fused_cases(7424, dtype, device) if on_gpu else fused_cases(5, dtype, device, 5000)
+    wide = decode_case(*((7424, 16) if on_gpu else (20, 2)), dtype, device, _DECODER_HEADS[256], 256)
+    for name, case, label in [*((name, case, "") for name, case in cases.items()), ("decode", wide, ", head size 256")]:
         if reason := why_unsupported("triton", torch.empty(0, 1, 16, device=device)):
-            yield Result(name, dtype_name(dtype), "unavailable", reason)
+            yield Result(name, dtype_name(dtype) + label, "unavailable", reason)
             continue
         case.run("triton")
         results = _drained(done)
         yield from results
         if on_gpu and all(result.status == "ok" for result in results):
             ours, plain = (milliseconds(partial(case.run, backend), device) for backend in ("triton", "torch"))
-            yield Result(name, f"both directions, {dtype_name(dtype)}", "ok", "", None, ours, plain)
+            yield Result(name, f"both directions, {dtype_name(dtype)}{label}", "ok", "", None, ours, plain)
 
 
 def _pack_frames(device: torch.device, done: list[Check]) -> Iterator[Result]:

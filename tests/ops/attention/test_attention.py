@@ -46,7 +46,9 @@ def test_head_sizes(dim, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("case", "kv_heads", "dim"), [(CASES[0], 1, 64), (CASES[1], 3, 72), (CASES[2], 1, 128)])
+@pytest.mark.parametrize(
+    ("case", "kv_heads", "dim"), [(CASES[0], 1, 64), (CASES[1], 3, 72), (CASES[2], 1, 128), (GROUP, 1, 256)]
+)
 def test_low_precision_is_within_twice_pytorchs_error(case, kv_heads, dim, dtype, backend):
     inputs = random_inputs(len(case.mask), heads=3, kv_heads=kv_heads, dim=dim, dtype=dtype)
     results = (

@@ -50,7 +50,11 @@ def test_the_reference_group_against_float64(backend):
 @pytest.mark.parametrize("backend", ["triton", "torch", "cudnn", "flash"])
 @pytest.mark.parametrize(
     ("case", "kv_heads", "dim"),
-    [(Case("shared_prefix", [(3001, [124] * 4 + [1, 37])]), 2, 128), (Case("bidirectional", [1856, 1856, 4]), 8, 72)],
+    [
+        (Case("shared_prefix", [(3001, [124] * 4 + [1, 37])]), 2, 128),
+        (Case("bidirectional", [1856, 1856, 4]), 8, 72),
+        (Case("shared_prefix", [(3001, [124] * 4 + [1, 37])]), 2, 256),
+    ],
 )
 def test_long_packs_in_bfloat16(case, kv_heads, dim, backend):
     inputs = random_inputs(len(case.mask), 8, kv_heads, dim, torch.bfloat16)
@@ -66,9 +70,10 @@ def test_long_packs_in_bfloat16(case, kv_heads, dim, backend):
 
 
 @on_gpu
-def test_the_reference_group_repeats_bit_for_bit():
+@pytest.mark.parametrize("sizes", [(32, 8, 128), (16, 4, 256)])
+def test_the_reference_group_repeats_bit_for_bit(sizes):
     case = Case("shared_prefix", [(42_610, [124] * 16)])
-    inputs = random_inputs(len(case.mask), 32, 8, 128, torch.bfloat16)
+    inputs = random_inputs(len(case.mask), *sizes, torch.bfloat16)
     first = our_results(case, inputs, backend="triton")
     for _ in range(5):
         assert all(map(torch.equal, first, our_results(case, inputs, backend="triton")))

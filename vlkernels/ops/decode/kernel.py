@@ -10,9 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vlkernels.ops.attention.kernels.forward import LOG2_E
-from vlkernels.ops.launching import launch, runtime_range
+from vlkernels.ops.launching import architecture, launch, runtime_range
 
 _TILE_BYTES = 16_384  # of keys, and as much of values. With three stages two programs fit on an H100's multiprocessor.
+_LARGE_SHARED_MEMORY = (80, 90, 100, 103)  # three stages at head size 256 take up to 129 KiB
 _MERGED_PARTS, _MERGED_HEADS = 16, 4
 _COMPARED_REQUESTS, _COMPARED_PAGES = 16, 256
 
@@ -149,6 +150,7 @@ def decode(
     (requests, heads, dim), (_, page, kv_heads, _) = q.shape, k.shape
     group, members, width = heads // kv_heads, tasks.shape[1] - 3, max(16, triton.next_power_of_2(dim))
     rows = max(16, triton.next_power_of_2(members * group))
+    pipelined = q.element_size() == 2 and (width <= 128 or architecture() in _LARGE_SHARED_MEMORY)
     part_out = q.new_empty((room, heads, dim), dtype=torch.float32)
     part_lse = q.new_empty((room, heads), dtype=torch.float32)
     launch(
@@ -160,7 +162,7 @@ def decode(
         BLOCK_N=min(64, max(16, _TILE_BYTES // (width * q.element_size()))),
         WIDTH=width,
         num_warps=4 if rows * width <= 8192 and q.element_size() == 2 else 8,
-        num_stages=3 if q.element_size() == 2 and width <= 128 else 1,
+        num_stages=3 if pipelined else 1,
     )
     launch(
         decode_merge_kernel,

@@ -2,14 +2,15 @@
 
 With seven matrix products, one kernel owns query tiles and writes dQ, and the other owns key tiles and writes dK and
 dV. Every sum has one owner and one order, so repeats are bit-identical. With five, the second kernel also adds its
-share of dQ, by atomics in any order.
+share of dQ, by atomics in any order. Where dK and dV do not fit the registers together, that kernel is launched once
+for each, which costs one more product.
 """
 
 import triton
 import triton.language as tl
 
 from vlkernels.ops.attention.kernels import split_tile
-from vlkernels.ops.attention.kernels.forward import LOG2_E, read_key_range, read_query_tile, visible_keys
+from vlkernels.ops.attention.kernels.forward import LOG2_E, read_again, read_key_range, read_query_tile, visible_keys
 from vlkernels.ops.launching import device_function, runtime_range
 
 
@@ -177,6 +178,8 @@ def _sum_dkv(
     DIM: tl.constexpr,
     MAIN: tl.constexpr,
     TAIL: tl.constexpr,
+    WITH_DK: tl.constexpr,
+    WITH_DV: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
     scale_log2 = scale * LOG2_E
@@ -226,9 +229,11 @@ def _sum_dkv(
         if dq_ptr is not None and TAIL > 0:
             exponents = tl.minimum(exponents, 0.0, propagate_nan=tl.PropagateNan.ALL)
         weights = tl.exp2(exponents)
-        dv = split_tile.add_weighted(dv, weights, dout, TAIL)
-        dscores = weights * (split_tile.row_products(v, dout, TAIL) - delta[None, :])
-        dk = split_tile.add_weighted(dk, dscores, q, TAIL)
+        if WITH_DV:
+            dv = split_tile.add_weighted(dv, weights, dout, TAIL)
+        if WITH_DK:
+            dscores = weights * (split_tile.row_products(v, dout, TAIL) - delta[None, :])
+            dk = split_tile.add_weighted(dk, dscores, q, TAIL)
         if dq_ptr is not None:
             if TAIL == 0:
                 dscores = tl.where(is_key[:, None], dscores, 0.0)
@@ -271,7 +276,7 @@ def attention_dkv_kernel(
     BLOCK_N: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    """Given `dq_ptr`, it also adds into that."""
+    """Either of `dk_ptr` and `dv_ptr` may be None. Given `dq_ptr` with `dk_ptr`, it also adds into that."""
     kv_head = tl.program_id(1).to(tl.int64)
     tile = tiles + tl.program_id(0) * 5
     k_start, k_stop = tl.load(tile), tl.load(tile + 1)
@@ -291,10 +296,13 @@ def attention_dkv_kernel(
             lse_ptr + head * queries, delta_ptr + head * queries, dq_ptr, queries, q_head_step * STEP,
             q_start if masked else full_start, full_start if masked else q_stop, first_query,
             tl.arange(0, BLOCK_N) < k_stop - k_start, scale,
-            Q_STRIDE, HEADS * DIM, GROUP, BLOCK_M, DIM, MAIN, TAIL, masked,
+            Q_STRIDE, HEADS * DIM, GROUP, BLOCK_M, DIM, MAIN, TAIL, dk_ptr is not None, dv_ptr is not None, masked,
         )  # fmt: skip
 
     STRIDE: tl.constexpr = HEADS // GROUP * DIM
-    dk = split_tile.scaled(dk, scale, TAIL)
-    split_tile.store(dk_ptr + kv_head * DIM, dk, k_start, k_stop, STRIDE, BLOCK_N, DIM, MAIN, TAIL, ACCUMULATE)
-    split_tile.store(dv_ptr + kv_head * DIM, dv, k_start, k_stop, STRIDE, BLOCK_N, DIM, MAIN, TAIL, ACCUMULATE)
+    k_start = read_again(k_start, tile, MAIN)
+    if dk_ptr is not None:
+        dk = split_tile.scaled(dk, scale, TAIL)
+        split_tile.store(dk_ptr + kv_head * DIM, dk, k_start, k_stop, STRIDE, BLOCK_N, DIM, MAIN, TAIL, ACCUMULATE)
+    if dv_ptr is not None:
+        split_tile.store(dv_ptr + kv_head * DIM, dv, k_start, k_stop, STRIDE, BLOCK_N, DIM, MAIN, TAIL, ACCUMULATE)

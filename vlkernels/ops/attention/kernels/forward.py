@@ -34,6 +34,14 @@ def read_key_range(
 
 
 @device_function
+def read_again(start: tl.tensor, tile: tl.tensor, MAIN: tl.constexpr) -> tl.tensor:
+    """A tile's first row, after the loops. The widest heads have no registers to keep addresses from before them."""
+    if MAIN == 256:
+        start = tl.load(tile, volatile=True)
+    return start
+
+
+@device_function
 def visible_keys(last_key: tl.tensor, start: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     return tl.arange(0, BLOCK_N)[None, :] <= (last_key - start)[:, None]
 
@@ -134,6 +142,7 @@ def attention_fwd_kernel(
                 DIM, MAIN, TAIL, masked,
             )  # fmt: skip
 
+    q_start = read_again(q_start, tiles + (tl.program_id(0) // GROUP) * 4, MAIN)
     out = split_tile.scaled(out, (1.0 / row_sum)[:, None], TAIL)
     split_tile.store(out_head, out, q_start, q_stop, HEADS * DIM, BLOCK_M, DIM, MAIN, TAIL, False)
     tl.store(lse_rows, (row_max + tl.log2(row_sum)) * LN_2, mask=rows < q_stop)

@@ -64,7 +64,9 @@ class TritonBackend:
                 _launch_over_queries(
                     attention_dq_kernel, tiles.dq, spans, out_ptr=out.contiguous(), dq_ptr=dq, **shared
                 )
-                _launch_over_keys(tiles.dkv, spans, dq_ptr=None, dk_ptr=dk, dv_ptr=dv, **shared)
+                _launch_over_keys(tiles.dkv, spans, dq_ptr=None, dk_ptr=dk, dv_ptr=None if tiles.dv else dv, **shared)
+                if tiles.dv:
+                    _launch_over_keys(tiles.dv, spans, dq_ptr=None, dk_ptr=None, dv_ptr=dv, **shared)
         return into or (dq.to(q.dtype), dk, dv)
 
     def _tiles(self, q: Tensor) -> Tiles:

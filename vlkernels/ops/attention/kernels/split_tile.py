@@ -87,12 +87,15 @@ def store(
 ) -> None:
     """Write the tile's rows before `stop`, or with ADD add them to what is there."""
     main, tail = tile
-    if ADD:
+    if ADD and MAIN < 256:
         old_main, old_tail = load(head, start, stop, STRIDE, ROWS, DIM, MAIN, TAIL, True)
         main += old_main
         tail += old_tail
     inside = (tl.arange(0, ROWS) < stop - start)[:, None]
-    tl.store(_pointers(head, start, STRIDE, ROWS, MAIN), main.to(head.dtype.element_ty), mask=inside)
+    if ADD and MAIN == 256:  # the old values would not fit the registers. Each has one writer, so the sum repeats.
+        tl.atomic_add(_pointers(head, start, STRIDE, ROWS, MAIN), main, mask=inside, sem="relaxed")
+    else:
+        tl.store(_pointers(head, start, STRIDE, ROWS, MAIN), main.to(head.dtype.element_ty), mask=inside)
     if TAIL > 0:
         wanted = inside & (tl.arange(0, TAIL) < DIM - MAIN)[None, :]
         tl.store(_pointers(head + MAIN, start, STRIDE, ROWS, TAIL), tail.to(head.dtype.element_ty), mask=wanted)

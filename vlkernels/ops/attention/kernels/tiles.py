@@ -18,12 +18,14 @@ class Tiles:
     dq: Tile
     dkv: Tile
     dqkv: Tile | None = None  # of the five-product backward, where it differs from `dkv`
+    dv: Tile | None = None  # where dV gets a launch of its own, and `dkv` serves dK alone
 
 
 # (architecture, head size), for 16-bit inputs. CI holds these to wgmma and to no spills.
 TUNED = {
     (90, 72): Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3), Tile(64, 64, 8, 2)),
     (90, 128): Tiles(Tile(128, 128, 8, 3, tma=True), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
+    (90, 256): Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3), dv=Tile(32, 128, 8, 3)),
 }
 
 # By the bytes in one head's row. These fit the 99 KiB of shared memory of the smallest supported GPUs.
