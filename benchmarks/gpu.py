@@ -23,7 +23,10 @@ from benchmarks.report import headline
 
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-GPU_TESTS = ["ops", *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group"))]
+GPU_TESTS = [
+    "ops",
+    *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group", "decoding")),
+]
 FIRST_TESTS = ["ops/attention/test_gpu.py", "distributed/test_one_device.py"]
 # These need no GPU, or have run already.
 SKIPPED_TESTS = [f"--ignore=tests/{path}" for path in ("ops/test_compiled.py", "ops/test_launcher.py", FIRST_TESTS[0])]

@@ -181,6 +181,7 @@ def sample_group(
     top_p: float = 1.0,
     stop_tokens: int | Iterable[int] | None = None,
     seed: int | None = None,
+    cuda_graph: bool = True,
 ) -> Samples:
     """Sample `n` completions of one prompt, with one tower pass, one prefill and one copy of the prompt's KV.
 
@@ -192,6 +193,7 @@ def sample_group(
         top_p: and then among the fewest that make up this much of the probability.
         stop_tokens: ids that end a sample; by default the generation config's `eos_token_id`.
         seed: makes the call repeatable and leaves PyTorch's global generator alone, which is used without it.
+        cuda_graph: on a GPU, replay the decoding step as a CUDA graph where the model allows it.
 
     Returns:
         `.tokens` and `.logprobs`, n 1-D tensors each, with the stop token; and `.stopped`, False for each sample that
@@ -199,5 +201,5 @@ def sample_group(
     """
     from vlkernels.integrations.hf import sampling
 
-    options = sampling.SamplingOptions(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed)
+    options = sampling.SamplingOptions(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed, cuda_graph)
     return sampling.sample_group(model, prompt, options)

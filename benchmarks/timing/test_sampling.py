@@ -36,6 +36,8 @@ def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch
 
     monkeypatch.setattr(GroupCache, "write_prompt", noting_the_size)
     entries = {"vlkernels": lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens), "stock": lambda: generate}
+    if DEVICE.type == "cuda":
+        entries["vlkernels eager"] = lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens, cuda_graph=False)
     case = f"sampling, {prompt['input_ids'].numel():,} prompt tokens, {GROUP} x {tokens} new"
     compare(case, entries, "stock", rounds=2)
     print(f"KV cache: {kv_bytes['vlkernels'] / 2**20:.1f} MiB, stock {kv_bytes['stock'] / 2**20:.1f} MiB")

@@ -1,6 +1,6 @@
 """`sample_group` against the stock model's `generate` and log-probs."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import vlkernels as vlk
 from tests.support.attention import DEVICE
-from tests.support.models import image, new_model, processor, prompt, record_rows, video, with_lora
+from tests.support.models import image, new_model, new_recurrent_model, processor, prompt, record_rows, video, with_lora
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
 from vlkernels.integrations.hf.loading import with_checkpointing
@@ -47,10 +47,18 @@ def as_lists(group):
 
 
 @pytest.mark.parametrize(
-    ("moe", "asked"), [(False, clip_prompt), (True, lambda: prompt(image(), video())), (False, prompt)]
+    ("build", "moe", "asked"),
+    [
+        (new_model, False, clip_prompt),
+        (new_model, True, lambda: prompt(image(), video())),
+        (new_model, False, prompt),
+        (partial(new_recurrent_model, head_dim=256), False, clip_prompt),
+        (new_recurrent_model, True, clip_prompt),
+        (partial(new_recurrent_model, tower=False), False, lambda: {"input_ids": torch.tensor([[7, 9]])}),
+    ],
 )
-def test_greedy_tokens_are_those_of_generate(moe, asked):
-    model, asked = new_model(moe).eval(), asked()
+def test_greedy_tokens_are_those_of_generate(build, moe, asked):
+    model, asked = build(moe).eval(), asked()
     inputs = {name: value.to(DEVICE) for name, value in asked.items()}
     expected = model.generate(**inputs, do_sample=False, max_new_tokens=20)[0, -20:].tolist()
     assert as_lists(vlk.sample_group(vlk.patch(model), asked, 2, 20, temperature=0)) == [expected] * 2
@@ -73,6 +81,13 @@ def test_samples_stop_one_by_one_and_have_the_stock_logprobs(backend):
     assert_stock_logprobs(group, vlk.unpatch(model), asked, temperature=0.7)
 
 
+def test_each_sample_keeps_its_own_recurrent_state_while_others_stop():
+    model = vlk.patch(new_recurrent_model().eval())
+    group = vlk.sample_group(model, clip_prompt(), 6, 12, stop_tokens=SOME_STOPS, seed=1)
+    assert len(set(map(len, group.tokens))) > 2
+    assert_stock_logprobs(group, vlk.unpatch(model), clip_prompt())
+
+
 @pytest.mark.parametrize("length", [1, 15, 16, 17])
 def test_prompts_and_samples_that_end_on_either_side_of_a_page(length):
     asked = {"input_ids": torch.arange(length)[None]}
@@ -90,6 +105,16 @@ def test_the_tower_and_the_prompt_run_once_and_the_cache_holds_the_prompt_once(m
     length = asked["input_ids"].numel()
     assert (patches, rows) == ([20 * 24], [length, 16, 16])
     assert [pages[0].shape[:2].numel() <= length + 16 * 32 for pages in caches.pop().layers.values()] == [True] * 4
+
+
+@pytest.mark.parametrize("build", [new_model, new_recurrent_model])
+def test_an_encoded_prompt_gives_the_same_samples_without_the_tower(build):
+    model = vlk.patch(build().eval().requires_grad_(False))
+    expected, encoded = vlk.sample_group(model, clip_prompt(), 3, 4, seed=0), vlk.encode_prompt(model, clip_prompt())
+    patches = record_rows(model.model.visual.patch_embed)
+    group = vlk.sample_group(model, encoded, 3, 4, seed=0)
+    assert (as_lists(group), patches) == (as_lists(expected), [])
+    torch.testing.assert_close(group.logprobs, expected.logprobs, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (3, 1.0), (None, 0.3), (10, 0.5)])
@@ -126,8 +151,9 @@ def test_the_generation_configs_end_tokens_stop_a_sample_by_default():
     assert as_lists(vlk.sample_group(model, prompt(), 1, 6, seed=0, stop_tokens=free[0])) == [free[:1]]
 
 
-def test_a_checkpointed_lora_model_in_training_mode_under_autocast():
-    model = vlk.patch(with_lora(with_checkpointing(new_model())).train())
+@pytest.mark.parametrize("build", [new_model, new_recurrent_model])
+def test_a_checkpointed_lora_model_in_training_mode_under_autocast(build):
+    model = vlk.patch(with_lora(with_checkpointing(build())).train())
     with torch.autocast(DEVICE, torch.bfloat16):
         group = vlk.sample_group(model, clip_prompt(), 3, 4, seed=0)
         vlk.completion_logprobs(model, [clip_prompt()], [group.tokens]).sum().backward()
@@ -166,36 +192,39 @@ def test_an_unpatched_model_is_refused():
         vlk.sample_group(new_model(), prompt(), 2, 2)
 
 
-def _context_parallel(rank):
+def _context_parallel(rank, build):
     torch.manual_seed(rank)
-    model, stock = (
-        DistributedDataParallel(vlk.patch(new_model(device="cpu"), dist.group.WORLD)),
-        new_model(device="cpu"),
-    )
+    model, stock = DistributedDataParallel(vlk.patch(build(device="cpu"), dist.group.WORLD)), build(device="cpu")
     results = []
     for asked in (clip_prompt(), {"input_ids": torch.tensor([[7]])}):
         results.append(vlk.sample_group(model, asked, 4, 4, stop_tokens=SOME_STOPS))
         assert_stock_logprobs(results[-1], stock, asked)
+    encoded = vlk.encode_prompt(model.requires_grad_(False), clip_prompt())
+    assert_stock_logprobs(vlk.sample_group(model, encoded, 2, 2, seed=0), stock, clip_prompt())
     with pytest.raises(ValueError, match="different options"):
         vlk.sample_group(model, prompt(), 2 + rank, 2)
     return list(map(as_lists, results))
 
 
-def test_context_parallel_ranks_get_the_same_samples():
-    first, *others = run_ranks(3, _context_parallel)
+@pytest.mark.parametrize(
+    "build", [new_model, pytest.param(partial(new_recurrent_model, moe=True), marks=pytest.mark.slow)]
+)
+def test_context_parallel_ranks_get_the_same_samples(build):
+    first, *others = run_ranks(3, _context_parallel, build)
     assert others == [first, first]
 
 
-def _sharded(rank):
-    model, asked = vlk.patch(new_model(device="cpu")), [clip_prompt(), prompt()][rank]
+def _sharded(rank, build):
+    model, asked = vlk.patch(build(device="cpu")), [clip_prompt(), prompt()][rank]
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
     for module in (*model.model.visual.blocks, *model.model.language_model.layers, model.lm_head, model):
         fully_shard(module, mesh=mesh)
     group = vlk.sample_group(model, asked, 2, 2 + 3 * rank, seed=rank)
-    assert_stock_logprobs(group, new_model(device="cpu"), asked)
+    assert_stock_logprobs(group, build(device="cpu"), asked)
     vlk.completion_logprobs(model, [asked], [group.tokens]).sum().backward()
     return len(group.tokens[0])
 
 
-def test_fsdp_ranks_with_different_prompts_finish_at_different_steps():
-    assert run_ranks(2, _sharded) == [2, 5]
+@pytest.mark.parametrize("build", [new_model, pytest.param(new_recurrent_model, marks=pytest.mark.slow)])
+def test_fsdp_ranks_with_different_prompts_finish_at_different_steps(build):
+    assert run_ranks(2, _sharded, build) == [2, 5]

@@ -73,11 +73,18 @@ def _may_narrow(parts: ModelParts) -> bool:
 
 
 class DecodeStep:
-    """One new token for each of some samples, all at one position. `attend` is as a job's."""
+    """One new token for each of some samples, all at one position. `attend` and `recur` are as a job's."""
 
-    def __init__(self, tokens: Tensor, position: int, attend: Callable[..., Tensor], job: ModelJob) -> None:
-        self.tokens, self.attend, self.settings, self.parts = tokens, attend, job.settings, job.parts
-        self.positions = tokens.new_full((job.architecture.position_axes, len(tokens)), position)
+    def __init__(
+        self,
+        tokens: Tensor,
+        position: Tensor,
+        attend: Callable[..., Tensor],
+        recur: Callable[..., Tensor],
+        job: ModelJob,
+    ) -> None:
+        self.tokens, self.attend, self.recur, self.settings, self.parts = tokens, attend, recur, job.settings, job.parts
+        self.positions = position.expand(job.architecture.position_axes, len(tokens))
 
 
 def plan_model_job(

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
-from vlkernels.integrations.hf.job import DecodeStep, ModelJob, plan_model_job
+from vlkernels.integrations.hf.decoding import GroupDecoder
+from vlkernels.integrations.hf.job import ModelJob, plan_model_job
 from vlkernels.integrations.hf.logprobs import check_setup, patched_lm
 from vlkernels.integrations.hf.parts import ModelParts
 from vlkernels.integrations.hf.replacement import PatchSettings
@@ -19,12 +20,13 @@ from vlkernels.integrations.hf.sampler import Sampler, stop_tokens_of
 from vlkernels.integrations.hf.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.limits import check_token_count, whole_number
 from vlkernels.ops.attention import checked_inputs
-from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.packing.tokens import POSITION
-from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.runtime.cuda_graph import FEWEST_STEPS
+from vlkernels.runtime.group_cache import GroupCache
+from vlkernels.runtime.group_states import GroupStates
 from vlkernels.runtime.inputs import pack_completions
 from vlkernels.runtime.job import Request
+from vlkernels.runtime.recurrence import DeltaInputs
 from vlkernels.samples import Samples
 from vlkernels.transfers import to_device
 
@@ -40,6 +42,7 @@ class SamplingOptions:
     top_p: Any
     stop_tokens: Any
     seed: Any
+    cuda_graph: bool
 
 
 @torch.no_grad()
@@ -81,7 +84,8 @@ class Rollout(ModelJob):
         self._stop_tokens = stop_tokens_of(options.stop_tokens, lm, parts.architecture.vocabulary)
         self._agreed = (self._samples, self._steps, options.temperature, sorted(self._stop_tokens))
         self._cache = GroupCache(len(self._prompt_rows), self._samples, self._steps - 1, device)
-        self._planner = DecodePlanner.of(self.architecture.heads, self.architecture.kv_heads, PAGE_SIZE, device)
+        self._states = GroupStates(self._samples)
+        self._wants_graph = options.cuda_graph and self._steps > FEWEST_STEPS
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"options": (self._agreed, self.settings.all_to_all)}
@@ -90,6 +94,11 @@ class Rollout(ModelJob):
         _, k, v, _ = checked_inputs(k, k, v, scale, self.settings.backend)  # the last layer has fewer queries
         self._cache.write_prompt(layer, self._whole_prompt(k), self._whole_prompt(v))
         return super().attend(q, k, v, scale, layer)
+
+    def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
+        out, state = self.recurrence.with_state(inputs, self._prompt_rows[-1])
+        self._states.fork(layer, state)
+        return out
 
     def _whole_prompt(self, rows: Tensor) -> Tensor:
         shard, parallelism = self.shard, self.shard.parallelism
@@ -100,25 +109,26 @@ class Rollout(ModelJob):
         return gathered[to_device(place[self._prompt_rows], shard.device)]
 
     def run(self, lm: Any) -> dict[str, Any]:
-        """The fields of `Samples`. A sample that has stopped leaves the batch."""
+        """The fields of `Samples`."""
         tokens: list[list[int]] = [[] for _ in range(self._samples)]
         scores: list[list[float]] = [[] for _ in range(self._samples)]
-        (last,) = lm.model(vlk_job=self)
-        logits = lm.lm_head(self.selection.spread(last)).expand(self._samples, -1)
+        logits, decoder = self.prefill(lm)
         running, groups, gathers = list(range(self._samples)), fsdp_groups(lm), gathers_per_call(lm)
         for step in range(self._steps):
-            for sample, token, score in zip(running, *self._choose(logits), strict=True):
+            chosen, logprobs = self._choose(logits)
+            for sample, token, score in zip(running, chosen.tolist(), logprobs.tolist(), strict=True):
                 tokens[sample].append(token)
                 scores[sample].append(score)
-            running = [s for s in running if step + 1 < self._steps and tokens[s][-1] not in self._stop_tokens]
-            if not running:
+            going_on = [place for place, sample in enumerate(running) if tokens[sample][-1] not in self._stop_tokens]
+            if not going_on or step + 1 == self._steps:
                 break
+            running = [running[place] for place in going_on]
             _any_rank(groups, True)
             # Steps are bound by dispatch, which this mode shortens. FSDP's gathered weights must be ordinary tensors.
             with nullcontext() if gathers else torch.inference_mode():
-                logits = self._decode(lm, running, [tokens[sample][-1] for sample in running], step)
+                logits = decoder.logits(chosen, going_on)
         while _any_rank(groups, False):  # FSDP gathers each layer on all ranks, so one that is done keeps step
-            self._idle(lm)
+            decoder.idle()
 
         device = self.shard.device
         return {
@@ -127,37 +137,20 @@ class Rollout(ModelJob):
             "stopped": [row[-1] in self._stop_tokens for row in tokens],
         }
 
-    def _choose(self, logits: Tensor) -> tuple[list[int], list[float]]:
-        logprobs = self._sampler.logprobs(logits)
+    def prefill(self, lm: Any) -> tuple[Tensor, GroupDecoder]:
+        """The logits of each sample's first token, and what gives the later ones."""
+        (last,) = lm.model(vlk_job=self)
+        logits = lm.lm_head(self.selection.spread(last)).expand(self._samples, -1)
+        position = int(self.request.pack.tokens[self._prompt_rows[-1], POSITION].max()) + 1
+        return logits, GroupDecoder(lm, self, self._cache, self._states, position, self._wants_graph)
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs, comm = self._sampler.logprobs(logits), self.shard.parallelism.cp
         chosen = self._sampler.choose(logprobs)
-        if (
-            comm := self.shard.parallelism.cp
-        ) is not None:  # the first rank's choice, so that rounding cannot part the ranks
+        if comm is not None:  # the first rank's choice, so that rounding cannot part the ranks
             counts = [len(chosen)] + [0] * (comm.size - 1)
             chosen = gather_rows(chosen[: counts[comm.rank]], counts, comm)
-        return chosen.tolist(), logprobs.gather(1, chosen[:, None])[:, 0].tolist()
-
-    def _decode(self, lm: Any, samples: list[int], tokens: list[int], step: int) -> Tensor:
-        """The next logits of these samples, after their tokens of this step."""
-        device, slot = self.shard.device, len(self._prompt_rows) + step
-        table = self._cache.table[samples]
-        plan = self._planner.plan(table, table.new_full((len(samples),), slot + 1), self.settings.backend)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
-            q, k, v, scale = checked_inputs(q, k, v, scale, self.settings.backend)
-            keys, values = self._cache.write_step(layer, table, slot, k, v)
-            return decode_attention(q, keys, values, plan, scale, self.settings.backend)
-
-        position = int(self.request.pack.tokens[self._prompt_rows[-1], POSITION].max()) + 1 + step
-        return _logits(lm, DecodeStep(torch.tensor(tokens, device=device), position, attend, self))
-
-    def _idle(self, lm: Any) -> None:
-        token = torch.zeros(1, dtype=torch.int64, device=self.shard.device)
-        _logits(lm, DecodeStep(token, 0, lambda q, *_: q, self))
-
-
-def _logits(lm: Any, step: DecodeStep) -> Tensor:
-    return lm.lm_head(lm.model(vlk_job=step)[0])
+        return chosen, logprobs.gather(1, chosen[:, None])[:, 0]
 
 
 def _any_rank(groups: list[Communicator], running: bool) -> bool:
