@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from sglang.srt import plugins
+from sglang.srt.configs.qwen3_5 import Qwen3_5VisionConfig
 from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.models.qwen3_vl import Qwen3VLMoeVisionModel
@@ -58,9 +59,9 @@ def server_args(tmp_path_factory):
     return arguments
 
 
-@pytest.fixture(scope="module")
-def model():
-    return small_model(processor()).eval()
+@pytest.fixture(scope="module", params=["Qwen3-VL", "Qwen3.5"])
+def model(request):
+    return small_model(processor(), recurrent=request.param == "Qwen3.5").eval()
 
 
 @pytest.fixture
@@ -68,7 +69,10 @@ def tower(server_args, model):
     """SGLang's, with the weights of the Transformers model."""
     # Otherwise its rotary module imports a compiled op, which the tower never calls.
     with mock.patch("sglang.srt.layers.rotary_embedding.base._is_cpu", True):
-        tower = Qwen3VLMoeVisionModel(model.config.vision_config)
+        config = model.config.vision_config
+        if model.config.model_type == "qwen3_5":  # SGLang reads the published config with a class of its own
+            config = Qwen3_5VisionConfig(**config.to_dict() | {"deepstack_visual_indexes": []})
+        tower = Qwen3VLMoeVisionModel(config)
     weights = {name.replace("attn.qkv.", "attn.qkv_proj."): w for name, w in model.model.visual.state_dict().items()}
     tower.load_state_dict(weights)
     return tower
@@ -87,7 +91,7 @@ def test_the_loader_chunks_the_tower_and_it_still_matches_transformers(tower, mo
     torch.testing.assert_close(chunked, stock, atol=1e-5, rtol=0)
     assert torch.equal(tower(pixels, grids.tolist()), chunked)
     expected = model.model.visual(pixels, grids)
-    expected = torch.cat([expected.pooler_output, *expected.deepstack_features], dim=1)
+    expected = torch.cat([expected.pooler_output, *getattr(expected, "deepstack_features", ())], dim=1)
     torch.testing.assert_close(chunked, expected, atol=1e-4, rtol=0)
 
 
