@@ -29,7 +29,6 @@ def test_groups_share_their_prompts_pages_and_match_transformers(engine):
         engine.assert_matches_transformers(output, trainer_prompt)
     assert (max(seen["patches"]), sum(seen["patches"])) == (8 * PAIR_PATCHES, 70 * PAIR_PATCHES)
     shared = {task[1] for tasks in seen["tasks"] for task in tasks if task[4] >= 0}
-    print(shared, seen["tasks"])
     assert shared
     assert max(shared) % 96 == 0
     assert set(seen["mixed"]) == {True, False}
