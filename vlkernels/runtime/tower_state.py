@@ -66,7 +66,7 @@ def _stored_tensors(tower: nn.Module) -> Iterator[Tensor]:
     shards = dict(_fsdp_shards())
     for module in tower.modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
+            if tensor is not None and name not in module._non_persistent_buffers_set:  # a first call may add such
                 stored = shards.get((module, name), tensor)
                 yield getattr(stored, "_local_tensor", stored).detach()
 

@@ -100,6 +100,7 @@ def test_another_tower_is_refused_and_an_equal_one_is_not():
     refused("have changed")
     model.load_state_dict(before, assign=True)
     model.model.visual.requires_grad_(False)
+    tower.register_buffer("made_by_a_first_call", torch.ones(2), persistent=False)
     model(**encoded)
     tower.merger.linear_fc2.bias.requires_grad_()
     refused("trained now")

@@ -1,5 +1,6 @@
 """The trainers' common core, on the Transformers driver. Megatron's runs under ms-swift, in `trainers`."""
 
+from bisect import bisect_left
 from functools import cache
 from itertools import chain
 
@@ -17,6 +18,7 @@ from tests.support import models
 from tests.support.models import assert_same, completions, gradients, new_model, prompt, video
 from tests.support.ranks import run_ranks
 from vlkernels.integrations import regroup
+from vlkernels.integrations.hf import budget
 from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
 from vlkernels.integrations.megatron.micro_batches import pack_bounds
 
@@ -150,6 +152,24 @@ def test_scattered_micro_batches_keep_their_own_losses(options):
     assert bool(plan.ahead) == ("rescore" in options)
     update(patched(), plan)
     assert_same(gradients(patched()), stock_update(SCATTERED))
+
+
+def test_long_completions_are_cut_to_the_activation_budget():
+    model = vlk.patch(new_model(), activation_budget="1GiB")
+    samples = read(model, [(rows()[6][0], answer) for answer in completions(*[300] * 6)])
+    assert len(regroup.cut_packs(model, samples).packs) == 1
+
+    def holds(size):
+        return budget.most_rows(vlk.patch(model, activation_budget=size)) >= 800
+
+    sizes = range(2**20, 2**30, 2**12)
+    vlk.patch(model, activation_budget=sizes[bisect_left(sizes, True, key=holds)])
+    with torch.no_grad():  # as for a reference pass, whose plan the update then uses
+        plan = regroup.cut_packs(model, samples)
+    assert [len(pack.rows) for pack in plan.packs] == [2, 2, 2]
+    update(model, plan)
+    with pytest.raises(ValueError, match="activation_budget is"):
+        update(model, regroup.cut_packs(model, samples, [range(6)]))
 
 
 def test_scores_are_laid_out_as_a_multi_turn_mask():

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from vlkernels.distributed.agreement import Report, agree
@@ -45,7 +46,7 @@ def cut_packs(
         most_rows: a pack's most tokens. By default, what the model's activation budget allows.
         most_samples: a pack's most samples.
         in_step: the process groups whose ranks all make this call, and must run equally many packs. By default all
-            ranks; with `()`, nothing is communicated.
+            ranks. The ranks that run one pack together agree on the budget in any case.
         same_cuts: for a loss that communicates, as one that gathers its metrics does. The micro-batches keep their
             order, and all ranks cut them at the same places. The ranks must have equally many. It excludes
             `rescore`.
@@ -55,8 +56,11 @@ def cut_packs(
     """
     comms = [Communicator(group) for group in ([None] * is_distributed() if in_step is None else in_step)]
     driver = driver_of(model)
-    bound = driver.most_rows() if most_rows is None else most_rows
+    if in_step is not None and most_rows is None:
+        comms = [*driver.pack_groups(), *comms]
     try:
+        with torch.enable_grad():  # a plan may be cut in one pass, and serve the update too
+            bound = driver.most_rows() if most_rows is None else most_rows
         batches = _checked(micro_batches, len(samples))
         prefixes = Prefixes(samples, driver.architecture, groups)
         outcome: Any = [-(sys.maxsize if bound is None else bound), len(batches), -len(batches)]

@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.megatron import logprobs as megatron
+from vlkernels.integrations.megatron.micro_batches import row_multiple
 from vlkernels.integrations.megatron.runner import Runner, runner_of
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.scoring import Scoring
@@ -30,7 +32,14 @@ class MegatronDriver:
         return megatron.plan_scoring(self._model, scoring)
 
     def most_rows(self) -> int | None:
-        return self._runner.most_rows()
+        """By this rank's budget, before the pack is padded."""
+        rows, multiple = self._runner.most_rows(), row_multiple(self._runner.gpt.config, self._runner.parallelism)
+        return rows and rows // multiple * multiple
+
+    def pack_groups(self) -> list[Communicator]:
+        """Through which, asked in turn, news reaches all the ranks that run one pack."""
+        groups = self._runner.gpt.pg_collection
+        return [Communicator(group) for group in (groups.tp_cp, groups.pp) if group.size() > 1]
 
 
 class TransformersDriver:
@@ -39,7 +48,7 @@ class TransformersDriver:
 
         _, parts, settings = logprobs.patched_lm(model, _CALLER)
         self._model, self.architecture, self.cp_size = model, parts.architecture, settings.cp_size
-        self.ranks, self.tower = settings.cp_size, parts.tower
+        self.ranks, self.tower, self._cp = settings.cp_size, parts.tower, settings.cp
 
     def plan(self, scoring: Scoring) -> Job:
         from vlkernels.integrations.hf import logprobs
@@ -50,6 +59,9 @@ class TransformersDriver:
         from vlkernels.integrations.hf import budget
 
         return budget.most_rows(self._model)
+
+    def pack_groups(self) -> list[Communicator]:
+        return [self._cp] if self._cp else []
 
 
 def driver_of(model: Any) -> MegatronDriver | TransformersDriver:
