@@ -1,13 +1,16 @@
-"""A whole GRPO update with LoRA, against stock at its best: one sample at a time, completion logits only.
+"""A GRPO update with LoRA, and a whole step, against stock at its best: one sample at a time, completion logits only.
 
 A GPU runs the 8B's sizes on the reference workload. A CPU runs the demo's small model.
 """
+
+from copy import deepcopy
 
 import pytest
 
 import vlkernels as vlk
 from benchmarks.timing.results import DEVICE
 from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group
+from instruments.steps import patched_step, stock_step
 from vlkernels.cli.workload import patched_update, random_group, stock_update
 from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
 from vlkernels.integrations.hf.small_models import small_model, small_processor
@@ -24,15 +27,20 @@ def workload(sized):
 
 
 @pytest.mark.parametrize("size", [16, 1])
-def test_update(size, workload, compare, sized):
+@pytest.mark.parametrize("work", ["update", "step"])
+def test_update(work, size, workload, compare, sized):
+    """A step is the old policy's pass, the reference's and the update, always with checkpointing."""
     model, group = workload
     if size == 1 and sized(smoke=False, cpu=False, gpu=True):
         pytest.skip("no time for it at the 8B's sizes")
-    samples = sized(smoke=1, cpu=size, gpu=1)  # a whole stock group takes minutes on a GPU
+    patched, stock = (patched_step, stock_step) if work == "step" else (patched_update, stock_update)
+    if work == "step" and not model.is_gradient_checkpointing:
+        model = with_checkpointing(deepcopy(model))
+    samples = sized(smoke=1, cpu=size if work == "update" else min(size, 4), gpu=1)  # stock's cost is for each sample
     entries = {
-        "vlkernels": lambda: lambda: patched_update(vlk.patch(model), group.first(size)),
-        "stock": lambda: lambda: stock_update(vlk.unpatch(model), group.first(samples)),
+        "vlkernels": lambda: lambda: patched(vlk.patch(model), group.first(size)),
+        "stock": lambda: lambda: stock(vlk.unpatch(model), group.first(samples)),
     }
-    rounds = sized(smoke=1, cpu=3 if size > 1 else 11, gpu=2)
+    rounds = sized(smoke=1, cpu=3 if size > 1 else 7, gpu=2)
     scales = {"stock": size // samples} if samples < size else {}
-    compare(f"update, {group.prompt_tokens:,} prompt tokens, G = {size}", entries, "stock", rounds, scales)
+    compare(f"{work}, {group.prompt_tokens:,} prompt tokens, G = {size}", entries, "stock", rounds, scales)

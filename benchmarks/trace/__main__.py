@@ -1,7 +1,8 @@
-"""Memory, FLOPs and traffic at the 8B's sizes. Run: python -m benchmarks.trace update | tower | ranks | targets"""
+"""Memory, FLOPs and traffic at the 8B's sizes. Run: python -m benchmarks.trace TABLE"""
 
 import argparse
 import sys
+from collections.abc import Mapping
 
 import torch
 
@@ -9,8 +10,6 @@ from benchmarks.trace.tables import header, row
 from instruments.reference_workload import reference_group
 from instruments.traces import GIB, lora_model, trace_step, trace_stock_sample, trace_tower, trace_update
 from vlkernels.cli.workload import random_group
-
-LONG_BEFORE = 99999
 
 
 def update_table() -> None:
@@ -47,49 +46,49 @@ def ranks_table() -> None:
 
 
 def step_table() -> None:
-    """A whole step within each budget. It fails if a count is over its bound, or the peak over the budget."""
+    """The tower, the old policy's pass, the reference's and the update, within each budget."""
     model, short = lora_model(torch.float32), reference_group(180, "meta")
-    long = random_group(short.prompt, 16, 8000)
-    header("Completions", "Ranks", "Budget (GiB)", "Peak (GiB)", "TFLOP", "At most", "TB moved", "At most")
-    over = False
+    figures = {}
     for group, ranks, gibibytes, most_flops, most_bytes in [
-        (short, 1, 36, 6300, 6),
-        (short, 8, 40, 5900, None),
-        (short, 1, 20, 7523, 18.3),
-        (long, 1, 52, LONG_BEFORE, None),
+        (short, 1, 36, 6_300, 6),
+        (short, 8, 40, 5_900, 6),
+        (short, 1, 20, 7_523, 6),
+        (random_group(short.prompt, 16, 8000), 1, 52, 40_000, 25),
     ]:
         meters = [trace_step(model, group, rank, ranks, activation_budget=gibibytes * GIB) for rank in range(ranks)]
-        peak = max(meter.peak for meter in meters) / GIB
-        flops, moved = sum(meter.flops for meter in meters) / 1e12, sum(meter.moved for meter in meters) / 1e12
-        tokens = f"16 x {len(group.completions[0]):,}"
-        row(tokens, ranks, gibibytes, peak, f"{flops:,.0f}", f"{most_flops:,}", f"{moved:.2f}", most_bytes or "")
-        over |= peak > gibibytes or flops > most_flops or moved > (most_bytes or moved)
-    if over:
-        sys.exit("a traced figure is over its bound")
+        name, flops = f"16 x {len(group.completions[0]):,}, {ranks} x {gibibytes} GiB", [m.flops for m in meters]
+        figures[f"{name}: peak GiB"] = max(meter.peak for meter in meters) / GIB, gibibytes
+        figures[f"{name}: TFLOP"] = sum(flops) / 1e12, most_flops
+        figures[f"{name}: TB moved"] = sum(meter.moved for meter in meters) / 1e12, most_bytes
+        if ranks > 1:
+            figures[f"{name}: the busiest rank's FLOPs over the mean"] = ranks * max(flops) / sum(flops), 1.05
+    hold(figures)
 
 
 def targets_table() -> None:
-    """Counts, not times, so CI can hold the code to them."""
     model = lora_model(torch.float32)
-    alone = trace_update(model, 180)
-    busiest = max(trace_update(model, 180, rank, 8).flops for rank in range(8))
-    figures = {
-        "180 frames on one device, GiB": (alone.peak / GIB, 20),
-        "Frozen tower, 180 frames, GiB": (trace_tower(180, trained=False, patched=True), 3),
-        "Trained tower, 180 frames, GiB": (trace_tower(180, trained=True, patched=True), 3),
-        "Busiest of 8 ranks over an eighth of the FLOPs": (8 * busiest / alone.flops, 1.05),
-        "768 frames on 8 ranks, GiB a rank": (trace_update(model, 768, 0, 8).peak / GIB, 14),
-    }
+    hold(
+        {
+            "180 frames on one device, GiB": (trace_update(model, 180).peak / GIB, 20),
+            "Frozen tower, 180 frames, GiB": (trace_tower(180, trained=False, patched=True), 3),
+            "Trained tower, 180 frames, GiB": (trace_tower(180, trained=True, patched=True), 3),
+            "768 frames on 8 ranks, GiB a rank": (trace_update(model, 768, 0, 8).peak / GIB, 14),
+        }
+    )
+
+
+def hold(figures: Mapping[str, tuple[float, float]]) -> None:
+    """Counts, not times, so CI can hold the code to them."""
     header("What", "Traced", "At most")
     for name, (figure, bound) in figures.items():
-        row(name, f"{figure:.3f}", str(bound))
+        row(name, f"{figure:,.3f}", f"{bound:,}")
     if any(figure > bound for figure, bound in figures.values()):
         sys.exit("a traced figure is over its bound")
 
 
 if __name__ == "__main__":
-    tables = {"update": update_table, "tower": tower_table, "ranks": ranks_table, "targets": targets_table}
-    tables |= {"step": step_table}
+    tables = {"update": update_table, "tower": tower_table, "ranks": ranks_table, "step": step_table}
+    tables["targets"] = targets_table
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     tables[parser.parse_args().table]()

@@ -12,8 +12,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import vlkernels as vlk
+from instruments.budgets import budget_for_step
 from tests.support import models
-from tests.support.budgets import Calls, budget_for_step
+from tests.support.calls import Calls
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, weighted_sum, with_lora
 from tests.support.ranks import run_ranks
 from vlkernels import rules

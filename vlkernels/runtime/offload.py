@@ -1,6 +1,7 @@
 """Checkpoints in CPU memory. They leave on a stream of their own, and each comes back one layer before it is needed."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from weakref import ref
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from vlkernels.transfers import copy_stream
+from vlkernels.transfers import copy_stream, has_values
 
 # PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
 _BLOCK_BYTES = 2**24
@@ -56,11 +57,14 @@ def _unpack(packed: tuple[Any, "_Parked | None"]) -> Tensor:
 
 
 class _Parked:
+    _copied: torch.cuda.Event | None = None  # the end of its last copy
+
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+        self._is_cuda = tensor.is_cuda and has_values(tensor)
         self._on_device: Tensor | None = tensor.detach().contiguous()
         self._blocks = [
-            torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+            torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=self._is_cuda)
             for part in _blocks_of(self._on_device)
         ]
         self._copy(self._blocks, _blocks_of(self._on_device))
@@ -86,13 +90,15 @@ class _Parked:
             self._wait()
 
     def _copy(self, targets: Any, sources: Any) -> None:
-        side = copy_stream(self._device) if self._device.type == "cuda" else None
-        if side is not None:
-            side.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(side) if side is not None else torch.no_grad():
+        with ExitStack() as stack:
+            if self._is_cuda:
+                side = copy_stream(self._device)
+                side.wait_stream(torch.cuda.current_stream(self._device))
+                self._copied = torch.cuda.Event()
+                stack.callback(self._copied.record, side)
+                stack.enter_context(torch.cuda.stream(side))
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
-        self._copied = side and side.record_event()
 
     def _wait(self) -> None:
         if self._copied is not None:

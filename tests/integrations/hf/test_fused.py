@@ -6,9 +6,10 @@ from peft import LoraConfig
 from torch.utils.flop_counter import FlopCounterMode
 
 import vlkernels as vlk
+from instruments.budgets import budget_for_step
 from tests.support import models
 from tests.support.attention import DEVICE
-from tests.support.budgets import Calls, budget_for_step
+from tests.support.calls import Calls
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, with_lora
 
 EVERY = r".*layers.*_proj"

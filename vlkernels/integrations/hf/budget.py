@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -117,9 +117,10 @@ def _layer_sizes(layer: Any, config: Any, dtype: torch.dtype, backend: str, kern
         other = 3 * (_inner(mixer.q_proj).out_features - queries)
     fused_mlp = is_fused_mlp(layer.mlp, backend)
     slow = [list(_slow_adapters(mixer, backend != "torch")), list(_slow_adapters(layer.mlp, fused_mlp))]
-    saved = [sum(saved for saved, _ in part) for part in slow]
-    widest = max((temporary for part in slow for _, temporary in part), default=0)
+    saved = [sum(adapter.saved for adapter in part) for part in slow]
+    widest = max((adapter.temporaries for part in slow for adapter in part), default=0)
     casts = 2 * sum(p.numel() for p in layer.parameters() if dtype == torch.float32 or p.requires_grad)
+    casts += sum(adapter.weights for part in slow for adapter in part)
     fused = fused_mlp and kernels
     return LayerSizes(config.hidden_size, queries, keys, inner, fused, experts, other, *saved, widest, casts)
 
@@ -128,18 +129,25 @@ def _inner(module: Any) -> Any:
     return next(part for part in module.modules() if hasattr(part, "out_features"))
 
 
-def _slow_adapters(part: Any, may_fuse: bool) -> Iterator[tuple[float, float]]:
-    """For each adapter that runs on PEFT's code: the bytes a token that it saves, and those of its temporaries."""
+class _AdapterBytes(NamedTuple):
+    saved: int  # for each token
+    temporaries: int  # likewise
+    weights: int  # of the base's size, which it builds and saves
+
+
+def _slow_adapters(part: Any, may_fuse: bool) -> Iterator[_AdapterBytes]:
+    """Those that run on PEFT's code, in fp32. Any method but plain LoRA is taken to cost what DoRA does."""
     for module in part.modules():
-        if (
-            hasattr(module, "base_layer")
-            and hasattr(module, "out_features")
-            and not (may_fuse and is_fused_linear(module))
-        ):
-            wide = module.in_features + 3 * module.out_features  # DoRA's, and a guess for other methods
-            is_lora = hasattr(module, "lora_A") and not module.lora_variant
-            saved = 2 * _FP32 * module.in_features + (not is_lora) * _FP32 * wide
-            yield max(1, len(module.active_adapters)) * saved, 3 * _FP32 * max(module.in_features, module.out_features)
+        if hasattr(type(module), "get_param"):  # LoRA on a bare parameter, such as the experts'
+            yield _AdapterBytes(0, 0, 2 * _FP32 * module.get_param().numel())
+        elif hasattr(module, "base_layer") and hasattr(module, "out_features"):
+            if may_fuse and is_fused_linear(module):
+                continue
+            inputs, outputs, count = module.in_features, module.out_features, max(1, len(module.active_adapters))
+            drops = any(isinstance(inner, nn.Dropout) and inner.training for inner in module.modules())
+            is_other = not hasattr(module, "lora_A") or bool(module.lora_variant)
+            saved = _FP32 * count * (inputs * (1 + drops) + is_other * 2 * outputs)
+            yield _AdapterBytes(saved, 3 * _FP32 * max(inputs, outputs), is_other * 2 * _FP32 * inputs * outputs)
 
 
 def _gradient_bytes(model: nn.Module) -> int:
