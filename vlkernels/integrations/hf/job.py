@@ -52,7 +52,7 @@ class ModelJob(Job):
         if self.request.targets is None:
             result["logits"] = self.selection.spread(lm.lm_head(hidden))
         else:
-            result["scores"] = self.score(lm.lm_head, hidden, lm.lm_head)
+            result["scores"] = self.score(lm.lm_head, hidden, lm.lm_head).clone()  # FSDP warns of a view
         if router_logits:
             result["aux_loss"] = balance_loss(router_logits, self.architecture.experts_per_token, self.shard)
             result["router_logits"] = router_logits
