@@ -14,6 +14,7 @@ from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
 from vlkernels.ops.attention.choice import ATOMIC_HEAD_SIZES
 from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.attention.kernels.tiles import TUNED
+from vlkernels.ops.rotary import norm_rotate
 from vlkernels.ops.rows import RowMap, place_rows
 
 
@@ -39,6 +40,11 @@ def run_attention(dim: int, dtype: torch.dtype, ring: bool = False, tokens: int 
     into = (zero_gradient(q), zero_gradient(k), zero_gradient(v)) if ring else None
     for atomic in (False, True) if dim in ATOMIC_HEAD_SIZES else (False,):
         TritonBackend(atomic).backward(q, q, k, v, q, lse, spans, 1.0, into)
+
+
+def run_partial_rotary(heads: int) -> None:
+    x, weight, table = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((32, heads, 256), (256,), (32, 64)))
+    norm_rotate(x.requires_grad_(), weight, 1e-6, table, table, "triton", zero_centered=True).sum().backward()
 
 
 def launches(architecture: int) -> Iterator[Launch]:
@@ -67,3 +73,4 @@ def launches(architecture: int) -> Iterator[Launch]:
     source, rows = torch.zeros(2, 4096, dtype=torch.bfloat16), RowMap(torch.arange(2).numpy(), 2, cpu)
     yield Launch("place_rows", "bfloat16, one source", tuned, partial(place_rows, source, rows, "triton"))
     yield Launch("place_rows", "bfloat16, two maps", tuned, partial(place_rows, source, rows, "triton", source, rows))
+    yield Launch("norm_rotary", "bfloat16, 64 of 256 channels turn", tuned, partial(run_partial_rotary, 16))

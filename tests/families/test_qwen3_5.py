@@ -29,6 +29,7 @@ from tests.support.ranks import run_ranks
 from vlkernels.families import architecture_of
 from vlkernels.integrations.hf.loading import with_checkpointing
 from vlkernels.integrations.hf.reference import sample_inputs
+from vlkernels.ops.choice import served
 from vlkernels.runtime import recurrence
 
 slow = pytest.mark.slow
@@ -114,7 +115,7 @@ def _on_a_rank(rank, moe, setup):
     ("moe", "setup", "channels"),
     [
         pytest.param(False, "bare", [64, 64], marks=slow),
-        pytest.param(True, "bare", [64, 64]),
+        pytest.param(True, "bare", [64, 64], marks=slow),
         pytest.param(False, "checkpointed under FSDP2", [64, 64, 0]),
         pytest.param(True, "bare", [64, 64, 0], marks=slow),
         pytest.param(False, "bare", [48, 48, 48, 48, 0], marks=slow),
@@ -203,9 +204,42 @@ def test_generate_is_unchanged():
 
 
 @slow
+def test_the_triton_kernels_give_the_stock_gradients():
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model, batch = (
+        new_recurrent_model(tower=False, **layers),
+        ([{"input_ids": completions(9)[0][None]}], [completions(2, 3)]),
+    )
+    expected = values_and_gradients(model, stock_group_logprobs(model, *batch))
+    served.clear()
+    logprobs = vlk.completion_logprobs(vlk.patch(model, backend="triton"), *batch)
+    assert_same(values_and_gradients(model, logprobs), expected)
+    assert [served[op] for op in ("norm_rotary", "rms_norm", "swiglu")] == [{"triton"}] * 3
+
+
+def test_an_encoded_prompt_gives_the_stock_gradients():
+    model, one, group = new_recurrent_model(), prompt(video(2)), [completions(3, 1)]
+    model.model.visual.requires_grad_(False)
+    expected = values_and_gradients(model, stock_group_logprobs(model, [one], group))
+    encoded, rows = vlk.encode_prompt(vlk.patch(model), one), record_rows(model.model.visual.patch_embed)
+    assert_same(values_and_gradients(model, vlk.completion_logprobs(model, [encoded], group)), expected)
+    assert rows == []
+
+
+def test_a_checkpoint_with_a_tower_is_served_when_loaded_as_a_text_model(tmp_path):
+    new_recurrent_model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    batch = [{"input_ids": completions(9)[0][None]}], [completions(2, 3)]
+    expected = stock_group_logprobs(model, *batch)
+    assert_same({"values": vlk.completion_logprobs(vlk.patch(model), *batch)}, {"values": expected})
+
+
+@slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16(autocast):
-    assert_bfloat16_within_twice_stocks_error(new_recurrent_model(), *groups(), autocast)
+    # A sequence's first output is (q . k) v. Where that nearly vanishes, the norm after it magnifies one rounding
+    # until it outweighs all the others, in either model. A larger epsilon leaves errors that can be compared.
+    assert_bfloat16_within_twice_stocks_error(new_recurrent_model(rms_norm_eps=1e-3), *groups(), autocast)
 
 
 def test_an_unknown_kind_of_layer_is_refused_by_name():

@@ -14,9 +14,12 @@ from vlkernels.distributed import agreement
 from vlkernels.ops.gelu import gelu
 
 
-def rehearsed(moe, layers=4, **options):
+def rehearsed(moe, layers=4, recurrent=False, **options):
     """The forward on a fake GPU, with the prompts left on the CPU as a processor gives them."""
-    config, (prompts, groups) = new_model(moe, "cpu", num_hidden_layers=layers).config, mixed_groups()
+    config, (prompts, groups) = (
+        new_model(moe, "cpu", num_hidden_layers=layers, recurrent=recurrent).config,
+        mixed_groups(),
+    )
     with fake_h100():
         with torch.device("cuda"):
             model = vlk.patch(AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16), **options)
@@ -33,16 +36,23 @@ def test_the_forward_keeps_its_tensors_on_the_gpu_and_copies_nothing_for_each_la
     assert rules.copies == rehearsed(moe, layers=6).copies
 
 
-@pytest.mark.parametrize("all_to_all", [1, 2, 4])
-def test_context_parallel_ranks_send_only_gpu_tensors(all_to_all, monkeypatch):
+@pytest.mark.slow
+def test_recurrent_layers_copy_nothing_to_the_gpu():
+    fewer, more = (rehearsed(False, layers, recurrent=True) for layers in (4, 6))
+    assert fewer.calls["delta_rule"] < more.calls["delta_rule"]
+    assert fewer.copies == more.copies
+
+
+@pytest.mark.parametrize(("all_to_all", "recurrent"), [(1, False), (2, False), (4, False), (2, True)])
+def test_context_parallel_ranks_send_only_gpu_tensors(all_to_all, recurrent, monkeypatch):
     monkeypatch.setattr(agreement, "_all_gather", lambda words, comm: words[None].repeat(comm.size, 0))
     dist.init_process_group("cuda:fake", store=FakeStore(), rank=1, world_size=4)
     try:
-        rules = rehearsed(False, cp_group=dist.group.WORLD, all_to_all=all_to_all)
+        rules = rehearsed(False, recurrent=recurrent, cp_group=dist.group.WORLD, all_to_all=all_to_all)
     finally:
         dist.destroy_process_group()
     assert rules.calls["send"]
-    assert rules.calls["attention_forward" if all_to_all == 4 else "attention_forward_into"] >= 4
+    assert rules.calls["attention_forward" if all_to_all == 4 else "attention_forward_into"] >= (1 if recurrent else 4)
 
 
 def test_the_rehearsal_catches_a_tensor_left_on_the_cpu():

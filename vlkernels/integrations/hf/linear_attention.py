@@ -7,8 +7,11 @@ from torch.nn.functional import softplus
 
 from vlkernels.integrations.hf.fused import project
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
-from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.dtypes import sum_dtype
+from vlkernels.ops.rms_norm import rms_norm
+from vlkernels.ops.swiglu import swiglu
 from vlkernels.runtime.recurrence import DeltaInputs
 
 
@@ -22,5 +25,12 @@ def linear_attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Te
     qkv, z, a, b = (x.squeeze(0) for x in project(hidden, projections, backend))
     g = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
     out = job.recur(DeltaInputs(qkv, g, b.sigmoid(), module.conv1d.weight.squeeze(1)), module.layer_idx)
-    gated = module.norm(out.flatten(0, 1), z.reshape(-1, module.head_v_dim))
+    gated = _gated_norm(module.norm, out.flatten(0, 1), z.reshape(-1, module.head_v_dim), backend)
     return project(gated.view(1, len(out), -1), [module.out_proj], backend)[0]
+
+
+def _gated_norm(norm: Any, x: Tensor, gate: Tensor, backend: str) -> Tensor:
+    """The stock module keeps several fp32 copies of its input for backward."""
+    if is_plain(norm, "RMSNormGated") and uses_kernel("rms_norm", backend, x):
+        return swiglu(gate, rms_norm(x, norm.weight, norm.variance_epsilon, backend), backend)
+    return norm(x, gate)

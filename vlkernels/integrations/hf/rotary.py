@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from vlkernels.integrations.hf.replacement import is_plain
+from vlkernels.integrations.hf.fused import is_fused_norm
 from vlkernels.ops.rotary import norm_rotate
 from vlkernels.ops.rotary.naive import rotate
 
 
 def rotated(x: Tensor, norm: Any, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
     """`x` is [rows, heads, dim], and the tables are [rows, dim] or narrower."""
-    if is_plain(norm, "RMSNorm") and hasattr(norm, "variance_epsilon"):
+    if not is_fused_norm(norm):
+        return rotate(norm(x), cos, sin)
+    if hasattr(norm, "variance_epsilon"):
         return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, backend)
-    if is_plain(norm, "RMSNorm") and hasattr(norm, "eps") and type(norm).__module__.startswith("transformers."):
-        return norm_rotate(x, norm.weight, norm.eps, cos, sin, backend, zero_centered=True)
-    return rotate(norm(x), cos, sin)
+    return norm_rotate(x, norm.weight, norm.eps, cos, sin, backend, zero_centered=True)

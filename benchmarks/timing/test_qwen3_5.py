@@ -1,0 +1,19 @@
+"""The update of `test_update.py` on a small Qwen3.5, whose recurrent layers have adapters too."""
+
+import vlkernels as vlk
+from benchmarks.timing.results import DEVICE
+from instruments.reference_workload import GROUP, reference_group
+from vlkernels.cli.workload import patched_update, random_group, stock_update
+from vlkernels.integrations.hf.loading import with_lora
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+
+def test_update(compare, sized):
+    model = with_lora(small_model(small_processor(), recurrent=True).to(DEVICE), 8).train()
+    prompt = reference_group(sized(smoke=4, cpu=180, gpu=180), "cpu", grid=(10, 18), config=model.config).prompt
+    group = random_group(prompt, GROUP, 14)
+    entries = {
+        "vlkernels": lambda: lambda: patched_update(vlk.patch(model), group),
+        "stock": lambda: lambda: stock_update(vlk.unpatch(model), group),
+    }
+    compare(f"Qwen3.5 update, {group.prompt_tokens:,} prompt tokens, G = {GROUP}", entries, "stock", rounds=3)
