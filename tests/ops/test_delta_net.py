@@ -60,15 +60,20 @@ def results_and_gradients(function, inputs, *arguments):
     return [*results, *torch.autograd.grad(results, leaves, douts)]
 
 
+@pytest.fixture(params=[2**23, 2**11], ids=["whole", "in blocks"])
+def blocks(request, monkeypatch):
+    monkeypatch.setattr(naive, "_BLOCK_VALUES", request.param)
+
+
 @pytest.mark.parametrize(("lengths", "kernel"), [(LENGTHS, 4), ([1, 1], 2), ([3], 1)])
-def test_the_convolution_and_its_gradients(lengths, kernel):
+def test_the_convolution_and_its_gradients(lengths, kernel, blocks):
     inputs = convolution_inputs(lengths, torch.float64, kernel)
     expected = results_and_gradients(convolution_by_sequence, inputs, lengths)
     torch.testing.assert_close(results_and_gradients(convolve, inputs, lengths, "torch"), expected)
 
 
 @pytest.mark.parametrize(("lengths", "decay"), [(LENGTHS, 0.05), ([70], 40.0), ([1, 1], 1.0)])
-def test_the_rule_and_its_gradients(lengths, decay):
+def test_the_rule_and_its_gradients(lengths, decay, blocks):
     inputs = rule_inputs(lengths, torch.float64, decay)
     expected = results_and_gradients(rule_by_token, inputs, lengths)
     torch.testing.assert_close(results_and_gradients(delta_rule, inputs, lengths, "torch"), expected)

@@ -77,7 +77,7 @@ class _Function:
         is_sound = backend != "torch" and choice.on_gpu(like) and like.element_size() == 2 and has_values(like)
         if is_sound and _release() is None:
             warnings.warn(
-                "vlkernels: the recurrent layers run on plain PyTorch, which is slower and takes more memory; "
+                "vlkernels: the recurrent layers run on plain PyTorch, which is slower; "
                 "run pip install 'vlkernels[fla]' for flash-linear-attention's kernels",
                 stacklevel=1,
             )

@@ -7,7 +7,7 @@ Per head, with unit queries and keys, the rule takes a state S of [key dim, valu
 Within a chunk of tokens, the rows `beta (v - k S)` solve one triangular system. So only the chunks are run in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
@@ -21,24 +21,36 @@ from vlkernels.transfers import to_device
 
 CHUNK = 64
 _NORM_EPS = 1e-6
+_BLOCK_VALUES = 2**23  # of `x` or `v` that are worked on at once. The rule takes about 100 bytes for each.
 
 
 def convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]) -> Tensor:
-    _, mixed, places, _ = _convolution(x, weight, history, lengths)
-    return torch.nn.functional.silu(mixed.index_select(0, places).to(x.dtype), inplace=True)
+    out = x.new_empty(x.shape)
+    for part in _channel_blocks(x):
+        _, mixed, places, _ = _convolution(x[:, part], weight[part], history[..., part], lengths)
+        out[:, part] = torch.nn.functional.silu(mixed.index_select(0, places).to(x.dtype), inplace=True)
+    return out
 
 
 def convolve_backward(
     dout: Tensor, x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, mixed, places, history_places = _convolution(x, weight, history, lengths)
-    dsilu = torch.ops.aten.silu_backward(dout, mixed.index_select(0, places).to(x.dtype)).to(mixed.dtype)
-    dmixed, drows, dweight = mixed.zero_().index_copy_(0, places, dsilu), torch.zeros_like(rows), []
-    for tap, column in enumerate(weight.T.to(rows.dtype).contiguous()):
-        drows[tap : tap + len(dmixed)].addcmul_(dmixed, column)
-        dweight.append((dmixed * rows[tap : tap + len(dmixed)]).sum(0))
-    dx, dhistory = drows[history.shape[1] :].index_select(0, places), drows[history_places].view(history.shape)
-    return dx.to(x.dtype), torch.stack(dweight, 1).to(weight.dtype), dhistory.to(history.dtype)
+    dx, dweight, dhistory = (one.new_empty(one.shape) for one in (x, weight, history))
+    for part in _channel_blocks(x):
+        rows, mixed, places, history_places = _convolution(x[:, part], weight[part], history[..., part], lengths)
+        dsilu = torch.ops.aten.silu_backward(dout[:, part], mixed.index_select(0, places).to(x.dtype))
+        dmixed, drows = mixed.zero_().index_copy_(0, places, dsilu.to(mixed.dtype)), torch.zeros_like(rows)
+        for tap, column in enumerate(weight[part].T.to(rows.dtype).contiguous()):
+            drows[tap : tap + len(dmixed)].addcmul_(dmixed, column)
+            dweight[part, tap] = (dmixed * rows[tap : tap + len(dmixed)]).sum(0)
+        dx[:, part] = drows[history.shape[1] :].index_select(0, places)
+        dhistory.flatten(0, 1)[:, part] = drows[history_places]
+    return dx, dweight, dhistory
+
+
+def _channel_blocks(x: Tensor) -> list[slice]:
+    size = max(1, _BLOCK_VALUES // len(x))
+    return [slice(start, start + size) for start in range(0, x.shape[1], size)]
 
 
 def _convolution(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]) -> tuple[Tensor, ...]:
@@ -83,7 +95,7 @@ class _Chunks:
         return chunks
 
     def join(self, chunks: Tensor) -> Tensor:
-        return chunks[self._chunk, :, self._place].contiguous()
+        return chunks[self._chunk, :, self._place]
 
 
 class _Rule:
@@ -121,9 +133,12 @@ class _Rule:
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    rule = _Rule(q, k, v, g, beta, state, lengths)
-    out = rule.since_start * (rule.q @ rule.states) + rule.scores @ rule.updates
-    return rule.chunks.join(out).to(v.dtype), rule.final
+    out, state = v.new_empty(v.shape), state.clone(memory_format=torch.contiguous_format)
+    for rows, sequences, within in _token_blocks(v, lengths):
+        rule = _Rule(q[rows], k[rows], v[rows], g[rows], beta[rows], state[sequences], within)
+        out[rows] = rule.chunks.join(rule.since_start * (rule.q @ rule.states) + rule.scores @ rule.updates)
+        state[sequences] = rule.final
+    return out, state
 
 
 def delta_rule_backward(
@@ -136,9 +151,33 @@ def delta_rule_backward(
     beta: Tensor,
     state: Tensor,
     lengths: Sequence[int],
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    rule = _Rule(q, k, v, g, beta, state, lengths)
-    chunks, wide = rule.chunks, state.dtype
+) -> list[Tensor]:
+    blocks, state, starts = list(_token_blocks(v, lengths)), state.clone(), []
+    for rows, sequences, within in blocks:
+        starts.append(state[sequences].clone())
+        if len(starts) < len(blocks):
+            state[sequences] = _Rule(q[rows], k[rows], v[rows], g[rows], beta[rows], starts[-1], within).final
+    gradients = [x.new_empty(x.shape) for x in (q, k, v, g, beta)]
+    dstate = dfinal.clone(memory_format=torch.contiguous_format)
+    for rows, sequences, within in reversed(blocks):
+        rule = _Rule(q[rows], k[rows], v[rows], g[rows], beta[rows], starts.pop(), within)
+        *parts, dstate[sequences] = _block_backward(rule, dout[rows], dstate[sequences], q[rows], k[rows])
+        for gradient, part in zip(gradients, parts, strict=True):
+            gradient[rows] = part
+    return [*gradients, dstate]
+
+
+def _token_blocks(v: Tensor, lengths: Sequence[int]) -> Iterator[tuple[slice, slice, list[int]]]:
+    """Each block's rows, the sequences that have some of those, and how many."""
+    size, bounds = CHUNK * max(1, _BLOCK_VALUES // v.shape[1:].numel() // CHUNK), offsets_of(np.array(lengths))
+    for start in range(0, len(v), size):
+        within = np.diff(bounds.clip(start, start + size))
+        first, last = np.flatnonzero(within)[[0, -1]].tolist()
+        yield slice(start, start + size), slice(first, last + 1), within[first : last + 1].tolist()
+
+
+def _block_backward(rule: _Rule, dout: Tensor, dfinal: Tensor, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
+    chunks, wide = rule.chunks, dfinal.dtype
     dout = chunks.cut(dout.to(wide))
     dupdates, dstates = rule.scores.mT @ dout, (rule.since_start * rule.q).mT @ dout
     dafter, running = torch.empty_like(rule.states), dfinal[chunks.order]  # of the state after each chunk
@@ -166,8 +205,7 @@ def delta_rule_backward(
     dq = (dq + dscores @ rule.k) * q.shape[2] ** -0.5
     dk = rule.beta * dread + dwritten + dscores.mT @ rule.q + (doverlaps + doverlaps.mT) @ rule.k
     dq, dk = (_unit_backward(chunks.join(grad), x) for grad, x in ((dq, q), (dk, k)))
-    dg, dbeta = (chunks.join(grad)[..., 0].to(x.dtype) for grad, x in ((dg, g), (dbeta, beta)))
-    return dq, dk, chunks.join(dv).to(v.dtype), dg, dbeta, running[chunks.ranks]
+    return dq, dk, chunks.join(dv), chunks.join(dg)[..., 0], chunks.join(dbeta)[..., 0], running[chunks.ranks]
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:
@@ -183,4 +221,4 @@ def _unit_backward(dunit: Tensor, x: Tensor) -> Tensor:
     """`dunit` is by value head, and `x` by key head."""
     unit, inverse_norm = _unit(x.to(dunit.dtype))
     dunit = dunit.unflatten(1, (x.shape[1], -1)).sum(2)
-    return ((dunit - unit * _dot(dunit, unit)) * inverse_norm).to(x.dtype)
+    return (dunit - unit * _dot(dunit, unit)) * inverse_norm
