@@ -53,7 +53,7 @@ def step_table() -> None:
         (short, 1, 36, 6_300, 6),
         (short, 8, 40, 5_900, 6),
         (short, 1, 20, 7_523, 6),
-        (random_group(short.prompt, 16, 8000), 1, 52, 40_000, 25),
+        (random_group(short.prompt, 16, 8000), 1, 52, 39_719, 25),
     ]:
         meters = [trace_step(model, group, rank, ranks, activation_budget=gibibytes * GIB) for rank in range(ranks)]
         name, flops = f"16 x {len(group.completions[0]):,}, {ranks} x {gibibytes} GiB", [m.flops for m in meters]

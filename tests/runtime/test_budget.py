@@ -97,6 +97,19 @@ def test_pytorchs_wrappers_stay_and_attention_is_kept():
     assert counts == (LAYERS, 0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [0, 6])
+def test_compiled_layers(step):
+    model = vlk.patch(build("lora"), activation_budget=GIB)
+    layers = layers_of(model)
+    for index, layer in enumerate(layers):
+        layers[index] = torch.compile(layer, backend="aot_eager")
+    with budget_for_step(step):
+        logprobs = vlk.completion_logprobs(model, *batch())
+    results = values_and_gradients(model, logprobs)
+    assert_same({name.replace("._orig_mod", ""): x for name, x in results.items()}, expected("lora"))
+
+
 @pytest.mark.parametrize("step", [4, 12])
 def test_two_packs_alive_and_backward_twice(step):
     model = vlk.patch(build("lora"), activation_budget=GIB)

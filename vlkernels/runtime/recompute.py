@@ -10,14 +10,14 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from vlkernels.ops.module_state import ModuleState
 
 Result = TypeVar("Result")
-_NON_REENTRANT = partial(checkpoint, use_reentrant=False)
+NON_REENTRANT = partial(checkpoint, use_reentrant=False)
 
 
 def recomputed(
     function: Callable[..., Result],
     *inputs: Any,
     state: ModuleState,
-    using: Callable[..., Any] = _NON_REENTRANT,
+    using: Callable[..., Any] = NON_REENTRANT,
 ) -> Result:
     """Run now without keeping activations, and again in backward, with the modules as `state` has them.
 

@@ -3,14 +3,12 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
-from torch.utils.checkpoint import checkpoint
 
 from vlkernels.footprint import RECURRENT_VALUES, LayerSizes, Setup, Sizing, gathered_bytes, tower_bytes
 from vlkernels.integrations.hf.fused import is_fused_linear, is_fused_mlp, is_fused_norm
@@ -19,6 +17,7 @@ from vlkernels.integrations.hf.replacement import PatchSettings, settings_of, un
 from vlkernels.integrations.hf.wrappers import compute_device, gathers_per_call
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.runtime.job import Job
+from vlkernels.runtime.recompute import NON_REENTRANT
 from vlkernels.runtime.retention import Budget, Retention, may_choose
 from vlkernels.runtime.tower import is_trained
 
@@ -54,7 +53,7 @@ def checkpointing(layer: Any, on: bool, hidden: Tensor) -> Iterator[None]:
     own = before.get("_gradient_checkpointing_func") if layer.gradient_checkpointing and layer.training else None
     # A reentrant checkpoint runs more again, and gives no gradient at all if its input needs none.
     if own is None or getattr(own, "keywords", {}).get("use_reentrant") or not hidden.requires_grad:
-        own = partial(checkpoint, use_reentrant=False)
+        own = NON_REENTRANT
     vars(layer).update(zip(_SWITCHES, (on, own, layer.training or on), strict=True))
     try:
         yield

@@ -12,7 +12,7 @@ from vlkernels.integrations.hf.budget import checkpoint_wrappers, checkpointing,
 from vlkernels.integrations.hf.fused import add_normed, feed_forward, is_fused_mlp, normed
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
 from vlkernels.integrations.hf.releases import CHECKPOINTS_IN_FORWARD
-from vlkernels.integrations.hf.replacement import Replacement
+from vlkernels.integrations.hf.replacement import Replacement, unwrapped
 from vlkernels.integrations.hf.routers import recording_routers
 from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.tiled import tiled
@@ -44,7 +44,8 @@ def run_decoder(decoder: Any, job: ModelJob | DecodeStep, features: tuple[Tensor
             job.remember(mixer_of(layer).layer_idx, layer)
             with ExitStack() as stack:
                 if choice and switches:
-                    stack.enter_context(checkpointing(layer, index < choice.recomputed, hidden))
+                    for inner in unwrapped([layer], "input_layernorm"):
+                        stack.enter_context(checkpointing(inner, index < choice.recomputed, hidden))
                 if offloaded and index <= offloaded and (choice is None or index < choice.recomputed):
                     stack.enter_context(offload.saving(same_storage(hidden)))
                 # The job goes where the mask would. If the model were unpatched before a checkpointed layer is run
