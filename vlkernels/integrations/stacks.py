@@ -16,8 +16,8 @@ from packaging.specifiers import SpecifierSet
 
 from vlkernels.integrations.hosts import Host
 
-MEGATRON = Host("megatron-core", ("0.19", "0.21"))
-BRIDGE = Host("megatron-bridge", ("0.6", "0.8"))
+MEGATRON = Host("megatron-core", ("0.16", "0.19", "0.20", "0.21"))
+BRIDGE = Host("megatron-bridge", ("0.4", "0.6", "0.7", "0.8"))
 MCORE_BRIDGE = Host("mcore-bridge", ("1.6",))
 SWIFT = Host("ms-swift", ("4.6",))
 VERL = Host("verl", ("0.9",))

@@ -112,7 +112,7 @@ def _providing(stock: Callable[..., Any], with_tower: bool) -> Callable[..., Any
             return stock(provider, *args, **kwargs)
         check_config(provider)
         if with_tower:
-            if provider.vision_cuda_graph_impl != "none":
+            if getattr(provider, "vision_cuda_graph_impl", "none") != "none":  # Bridge 0.4 has no such field
                 raise ValueError("the chunked tower cannot be captured; set vision_cuda_graph_impl to 'none'")
             provider.vision_dp_when_cp = False  # the runtime places the frames
         model = stock(provider, *args, **kwargs)
