@@ -57,8 +57,9 @@ class Sizing:
         head = self.vocabulary and head_bytes(answered, self.vocabulary, width, element, scored, self.fused_head)
         beside = self.fixed + self.levels * tokens * self.setup.held * width * element + head * (not scored)
         parts = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
-        working = (beside + max(head * scored, *(part[place] for part in parts.values())) for place in (1, 2))
-        return PackBytes([parts[sizes][0] for sizes in self.layers], *working)
+        _, *workings = zip(*parts.values(), strict=True)
+        working, working_whole = (beside + max(head * scored, *sizes) for sizes in workings)
+        return PackBytes([parts[sizes][0] for sizes in self.layers], working, working_whole)
 
 
 def gathered_bytes(layer: int, table: int, element: int, trained: bool) -> int:

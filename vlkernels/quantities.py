@@ -18,7 +18,7 @@ class AmbiguousNumber(ArgumentTypeError, ValueError):
 
 def size_in_bytes(text: str, bare_unit: int) -> float | None:
     """GB is read as GiB, as GPUs are labelled."""
-    return with_unit(text, {"": bare_unit} | _SIZES, wholes=["m", "mb", "mib", *[""] * (bare_unit == 1)])
+    return with_unit(text, {"": bare_unit, **_SIZES}, wholes=["m", "mb", "mib", *[""] * (bare_unit == 1)])
 
 
 def with_unit(text: str, units: dict[str, float], wholes: Container[str] = ()) -> float | None:

@@ -38,7 +38,7 @@ def ranks_table() -> None:
     header("Frames", "Tokens a sample", "Ranks", "`all_to_all`", "Peak (GiB)", "Sent per layer (MiB)")
     for frames in (180, 768, 1096):
         group = reference_group(frames, "meta")
-        for world_size, ulysses_sizes in ((2, (1, 2)), (4, (1, 4)), (8, (1, 4, 8)), (16, (1, 8))):
+        for world_size, ulysses_sizes in ((2, (1, 2)), (8, (1, 4, 8)), (16, (8,))):
             for size in ulysses_sizes:
                 meter = trace_update(model, frames, 0, world_size, all_to_all=size)
                 tokens = f"{group.prompt_tokens + len(group.completions[0]):,}"

@@ -38,7 +38,7 @@ class Offload:
 
     def settle(self) -> "_Parked | None":
         """Free the device's copy of the last input that went."""
-        if parked := self._last and self._last():
+        if parked := self._last() if self._last else None:
             parked.settle()
         return parked
 

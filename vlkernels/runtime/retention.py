@@ -28,7 +28,7 @@ class Retention:
 
     @property
     def choice(self) -> Choice | None:
-        return self.sizes and Choice.at(self.step, len(self.sizes.layers), self.offload)
+        return Choice.at(self.step, len(self.sizes.layers), self.offload) if self.sizes else None
 
     def memo(self, layer: int) -> Memo | None:
         if torch.compiler.is_compiling() or (choice := self.choice) is None:  # a compiled graph repeats itself

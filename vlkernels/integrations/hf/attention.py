@@ -24,8 +24,8 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     k, v = (x.squeeze(0).unflatten(1, (-1, module.head_dim)) for x in (k, v))
     # With an output gate, each head's query is followed by the gate's logits.
     q, gate = q.split(module.head_dim, dim=2) if q.shape[2] > module.head_dim else (q, None)
-    q_tables = (live.narrow(cos), live.narrow(sin)) if live else (cos, sin)
-    q, k = rotated(q, module.q_norm, *q_tables, backend), rotated(k, module.k_norm, cos, sin, backend)
+    q_cos, q_sin = (live.narrow(cos), live.narrow(sin)) if live else (cos, sin)
+    q, k = rotated(q, module.q_norm, q_cos, q_sin, backend), rotated(k, module.k_norm, cos, sin, backend)
     attended = job.attend(q, k, v, module.scaling, module.layer_idx)
     attended = attended if gate is None else attended * gate.sigmoid()
     return project(attended.flatten(1)[None], [module.o_proj], backend)[0], None

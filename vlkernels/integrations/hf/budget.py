@@ -81,7 +81,7 @@ def _budget(parts: ModelParts, settings: PatchSettings) -> Budget | None:
 def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router_logits: bool) -> Sizing:
     config, backend, layers = parts.config, settings.backend, unwrapped(parts.decoder.layers, "input_layernorm")
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    policy = next(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)), None)  # type: ignore[attr-defined]
+    policy = next(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)), None)
     dtype = policy or next(parts.decoder.parameters()).dtype
     kernels = uses_kernel("rms_norm", backend, torch.empty(0, dtype=dtype, device=compute_device(parts.decoder)))
     last = layers[-1]
@@ -93,7 +93,7 @@ def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router
         checkpoints=max(1, checkpoint_wrappers(parts)),
     )
     sizes = [_layer_sizes(layer, config, dtype, backend, kernels) for layer in layers]
-    fixed = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
+    fixed: float = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
     levels = 0
     if (tower := parts.tower) is not None:
         vision, trained = parts.base.config.vision_config, is_trained(tower)
@@ -116,12 +116,12 @@ def _layer_sizes(layer: Any, config: Any, dtype: torch.dtype, backend: str, kern
         other = 3 * (_inner(mixer.q_proj).out_features - queries)
     fused_mlp = is_fused_mlp(layer.mlp, backend)
     slow = [list(_slow_adapters(mixer, backend != "torch")), list(_slow_adapters(layer.mlp, fused_mlp))]
-    saved = [sum(adapter.saved for adapter in part) for part in slow]
+    in_mixer, in_mlp = (sum(adapter.saved for adapter in part) for part in slow)
     widest = max((adapter.temporaries for part in slow for adapter in part), default=0)
     casts = 2 * sum(p.numel() for p in layer.parameters() if dtype == torch.float32 or p.requires_grad)
     casts += sum(adapter.weights for part in slow for adapter in part)
     fused = fused_mlp and kernels
-    return LayerSizes(config.hidden_size, queries, keys, inner, fused, experts, other, *saved, widest, casts)
+    return LayerSizes(config.hidden_size, queries, keys, inner, fused, experts, other, in_mixer, in_mlp, widest, casts)
 
 
 def _inner(module: Any) -> Any:
