@@ -122,3 +122,14 @@ def test_bfloat16_with_pefts_fp32_adapters_errs_at_most_twice_as_much_as_stock(b
     worst = max(error / stock[name] for name, error in errors(vlk.completion_logprobs).items())
     print(f"{worst:.2f} times stock's error")
     assert worst <= 2
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_fp32_weights_under_autocast_are_run_again_alike(lora):
+    def results(step):
+        model = with_lora(models.new_text_model(), EVERY) if lora else models.new_text_model()
+        with budget_for_step(step), torch.autocast(DEVICE, torch.bfloat16):
+            logprobs = vlk.completion_logprobs(vlk.patch(model, activation_budget="1GiB"), *batch())
+        return values_and_gradients(model, logprobs)
+
+    assert_same(results(2), results(0), tolerance=2**-7)
