@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 GPU_TESTS = [
     "ops",
-    *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group", "decoding")),
+    *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group", "decoding", "fused")),
+    "runtime/test_budget.py",
 ]
 FIRST_TESTS = ["ops/attention/test_gpu.py", "distributed/test_one_device.py"]
 # These need no GPU, or have run already.
@@ -33,7 +34,7 @@ SKIPPED_TESTS = [f"--ignore=tests/{path}" for path in ("ops/test_compiled.py", "
 # Every kernel in bf16, which takes attention through wgmma and TMA, accumulating and not.
 SANITIZED = "tests/ops/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
 OUR_KERNELS = (
-    "^(attention|add_layer_norm|rotary|gelu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
+    "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
 )
 REPORT = "vlkernels-gpu-report.json"
 _LOG_TAIL = 20_000  # characters of each stage's log that go into the report

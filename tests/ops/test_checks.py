@@ -21,7 +21,7 @@ from vlkernels.doctor.cases import fused_cases
 from vlkernels.native import libraries
 from vlkernels.ops import checks, pack_frames
 from vlkernels.ops.attention import library_torch
-from vlkernels.ops.attention.choice import Kernel
+from vlkernels.ops.attention.choice import Kernel, kernels_of
 from vlkernels.ops.attention.costs import ATOMIC
 from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.decode import kernels_are_sound
@@ -265,9 +265,9 @@ def test_under_capture_only_what_has_passed_before_serves(first_use, monkeypatch
 def test_sound_kernels_pass_in_every_variant(dtype, first_use):
     for case in fused_cases(2, dtype, HERE, 9000).values():
         case.run("triton")
-    for dim in (128, 72):
+    for dim in (128, 72, 256) if dtype == torch.bfloat16 else (128, 72):
         qkv = [x[:, :heads] for x, heads in zip(random_inputs(4, 3, 3, dim, dtype), (2, 1, 1), strict=False)]
-        for kernel in (Kernel("triton"), Kernel(ATOMIC), Kernel("torch", library_torch)):
+        for kernel in (Kernel("triton"), *kernels_of(ATOMIC, qkv[0]), Kernel("torch", library_torch)):
             for into in (None, torch.float32):
                 assert kernel.passes("backward", qkv, into)
             for into in () if kernel.name == ATOMIC else (None, torch.float32, dtype):

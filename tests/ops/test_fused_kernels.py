@@ -18,7 +18,18 @@ from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rotary import norm_rotate
 from vlkernels.ops.rotary.naive import rotate
 
-KERNELS = ["add_layer_norm", "rotary", "gelu", "norm_rotary", "logprob", "place_rows", "merge", "decode"]
+KERNELS = [
+    "add_layer_norm",
+    "rotary",
+    "gelu",
+    "rms_norm",
+    "swiglu",
+    "norm_rotary",
+    "logprob",
+    "place_rows",
+    "merge",
+    "decode",
+]
 
 
 def case_for(kernel, dtype, tokens=19):

@@ -14,8 +14,10 @@ from vlkernels.ops.decode.plan import DecodePlanner
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.logprob import token_logprobs
+from vlkernels.ops.rms_norm import add_rms_norm, rms_norm
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
+from vlkernels.ops.swiglu import swiglu
 from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
@@ -63,6 +65,13 @@ def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabular
         ),
         "rotary": Case(lambda backend, qkv: rotate_qkv(qkv, *tower, backend), [random(tokens, 3, 16, 72)]),
         "gelu": Case(lambda backend, x: gelu(x, backend), [3 * random(tokens, 4304)]),
+        "rms_norm": Case(
+            lambda backend, x, update, w: (rms_norm(x, w, 1e-6, backend), *add_rms_norm(x, update, w, 1e-6, backend)),
+            [random(tokens, 4096), random(tokens, 4096), random(4096)],
+        ),
+        "swiglu": Case(
+            lambda backend, gate, up: swiglu(gate, up, backend), [3 * random(tokens, 12288), random(tokens, 12288)]
+        ),
         "norm_rotary": Case(
             lambda backend, x, weight: norm_rotate(x, weight, 1e-6, decoder[0], decoder[1], backend),
             [random(tokens, 32, 128), random(128)],
