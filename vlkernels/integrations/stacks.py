@@ -157,7 +157,6 @@ _STACKS: dict[str, tuple[Need, ...]] = {
     "megatron": MEGATRON_STACK,
     "megatron-bridge": BRIDGE_STACK,
     "verl": (*BRIDGE_STACK, Package(VERL, "verl"), EntryPoint("verl.plugins")),
-    "slime": (*MEGATRON_STACK, TRANSFORMER_ENGINE),
     "vllm": (Package(VLLM, "vllm"), EntryPoint("vllm.general_plugins")),
     "sglang": (Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")),
     "transformers": (TRANSFORMERS,),

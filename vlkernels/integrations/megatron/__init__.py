@@ -2,13 +2,14 @@
 
 from vlkernels.integrations.megatron.attention import CoreAttention
 from vlkernels.integrations.megatron.bridge import patch_provider
-from vlkernels.integrations.megatron.logprobs import completion_logprobs, trajectory_logprobs
+from vlkernels.integrations.megatron.logprobs import completion_logprobs, encode_prompt, trajectory_logprobs
 from vlkernels.integrations.megatron.partitioned import partitioned
 from vlkernels.integrations.megatron.specs import slime_spec, with_core_attention
 
 __all__ = [
     "CoreAttention",
     "completion_logprobs",
+    "encode_prompt",
     "partitioned",
     "patch_provider",
     "slime_spec",

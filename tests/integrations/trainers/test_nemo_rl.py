@@ -1,0 +1,250 @@
+"""NeMo-RL's real config, `Policy`, worker and loss, with the adapter and without it. They run where it is installed."""
+
+import pkgutil
+import runpy
+import sys
+from functools import cache
+
+import pytest
+import torch
+
+from tests.integrations.trainers import nemo_rl_run
+from tests.integrations.trainers.comparing import assert_small
+from tests.integrations.trainers.nemo_rl_run import NLLLossFn, ray
+from tests.integrations.trainers.source_runs import (
+    PAIR_PATCHES,
+    errors_between,
+    prompt_runs,
+    rows_for,
+    save_models,
+    words_of_example,
+)
+from tests.support.ranks import run_ranks
+from vlkernels.integrations import nemo_rl as adapter
+from vlkernels.integrations.hosts import Host
+from vlkernels.integrations.nemo_rl.options import check_options
+from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, WORKER_HOOKS
+from vlkernels.integrations.stacks import examine_stack
+
+ON, OFF = "vlkernels.integrations.nemo_rl:Policy", "nemo_rl.models.policy.lm_policy:Policy"
+UNEVEN = (7, 2, 4, 3)
+PACKING = "policy.sequence_packing.enabled=true"
+CP2 = f"policy.megatron_cfg.context_parallel_size=2 policy.make_sequence_length_divisible_by=4 {PACKING}"
+TOWER = (
+    "+policy.megatron_cfg.freeze_config="
+    "{freeze_language_model:false,freeze_vision_model:%s,freeze_vision_projection:%s}"
+)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    models, converted = save_models(tmp_path_factory.mktemp("nemo")), tmp_path_factory.mktemp("converted")
+
+    @cache
+    def results(policy, name, ranks, options="", sizes=UNEVEN, steps=1):
+        config = nemo_rl_run.configure(models / name, options)
+        batches = [nemo_rl_run.batch_of(rows_for(sizes, name == "vision", seed)) for seed in range(steps)]
+        return run_ranks(ranks, nemo_rl_run.update, policy, config, converted, batches)
+
+    results.models = models
+    return results
+
+
+def errors(on, off, **options):
+    logprobs = zip(on.logprobs, off.logprobs, strict=True)
+    return errors_between(on, off, **options) | {"log-probs": max((a - b).abs().max().item() for a, b in logprobs)}
+
+
+@pytest.mark.parametrize("averaging", ["", "loss_fn.token_level_loss=false"], ids=["by token", "by sequence"])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (4, CP2)], ids=["one rank", "DP2 x CP2"])
+def test_an_update_equals_nemo_rls_own(run, averaging, ranks, layout, record_property):
+    (off,) = run(OFF, "text", 1, averaging)
+    on = run(ON, "text", ranks, f"{averaging} {layout}")
+    assert_small(errors(on[0], off), record_property)
+    assert prompt_runs(on, rows_for(UNEVEN)) == [1] * len(UNEVEN)
+
+
+@pytest.mark.parametrize("batching", [PACKING, "policy.dynamic_batching.enabled=true"], ids=["packing", "dynamic"])
+def test_the_drivers_sharding_scatters_no_group(run, batching):
+    rows, options = rows_for((16,) * 8), f"{batching} policy.train_global_batch_size=128"
+    data = nemo_rl_run.batch_of(rows)
+    data["group"] = torch.tensor([row.group for row in rows])
+    for kind, visits in ((OFF, range(25, 33)), (ON, [8])):
+        policy = nemo_rl_run.without_workers(kind, nemo_rl_run.configure(run.models / "text", options), 4)
+        for shards in (policy._shard_for_train(data, 128), policy._shard_for_logprob(data)[0]):
+            assert sum(len(shard["group"].unique()) for shard in shards) in visits
+
+
+def test_each_of_8_prompts_runs_once_at_dp4(run):
+    sizes = (16,) * 8
+    on = run(ON, "text", 4, f"{PACKING} policy.train_global_batch_size=128", sizes)
+    assert prompt_runs(on, rows_for(sizes)) == [1] * 8
+    (line,) = [message for result in on for message in result.messages]
+    assert line.startswith("vlkernels is on in NeMo-RL's Megatron policy: 32 rows run as 2 packs, and sharing saved")
+
+
+def test_two_generations_of_two_steps_on_ranks_with_unequal_packs(run, record_property):
+    sizes, options = (3, 3, 2, 8), "policy.train_global_batch_size=8 loss_fn.use_importance_sampling_correction=true"
+    (off,) = run(OFF, "text", 1, options, sizes, 2)
+    on = run(ON, "text", 2, f"{options} policy.dynamic_batching.enabled=true policy.train_micro_batch_size=2", sizes, 2)
+    assert off.metrics[0]["probs_ratio_max"] > 1.001
+    assert_small(errors(on[0], off), record_property)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "layout"),
+    [
+        ("text", 4, "tensor_model_parallel_size=2 sequence_parallel=true pipeline_model_parallel_size=2"),
+        ("moe", 2, "activation_checkpointing=true"),
+    ],
+    ids=["TP2 x PP2", "MoE at DP2"],
+)
+def test_split_weights_give_the_same_metrics_and_gradient_norm(run, name, ranks, layout, record_property):
+    options = " ".join(f"policy.megatron_cfg.{option}" for option in layout.split())
+    (off,), on = run(OFF, name, 1, "", (7, 5, 4)), run(ON, name, ranks, options, (7, 5, 4))
+    assert_small(errors(on[0], off, gradients=False), record_property)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (4, CP2)], ids=["one rank", "DP2 x CP2"])
+def test_an_update_of_qwen3_vl_equals_nemo_rls_own(run, ranks, layout, record_property):
+    (off,), on = (
+        run(OFF, "vision", 1, TOWER % (False, False)),
+        run(ON, "vision", ranks, f"{TOWER % (False, False)} {layout}"),
+    )
+    assert any("vision_model" in name and gradient.any() for name, gradient in off.gradients[0].items())
+    assert_small(errors(on[0], off), record_property)
+    distinct = (3 + 3 + 2) * PAIR_PATCHES * 1536 * 4
+    assert sum(result.bytes_sent[-1] for result in on if result.cp_rank == 0) < 1.1 * distinct < off.bytes_sent[-1] / 3
+
+
+def test_a_frozen_tower_sees_each_clip_once_in_a_generation(run, record_property):
+    frozen = TOWER % (True, True)
+    (off,), on = run(OFF, "vision", 1, frozen), run(ON, "vision", 4, f"{frozen} {CP2}")
+    assert_small(errors(on[0], off), record_property)
+    assert sum(size for result in on for size in result.patches if size >= PAIR_PATCHES) == (3 + 3 + 2) * PAIR_PATCHES
+
+
+def test_a_lora_update_equals_nemo_rls_own(run, record_property):
+    options = "policy.megatron_cfg.peft.enabled=true policy.megatron_cfg.peft.lora_B_init_method=xavier"
+    (off,), (on,) = run(OFF, "text", 1, options), run(ON, "text", 1, options)
+    assert all("adapter" in name for name in on.gradients[0])
+    assert_small(errors(on, off), record_property)
+
+
+def test_the_update_without_an_old_pass_is_the_same(run, record_property):
+    (on,) = run(ON, "text", 1, "loss_fn.force_on_policy_ratio=true")
+    assert_small(errors(on, *run(OFF, "text", 1, "")), record_property)
+
+
+class Reached(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [
+        ("", True),
+        ("policy.train_global_batch_size=8", False),
+        ("grpo.seq_logprob_error_threshold=2", False),
+        ("grpo.async_grpo.enabled=true", False),
+        ("loss_fn.use_kl_in_reward=true", False),
+        ("loss_fn.use_cispo=true", False),
+        ("policy.megatron_cfg.peft.enabled=true policy.megatron_cfg.peft.dropout=0.1", False),
+    ],
+)
+def test_the_launcher_gives_run_grpo_our_policy_and_drops_a_needless_old_pass(
+    run, options, skips, tmp_path, monkeypatch
+):
+    """NeMo-RL's script runs as far as its `setup`, which would start Ray."""
+
+    def reached(config, *arguments):
+        raise Reached(config.loss_fn.force_on_policy_ratio, arguments[-1])
+
+    overrides = nemo_rl_run.overrides_for(run.models / "text", f"{options} logger.log_dir={tmp_path}")
+    monkeypatch.setattr(sys, "argv", ["launcher", str(nemo_rl_run.EXAMPLES / "run_grpo.py"), *overrides])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("nemo_rl.algorithms.grpo.setup", nemo_rl_run.grpo.setup)  # so that it is put back
+    monkeypatch.setattr("nemo_rl.distributed.virtual_cluster.init_ray", lambda: None)
+    monkeypatch.setattr("nemo_rl.data.utils.setup_response_data", lambda *_: [None] * 4)
+    monkeypatch.setattr("vlkernels.integrations.nemo_rl.grpo._stock_setup", reached)
+    with pytest.raises(Reached) as stop:
+        runpy.run_module(adapter.__name__, run_name="__main__")
+    assert stop.value.args == (skips, adapter.Policy)
+
+
+def test_nemo_rl_accepts_the_examples_options(tmp_path):
+    checkout = nemo_rl_run.EXAMPLES.parent
+    words = words_of_example("nemo_rl_grpo.sh", checkout, tmp_path)
+    script, _, file, *overrides = words[words.index(adapter.__name__) + 1 :]
+    config = nemo_rl_run.loaded(checkout / file, overrides)
+    check_options(config.policy)
+    assert (checkout / script).is_file() and config.policy["megatron_cfg"]["freeze_config"]["freeze_vision_model"]
+
+
+def hooks_now():
+    return [pkgutil.resolve_name(hook.partition("(")[0]) for hook in (*DRIVER_HOOKS, *WORKER_HOOKS)]
+
+
+def imported_afresh(module):
+    return runpy.run_module(f"{adapter.__name__}.{module}")
+
+
+def test_importing_the_adapter_changes_nothing(run, monkeypatch):
+    monkeypatch.setenv("VLKERNELS_ENABLE", "1")
+    before = hooks_now()
+    for module in ("policy", "grpo", "worker"):
+        imported_afresh(module)
+    assert hooks_now() == before
+    (off,) = run(OFF, "text", 1, "")
+    assert prompt_runs([off], rows_for(UNEVEN)) == list(UNEVEN) and not off.messages
+
+
+def test_ray_can_send_the_worker_class():
+    kind = pkgutil.resolve_name(f"{adapter.__name__}.worker.Worker").__ray_metadata__.modified_class
+    assert len(ray.cloudpickle.loads(ray.cloudpickle.dumps(kind)).__mro__) == len(kind.__mro__)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "policy.megatron_cfg.enabled=false",
+        "policy.generation.top_p=0.9",
+        "policy.generation.top_k=20",
+        "policy.generation.backend=megatron",
+        "policy.draft.enabled=true",
+        "policy.generation.vllm_cfg.kv_cache_dtype=fp8",
+    ],
+)
+def test_an_option_that_a_pack_cannot_serve_is_refused_by_name(run, option):
+    with pytest.raises(ValueError, match=f"cannot serve {option}"):
+        adapter.setup(nemo_rl_run.configure(run.models / "text", option), None, None, None)
+
+
+def test_another_loss_is_refused(run):
+    policy = nemo_rl_run.without_workers(ON, nemo_rl_run.configure(run.models / "text"), 1)
+    with pytest.raises(TypeError, match="and not NLLLossFn"):
+        policy.train(nemo_rl_run.batch_of(rows_for(UNEVEN)), NLLLossFn())
+
+
+@pytest.mark.parametrize(
+    ("module", "hook"),
+    [
+        ("policy", "nemo_rl.models.policy.lm_policy.Policy._shard_for_train"),
+        ("worker", "nemo_rl.models.megatron.train.forward_with_post_processing_fn"),
+    ],
+)
+def test_a_missing_hook_names_the_release_that_works(module, hook, monkeypatch):
+    monkeypatch.delattr(hook)
+    with pytest.raises(ImportError, match=rf"{hook}.* that work are 0\.6 .*7ea279a"):
+        imported_afresh(module)
+
+
+def test_an_untested_release_warns(monkeypatch):
+    monkeypatch.setattr(Host, "version", "0.8.0")
+    with pytest.warns(UserWarning, match="nemo-rl 0.8.0 has not been tested"):
+        imported_afresh("policy")
+
+
+def test_doctor_finds_the_release_and_its_hooks():
+    statuses = {check.name: check.status for check in examine_stack("nemo-rl", load=True)}
+    assert [statuses[name] for name in ("nemo-rl", "nemo-rl hooks", "megatron-core", "megatron-bridge")] == ["ok"] * 4

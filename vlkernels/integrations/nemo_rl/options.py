@@ -1,0 +1,28 @@
+"""NeMo-RL's options that a pack cannot serve."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def check_options(policy: Mapping[str, Any]) -> None:
+    """Of the config's `policy`. Megatron's own settings are checked on the workers, which know the model's defaults."""
+    if options := list(_unserved(policy)):
+        raise ValueError(f"vlkernels cannot serve {'; '.join(options)}. Change that, or run without vlkernels")
+
+
+def _unserved(policy: Mapping[str, Any]) -> Iterator[str]:
+    megatron, generation = policy.get("megatron_cfg") or {}, policy.get("generation") or {}
+    if not megatron.get("enabled"):
+        yield "policy.megatron_cfg.enabled=false, since it extends the Megatron worker"
+    for name in ("draft", "router_replay"):
+        if (policy.get(name) or {}).get("enabled"):
+            yield f"policy.{name}.enabled=true"
+    if policy.get("quant_cfg") is not None:
+        yield "policy.quant_cfg, which needs another worker"
+    if generation.get("backend") == "megatron":
+        yield "policy.generation.backend=megatron, since its attention reads no KV cache"
+    if (cache := str((generation.get("vllm_cfg") or {}).get("kv_cache_dtype"))).startswith("fp8"):
+        yield f"policy.generation.vllm_cfg.kv_cache_dtype={cache}, whose scales are measured on the stock forward"
+    for name, neutral in (("top_k", (None, 0, -1)), ("top_p", (None, 1))):
+        if generation.get(name) not in neutral:
+            yield f"policy.generation.{name}={generation[name]}, since a pack scores over the whole vocabulary"

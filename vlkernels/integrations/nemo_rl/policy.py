@@ -1,0 +1,105 @@
+"""The driver's side: whole groups go to each data-parallel rank, with each distinct clip once."""
+
+# ruff: noqa: E402
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, NoReturn
+
+import torch
+from transformers import AutoConfig
+
+from vlkernels.families import architecture_of
+from vlkernels.integrations.nemo_rl.options import check_options
+from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, read_row, scored_tokens
+from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, NEMO_RL, WORKER_MODULE
+from vlkernels.integrations.regroup import SampleStore, assign_groups
+from vlkernels.integrations.regroup.handover import Parcels
+from vlkernels.packing.architecture import FULL_ATTENTION
+
+NEMO_RL.check(*DRIVER_HOOKS)
+
+from nemo_rl.algorithms.loss import ClippedPGLossFn
+from nemo_rl.data.multimodal_utils import PackedTensor
+from nemo_rl.distributed.batched_data_dict import SlicedDataDict
+from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
+from nemo_rl.models.policy import lm_policy
+
+_WORKER = f"{__package__}.worker.Worker"
+
+
+class Policy(lm_policy.Policy):
+    """NeMo-RL's `Policy`, with its arguments, whose Megatron workers run each group as one pack.
+
+    Its log-probs are 0 outside a batch's `token_mask`. A `worker_extension_cls_fqn` must extend `worker.WorkerImpl`.
+    """
+
+    def __init__(self, cluster: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        check_options(config)
+        overrides = config.get("hf_config_overrides") or {}
+        model = AutoConfig.from_pretrained(config["model_name"], trust_remote_code=True, **overrides)
+        self._architecture = architecture_of(model)
+        if set(self._architecture.layers) != {FULL_ATTENTION}:
+            raise ValueError(f"under NeMo-RL a pack runs on Qwen3 and Qwen3-VL, and not on {model.model_type}")
+        ACTOR_ENVIRONMENT_REGISTRY[_WORKER] = ACTOR_ENVIRONMENT_REGISTRY[f"{WORKER_MODULE}.MegatronPolicyWorker"]
+        worker = kwargs.pop("worker_extension_cls_fqn", None) or _WORKER
+        super().__init__(cluster, config, *args, worker_extension_cls_fqn=worker, **kwargs)
+
+    def train(self, data: Any, loss_fn: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if not isinstance(loss_fn, ClippedPGLossFn):
+            raise TypeError(
+                f"a pack serves ClippedPGLossFn, which reads each row's log-probs alone, and not "
+                f"{type(loss_fn).__name__}; use NeMo-RL's own Policy for it"
+            )
+        return super().train(data, loss_fn, *args, **kwargs)
+
+    def get_topk_logits(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("a pack gives log-probs and no logits; use NeMo-RL's own Policy for a teacher")
+
+    def _shard_for_logprob(self, data: Any) -> tuple[list[Any], list[int]]:
+        return self._shards(data, data.size)
+
+    def _shard_for_train(self, data: Any, batch_size: int) -> list[Any]:
+        return self._shards(data, batch_size)[0]
+
+    def _shards(self, data: Any, step_size: int) -> tuple[list[Any], list[int]]:
+        """They may differ in size. The second result has their rows' places in `data`."""
+        ranks = self.data_parallel_size
+        if data.size % step_size or step_size < ranks:
+            raise ValueError(
+                f"{data.size} rows cannot be cut into global batches of {step_size} that have a row for each of "
+                f"{ranks} data-parallel ranks; change policy.train_global_batch_size"
+            )
+        packed = {name: value for name, value in data.items() if isinstance(value, PackedTensor)}
+        store, parcels = SampleStore(self._architecture), Parcels()
+        scored = scored_tokens(data, store)
+        samples = [read_row(data, row, scored, _media(packed, row), store) for row in range(data.size)]
+        lengths = [len(sample.ids) for sample in samples]
+        prompts = [min([*sample.scored[:1], len(sample.ids)]) for sample in samples]
+        groups = list(map(store.group_key, samples))
+        light = SlicedDataDict({name: value for name, value in data.items() if name not in packed})
+        light.update({GROUPS: groups, MEDIA: list(map(parcels.media_of, samples))})
+
+        def dealt(start: int) -> list[list[int]]:
+            step = slice(start, start + step_size)
+            return [
+                [start + row for row in rows]
+                for rows in assign_groups(groups[step], prompts[step], lengths[step], ranks)
+            ]
+
+        shards, order = [], []
+        for steps in zip(*map(dealt, range(0, data.size, step_size)), strict=True):
+            order += (rows := list(chain(*steps)))
+            shards.append(shard := light.select_indices(rows))
+            # By these the worker finds each global batch, as under sequence packing.
+            shard.elem_counts_per_gb = [len(step) for step in steps]
+            shard.micro_batch_indices = [[[0, len(step)]] for step in steps]
+            shard.micro_batch_lengths = [[sum(lengths[row] for row in step)] for step in steps]
+        return shards, order
+
+
+def _media(packed: Mapping[str, Any], row: int) -> dict[str, Any]:
+    media = {}
+    for name, value in packed.items():
+        if parts := [part for part in value.slice([row]).iter_logical_segments() if part is not None]:
+            media[name] = parts[0] if len(parts) == 1 else torch.cat(parts, value.dim_to_pack)
+    return media

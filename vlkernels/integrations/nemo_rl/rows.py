@@ -1,0 +1,29 @@
+"""A row of NeMo-RL's batch as a sample, on the driver and on the workers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlkernels.integrations.regroup import SampleStore
+from vlkernels.packing.sample import Sample
+
+GROUPS, MEDIA = "vlkernels_groups", "vlkernels_media"  # a shard's lists, in the place of its `PackedTensor`s
+
+
+def scored_tokens(data: Mapping[str, Any], store: SampleStore) -> Tensor:
+    """[rows, width]. Without a `token_mask`, every token that has a log-prob."""
+    ids, vocabulary = data["input_ids"].cpu(), store.architecture.vocabulary
+    places = torch.arange(ids.shape[1])
+    wanted = (
+        data["token_mask"].cpu() != 0 if "token_mask" in data else (ids != vocabulary.image) & (ids != vocabulary.video)
+    )
+    return wanted & (places > 0) & (places < data["input_lengths"].cpu()[:, None])
+
+
+def read_row(data: Mapping[str, Any], row: int, scored: Tensor, media: Mapping[str, Any], store: SampleStore) -> Sample:
+    length = int(data["input_lengths"][row])
+    if "mm_token_type_ids" in data and media:
+        media = {**media, "mm_token_type_ids": data["mm_token_type_ids"][row, :length]}
+    return store.read(data["input_ids"][row, :length], scored[row, :length], media)

@@ -1,0 +1,62 @@
+"""A pack's forward step, and NeMo-RL's loss on each of its micro-batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_rl.models.megatron.train import LossPostProcessor
+from torch import Tensor
+
+from vlkernels.integrations.regroup import RowPack, Scores, score
+
+Results = dict[int, dict[str, Any]]  # by the first row that each is of
+
+
+@dataclass(frozen=True)
+class Work:
+    pack: RowPack
+    data: Any  # the rank's global batch
+    scored: Tensor  # [its rows, width]
+
+
+def forward_step(
+    data_iterator: Iterator[Work],
+    model: Any,
+    post_processing_fn: Any,
+    sampling_params: Any = None,
+    global_valid_seqs: Tensor | None = None,
+    global_valid_toks: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Results]]]:
+    work, post = next(data_iterator), post_processing_fn
+
+    def logprobs(output: Tensor) -> tuple[Tensor, Results]:
+        rows = work.pack.rows
+        laid_out = work.pack.part(output).laid_out(work.scored[rows])[0] if rows else output
+        return output.new_zeros(()), {row: {"logprobs": laid_out[line, None]} for line, row in enumerate(rows)}
+
+    def loss(output: Tensor) -> tuple[Tensor, Results]:
+        # Each CP rank's gradient is a part of the whole already, so the loss is not divided among them.
+        ours = LossPostProcessor(
+            post.loss_fn, post.cfg, post.num_microbatches, cp_normalize=False, prepare_fn=_as_input
+        )
+        results: Results = {}
+
+        def micro_batch_loss(index: int, scores: Scores) -> Tensor:
+            rows, total = list(work.pack.plan.micro_batches[index]), output.new_zeros(())
+            laid_out, _ = scores.laid_out(work.scored[rows])
+            size = 1 if post.cfg["sequence_packing"]["enabled"] else len(rows)  # as NeMo-RL calls its loss
+            for start, part in zip(range(0, len(rows), size), laid_out.split(size), strict=True):
+                data = work.data.select_indices(rows[start : start + size]).to(output.device)
+                value, results[rows[start]] = ours(data, None, global_valid_seqs, global_valid_toks)(part)
+                total = total + value
+            return total
+
+        return work.pack.loss(output, micro_batch_loss), results
+
+    temperature = 1.0 if sampling_params is None else sampling_params.temperature
+    return score(model, work.pack, temperature), loss if isinstance(post, LossPostProcessor) else logprobs
+
+
+def _as_input(logits: Tensor, data: Any, **_: Any) -> tuple[dict[str, Tensor], Any]:
+    return {"next_token_logprobs": logits[:, 1:]}, data

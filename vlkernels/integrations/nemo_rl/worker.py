@@ -1,0 +1,94 @@
+"""The extension of NeMo-RL's Megatron worker. To its schedule, a pack is one micro-batch."""
+
+# ruff: noqa: E402
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from vlkernels import environment
+from vlkernels.integrations.megatron import patch_provider
+from vlkernels.integrations.megatron.advice import reasons_not_to_pack
+from vlkernels.integrations.megatron.runner import runner_of
+from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, read_row, scored_tokens
+from vlkernels.integrations.nemo_rl.stack import NEMO_RL, WORKER_HOOKS
+from vlkernels.integrations.regroup import EncodedFrames, SampleStore, SharingLog, cut_packs
+from vlkernels.integrations.regroup.handover import micro_batches_within
+
+NEMO_RL.check(*WORKER_HOOKS)
+
+import ray
+from nemo_rl.models.megatron import train
+from nemo_rl.models.policy.utils import get_runtime_env_for_policy_worker
+from nemo_rl.models.policy.workers import megatron_policy_worker as stock
+
+from vlkernels.integrations.nemo_rl import step
+
+_logger = logging.getLogger("nemo_rl.vlkernels")  # under NeMo-RL's, whose level NRL_LOG_LEVEL sets
+_CURE = (
+    "make policy.train_global_batch_size a multiple of grpo.num_generations_per_prompt, with at least one group for "
+    "each data-parallel rank, or raise policy.megatron_cfg.context_parallel_size"
+)
+
+
+class WorkerImpl(stock.MegatronPolicyWorkerImpl):
+    """It is its process's only worker, so it replaces the functions that the stock methods call."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._most_samples, self._frames = environment.pack_samples(), EncodedFrames()
+        stock.setup_model_and_optimizer = partial(_with_runner, stock.setup_model_and_optimizer)
+        stock.get_microbatch_iterator = self._packs
+        stock.megatron_forward_backward = partial(self._forward_backward, stock.megatron_forward_backward)
+        train.forward_with_post_processing_fn = step.forward_step
+        super().__init__(*args, **kwargs)
+        info, warn = (_logger.info, _logger.warning) if dist.get_rank() == 0 else (_logger.debug,) * 2
+        self._sharing_log = SharingLog("NeMo-RL's Megatron policy", _CURE, info, warn)
+
+    def train(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """It ends a generation."""
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._frames.clear()
+
+    def _forward_backward(self, schedule: Callable[..., list[step.Results]], **kwargs: Any) -> list[dict[str, Any]]:
+        """As `megatron_forward_backward`, whose caller expects one result for each micro-batch, in the rows' order."""
+        with self._frames.serving(self.model):
+            results = {row: result for of_pack in schedule(**kwargs) for row, result in of_pack.items()}
+        return [results[row] for row in sorted(results)]
+
+    def _packs(self, data: Any, cfg: Any, mbs: int, **_: Any) -> tuple[Iterator[step.Work], int, int, int, int]:
+        """As `get_microbatch_iterator`."""
+        if GROUPS not in data:
+            raise ValueError("this worker needs its batch from vlkernels.integrations.nemo_rl.Policy; use that class")
+        store = SampleStore(runner_of(self.model).architecture)
+        scored = scored_tokens(data, store)
+        samples = [read_row(data, row, scored, media, store) for row, media in enumerate(data[MEDIA])]
+        sizes, capacity = [1] * len(samples), mbs
+        for by_tokens in (cfg["sequence_packing"], cfg["dynamic_batching"]):
+            if by_tokens["enabled"]:
+                sizes = [len(sample.ids) for sample in samples]
+                capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
+        batches = micro_batches_within(data[GROUPS], sizes, capacity)
+        plan = cut_packs(self.model, samples, batches, most_samples=self._most_samples)
+        if self.model.training:
+            self._sharing_log.note(plan)
+        width = scored.shape[1]
+        return (step.Work(pack, data, scored) for pack in plan.packs), len(plan.packs), 1, width, width
+
+
+@ray.remote(runtime_env=get_runtime_env_for_policy_worker("megatron_policy_worker"))
+class Worker(WorkerImpl):
+    pass
+
+
+def _with_runner(setup: Callable[..., Any], policy: Any, megatron: Any, *args: Any, **kwargs: Any) -> Any:
+    provider = megatron.model
+    balances = provider.moe_router_load_balancing_type not in (None, "none")
+    if reasons := reasons_not_to_pack(vars(provider), prefix="", joined=balances):
+        raise ValueError(f"a pack cannot run, because {' and '.join(reasons)}; change that in policy.megatron_cfg")
+    provider.variable_seq_lengths |= provider.pipeline_model_parallel_size > 1
+    patch_provider(provider, environment.vision_chunk())
+    return setup(policy, megatron, *args, **kwargs)

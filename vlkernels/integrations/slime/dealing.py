@@ -1,0 +1,129 @@
+"""Moving rows between the data-parallel actors, after slime's scheduler has scattered the groups over them.
+
+No flag reaches that scheduler: Ray has bound it before it loads any of the user's code.
+"""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.integrations.regroup import SampleStore, assign_groups
+from vlkernels.integrations.regroup.handover import Parcels
+from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.clips import read_integers
+from vlkernels.packing.sample import Sample
+from vlkernels.transfers import to_numpy
+
+MEDIA = "multimodal_train_inputs"
+_FOR_THE_ROLLOUT = ("raw_reward", "global_batch_sizes", "num_microbatches", "micro_batch_indices")
+_NOT_READ = ("mm_token_type_ids",)  # agents that add turns leave it as it was
+
+
+@dataclass
+class Row:
+    fields: dict[str, Any]  # its entry in each of slime's lists
+    step: int
+    group: bytes
+    media: dict[str, Any] | SharedPrompt
+
+    @property
+    def length(self) -> int:
+        return self.fields["total_lengths"]
+
+    @property
+    def prompt_length(self) -> int:
+        return self.length - self.fields["response_lengths"]
+
+
+def take_rows(data: dict[str, Any], architecture: Architecture) -> list[Row]:
+    """Remove from an actor's `rollout_data` whatever it has for each row, and return that."""
+    count, batches = len(data["tokens"]), iter(data["micro_batch_indices"])
+    steps = {row: step for step, size in enumerate(data["num_microbatches"]) for row in chain(*islice(batches, size))}
+    all_media = data.pop(MEDIA, [None] * count)
+    names = [name for name, value in data.items() if name not in _FOR_THE_ROLLOUT and _has_length(value, count)]
+    columns = {name: data.pop(name) for name in names}
+    data |= {name: column[:0] for name, column in columns.items()}  # of the right kind, for `put_rows`
+    store, parcels, rows = SampleStore(architecture), Parcels(), []
+    for index, media in enumerate(all_media):
+        fields = {name: _item(column[index]) for name, column in columns.items()}
+        if media and KEY in media:
+            if len(media) > 1:
+                raise ValueError(
+                    f"a shared prompt's {MEDIA} also has {sorted(media.keys() - {KEY})}; "
+                    "do not call share_prompt for samples that get more images later"
+                )
+            rows.append(Row(fields, steps[index], media[KEY].group, media[KEY]))
+        else:
+            sample = _read(store, fields, media)
+            group = store.group_key(sample, len(sample.ids) - fields["response_lengths"])
+            rows.append(Row(fields, steps[index], group, parcels.media_of(sample)))
+    return rows
+
+
+def put_rows(data: dict[str, Any], rows: Sequence[Row]) -> None:
+    for name in rows[0].fields:
+        values = [row.fields[name] for row in rows]
+        data[name] = data[name].new_tensor(values) if torch.is_tensor(data[name]) else values
+
+
+def deal(rows: Sequence[Row], comm: Communicator) -> list[Row]:
+    """This rank's, in whole groups. Every row stays in its step."""
+    summaries = _gathered([(row.step, row.group, row.prompt_length, row.length) for row in rows], comm)
+    steps: dict[int, list[tuple[int, int]]] = {}
+    for rank, theirs in enumerate(summaries):
+        for index, (step, *_) in enumerate(theirs):
+            steps.setdefault(step, []).append((rank, index))
+    leaving: list[list[Row]] = [[] for _ in range(comm.size)]
+    for places in steps.values():
+        _, groups, prompt_lengths, lengths = zip(*(summaries[rank][index] for rank, index in places), strict=True)
+        for parcel, assigned in zip(leaving, assign_groups(groups, prompt_lengths, lengths, comm.size), strict=True):
+            parcel += [rows[index] for rank, index in map(places.__getitem__, assigned) if rank == comm.rank]
+    staying, leaving[comm.rank] = leaving[comm.rank], []
+    return [*staying, *chain(*_swapped(leaving, comm))]
+
+
+def read_rows(rows: Sequence[Row], architecture: Architecture) -> list[Sample]:
+    import ray
+
+    store = SampleStore(architecture)
+    shared = {row.group: row.media.media for row in rows if isinstance(row.media, SharedPrompt)}
+    fetched = dict(zip(shared, ray.get(list(shared.values())), strict=True))
+    return [_read(store, row.fields, fetched.get(row.group, row.media)) for row in rows]
+
+
+def _read(store: SampleStore, fields: dict[str, Any], media: dict[str, Any] | None) -> Sample:
+    """As in slime, masked tokens of a response are scored too, but not the placeholders of a later turn's image."""
+    ids, vocabulary = read_integers(fields["tokens"], "tokens"), store.architecture.vocabulary
+    scored = ~np.isin(ids[len(ids) - fields["response_lengths"] :], [vocabulary.image, vocabulary.video])
+    if not scored.all():
+        scored |= read_integers(fields["loss_masks"], "loss_masks") != 0
+    return store.read(ids, scored, {name: value for name, value in (media or {}).items() if name not in _NOT_READ})
+
+
+def _has_length(value: Any, count: int) -> bool:
+    return isinstance(value, list | torch.Tensor) and len(value) == count
+
+
+def _item(value: Any) -> Any:
+    return value.item() if torch.is_tensor(value) and not value.ndim else value
+
+
+def _gathered(value: Any, comm: Communicator) -> list[Any]:
+    values: list[Any] = [None] * comm.size
+    dist.all_gather_object(values, value, comm.group)
+    return values
+
+
+def _swapped(parcels: Sequence[Any], comm: Communicator) -> list[Any]:
+    """What each rank has for this one."""
+    parts = [torch.frombuffer(bytearray(pickle.dumps(parcel)), dtype=torch.uint8).to(comm.device) for parcel in parcels]
+    sizes = [theirs[comm.rank] for theirs in _gathered([len(part) for part in parts], comm)]
+    return [pickle.loads(to_numpy(part).data) for part in comm.swap(parts, sizes).split(sizes)]

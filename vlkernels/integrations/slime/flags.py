@@ -1,0 +1,19 @@
+"""slime's flags that a pack cannot serve."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_MUST_BE_OFF = ("allgather_cp", "enable_mtp_training", "use_routing_replay", "use_rollout_routing_replay")
+
+
+def unserved_flags(args: Any, replays_top_p: bool) -> Iterator[str]:
+    """Megatron's own are checked on the model's config. `replays_top_p` if this release scores within the nucleus."""
+    yield from (f"--{name.replace('_', '-')}" for name in _MUST_BE_OFF if getattr(args, name, False))
+    if args.use_critic:
+        yield f"--advantage-estimator {args.advantage_estimator}, since a pack gives a critic no values"
+    if args.loss_type not in ("policy_loss", "sft_loss"):
+        yield f"--loss-type {args.loss_type}, since a pack gives log-probs and no logits"
+    if replays_top_p and args.rollout_top_p != 1:
+        yield f"--rollout-top-p {args.rollout_top_p}, since a pack scores over the whole vocabulary"
+    if getattr(args, "qkv_format", "thd") != "thd":
+        yield f"--qkv-format {args.qkv_format}, since a pack has no padding"

@@ -1,0 +1,162 @@
+"""Putting the adapter into one of slime's training actors.
+
+Ray has wrapped the actor's methods by now, so only the functions that they look up in their modules are replaced.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch.distributed as dist
+from transformers import AutoConfig
+
+from vlkernels import environment
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.families import architecture_of
+from vlkernels.integrations.megatron import patch_provider
+from vlkernels.integrations.megatron.advice import reasons_not_to_pack
+from vlkernels.integrations.megatron.bridge import adopt
+from vlkernels.integrations.megatron.runner import runner_of
+from vlkernels.integrations.regroup import EncodedFrames, SharingLog, cut_packs, needs_old_pass
+from vlkernels.integrations.regroup.handover import micro_batches_within
+from vlkernels.integrations.slime import dealing
+from vlkernels.integrations.slime.flags import unserved_flags
+from vlkernels.integrations.slime.stack import HOOKS, SLIME
+from vlkernels.packing.architecture import FULL_ATTENTION
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES
+
+_logger = logging.getLogger("vlkernels")
+_READ_OLD_LOGPROBS = (
+    "custom_advantage_function_path",
+    "get_mismatch_metrics",
+    "keep_old_actor",
+    "kl_coef",
+    "log_correct_samples",
+    "rollout_data_postprocess_path",
+    "use_opd",
+    "use_rollout_entropy",
+)
+_CURE = (
+    "make --global-batch-size a multiple of --n-samples-per-prompt, with at least one group for each data-parallel "
+    "rank, or raise --context-parallel-size"
+)
+
+
+def install(args: Any) -> None:
+    SLIME.check(*HOOKS)
+    from slime.backends.megatron_utils import actor, loss, model, model_provider
+
+    from vlkernels.integrations.slime import step
+
+    if flags := list(unserved_flags(args, hasattr(loss, "ROLLOUT_TOP_P_TOKEN_KEYS"))):
+        raise ValueError(f"vlkernels cannot serve {'; '.join(flags)}. Change that, or drop --custom-megatron-init-path")
+    if loss.get_log_probs_and_entropy is step.get_log_probs_and_entropy:
+        return
+    adapter = _Adapter(args)
+    model_provider._get_model_provider_func = partial(adapter.provider, model_provider._get_model_provider_func)
+    model.get_model = partial(adapter.get_model, model.get_model)
+    actor.process_rollout_data = partial(adapter.process_rollout_data, actor.process_rollout_data)
+    actor.forward_only = partial(adapter.forward_only, actor.forward_only)
+    model.get_batch = adapter.get_batch
+    model.loss_function = partial(step.loss_function, model.loss_function)
+    actor.get_log_probs_and_entropy = loss.get_log_probs_and_entropy = step.get_log_probs_and_entropy
+
+
+class _Adapter:
+    def __init__(self, args: Any) -> None:
+        self._args, self._frames = args, EncodedFrames()
+        self._model: Any = None
+        self._chunk, self._most_samples = environment.vision_chunk(), environment.pack_samples()
+        config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
+        architecture = architecture_of(config)
+        if set(architecture.layers) != {FULL_ATTENTION}:
+            raise ValueError(f"under slime a pack runs on Qwen3 and Qwen3-VL, and not on {config.model_type}")
+        self._by_bridge = getattr(args, "megatron_to_hf_mode", None) == "bridge"
+        self._has_tower = architecture.geometry is not None
+        if self._has_tower and not self._by_bridge:
+            raise ValueError(
+                f"slime builds {config.model_type}'s tower only through Megatron-Bridge, which it dropped after "
+                "v0.3.0; use that release with --megatron-to-hf-mode bridge"
+            )
+        info, warn = (_logger.info, _logger.warning) if dist.get_rank() == 0 else (_logger.debug,) * 2
+        self._log = SharingLog("slime", _CURE, info, warn)
+
+    def provider(self, stock: Callable[..., Any], args: Any, role: str = "actor") -> Any:
+        provide = stock(args, role)
+        if not self._by_bridge or args.custom_model_provider_path:
+            return provide
+        provider = patch_provider(provide.__self__, self._chunk)
+        # slime passes neither flag on. Bridge's Qwen3-VL needs the first under CP, and slime's scaling allows for it.
+        if args.calculate_per_token_loss or (self._has_tower and args.context_parallel_size > 1):
+            provider.calculate_per_token_loss, provider.moe_aux_loss_coeff = True, args.moe_aux_loss_coeff
+        return provider.provide
+
+    def get_model(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from megatron.core.models.gpt import GPTModel
+        from megatron.core.utils import unwrap_model
+
+        chunks = stock(*args, **kwargs)
+        bare = unwrap_model(chunks[0])
+        if reasons := reasons_not_to_pack(vars(bare.config), joined=True):
+            raise ValueError(f"a pack cannot run, because {' and '.join(reasons)}; change that, or drop vlkernels")
+        if not hasattr(bare, "vlk_runner"):
+            if type(bare).forward is not GPTModel.forward:
+                raise TypeError(f"a pack runs on Megatron's GPTModel, but slime has built a {type(bare).__name__}")
+            # With the rows that pad the vocabulary, since slime's softmax has them.
+            sizes = SimpleNamespace(**vars(bare.config) | {"vocab_size": bare.vocab_size})
+            adopt(bare, sizes, self._chunk or DEFAULT_CHUNK_PATCHES)
+        self._model = chunks[0]
+        return chunks
+
+    def process_rollout_data(self, stock: Callable[..., Any], args: Any, *rest: Any) -> dict[str, Any]:
+        """slime's data for this actor, with whole groups for its rows and packs for its micro-batches."""
+        from megatron.core import mpu
+
+        from vlkernels.integrations.slime.step import PackIndexes
+
+        self._frames.clear()
+        data, architecture = stock(args, *rest), runner_of(self._model).architecture
+        comm = Communicator(mpu.get_data_parallel_group(with_context_parallel=False))
+        rows = dealing.deal(dealing.take_rows(data, architecture), comm)
+        ordered: list[dealing.Row] = []
+        data["micro_batch_indices"], data["num_microbatches"] = [], []
+        for step in range(len(data["global_batch_sizes"])):
+            mine = [row for row in rows if row.step == step]
+            samples, batches = dealing.read_rows(mine, architecture), _micro_batches(args, mine)
+            plan = cut_packs(self._model, samples, batches, most_samples=self._most_samples)
+            self._log.note(plan, args.n_samples_per_prompt)
+            data["num_microbatches"].append(len(plan.packs))
+            for pack in plan.packs:
+                data["micro_batch_indices"].append(
+                    PackIndexes(range(len(ordered), len(ordered) + len(pack.rows)), pack)
+                )
+                ordered += [mine[row] for row in pack.rows]
+        dealing.put_rows(data, ordered)
+        return data
+
+    def get_batch(self, iterator: Any, keys: Sequence[str], *_: Any) -> dict[str, Any]:
+        from vlkernels.integrations.slime import step
+
+        with self._frames.serving(self._model):
+            return step.get_batch(self._args, self._model, iterator, keys)
+
+    def forward_only(
+        self, stock: Callable[..., Any], f: Any, args: Any, chunks: Any, iterators: Any, counts: Any, **options: Any
+    ) -> dict[str, Any]:
+        """slime leaves out the old policy's pass on an on-policy step by itself, but not for GSPO."""
+        is_old = args.advantage_estimator == "gspo" and not options.get("store_prefix")
+        read_early = any(getattr(args, name) for name in _READ_OLD_LOGPROBS)
+        can_size = "rollout_log_probs" in iterators[0].rollout_data  # the advantages take their shape from these
+        if is_old and can_size and not needs_old_pass(self._model, len(counts), read_early):
+            return {}
+        return stock(f, args, chunks, iterators, counts, **options)
+
+
+def _micro_batches(args: Any, rows: list[dealing.Row]) -> list[list[int]]:
+    groups = [row.group for row in rows]
+    if args.use_dynamic_batch_size:
+        most_tokens = args.max_tokens_per_gpu * args.context_parallel_size
+        return micro_batches_within(groups, [row.length for row in rows], most_tokens)
+    return micro_batches_within(groups, [1] * len(rows), args.micro_batch_size)
