@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from vlkernels.ops.delta_net.naive import _unit
+from vlkernels.ops.delta_net.naive import unit_length
 from vlkernels.runtime.recurrence import DeltaInputs, DeltaState
 
 
@@ -32,7 +32,9 @@ class GroupStates:
             history.copy_(window[:, 1:])
             mixed = silu((window.to(matrix.dtype) * inputs.weight.T).sum(1)).to(dtype).to(matrix.dtype)
             qk, v = mixed.tensor_split([-heads * value_dim], dim=1)
-            qk, _ = _unit(qk.unflatten(1, (2, -1, key_dim)).transpose(1, 2))  # [samples, key heads, q or k, key dim]
+            qk, _ = unit_length(
+                qk.unflatten(1, (2, -1, key_dim)).transpose(1, 2)
+            )  # [samples, key heads, q or k, key dim]
             qk = qk.repeat_interleave(heads // qk.shape[1], dim=1)
             q, k = qk.chunk(2, dim=2)
             # One read of the old state serves both: q (S + k^T update) = q S + (q . k) update.

@@ -106,8 +106,8 @@ class _Rule:
     ) -> None:
         self.chunks = chunks = _Chunks(tuple(lengths), q.device)
         wide, copies = state.dtype, v.shape[1] // k.shape[1]
-        self.q = chunks.cut(_unit(q.to(wide))[0] * q.shape[2] ** -0.5).repeat_interleave(copies, 1)
-        self.k = chunks.cut(_unit(k.to(wide))[0]).repeat_interleave(copies, 1)
+        self.q = chunks.cut(unit_length(q.to(wide))[0] * q.shape[2] ** -0.5).repeat_interleave(copies, 1)
+        self.k = chunks.cut(unit_length(k.to(wide))[0]).repeat_interleave(copies, 1)
         self.v, self.beta, g = (chunks.cut(x.to(wide)) for x in (v, beta[..., None], g[..., None]))
         g = g.cumsum(2)
         self.decay = (g - g.mT).tril_().exp_().tril_()  # from each token of a chunk to each later one
@@ -212,13 +212,14 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(-1, keepdim=True)
 
 
-def _unit(x: Tensor) -> tuple[Tensor, Tensor]:
+def unit_length(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` over its norm, and the inverse of that norm."""
     inverse_norm = (_dot(x, x) + _NORM_EPS).rsqrt()
     return x * inverse_norm, inverse_norm
 
 
 def _unit_backward(dunit: Tensor, x: Tensor) -> Tensor:
     """`dunit` is by value head, and `x` by key head."""
-    unit, inverse_norm = _unit(x.to(dunit.dtype))
+    unit, inverse_norm = unit_length(x.to(dunit.dtype))
     dunit = dunit.unflatten(1, (x.shape[1], -1)).sum(2)
     return (dunit - unit * _dot(dunit, unit)) * inverse_norm
