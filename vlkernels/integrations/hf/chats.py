@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from vlkernels.video.sources import File
 from vlkernels.video.video import TOKEN_SIDE, Outline, Video
 
 Part = dict[str, Any]
+Videos = dict[Any, Video]  # those that have been read, for prompts that ask several things about one
 
 _SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 _FRAME_KEYS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "sample_fps", "raw_fps")
@@ -27,7 +29,14 @@ _KEYS = {"image": _SIZE_KEYS, "video": (*_FRAME_KEYS, *_SIZE_KEYS, "total_pixels
 _ANY_AREA = 2**62
 
 
-def chat_prompt(processor: Any, messages: Any, add_generation_prompt: bool, keep_size: bool) -> Any:
+def chat_prompt(
+    processor: Any,
+    messages: Any,
+    add_generation_prompt: bool,
+    keep_size: bool,
+    template_options: Mapping[str, Any] | None = None,
+    known: Videos | None = None,
+) -> Any:
     check_processor(processor)
     if isinstance(messages, str | Mapping) or not len(messages) or not all(map(_is_message, messages)):
         raise TypeError(
@@ -36,7 +45,9 @@ def chat_prompt(processor: Any, messages: Any, add_generation_prompt: bool, keep
         )
     media: dict[str, list[Part]] = {"image": [], "video": []}
     chat = [_without_none(message) | {"content": _content(message.get("content"), media)} for message in messages]
-    text = processor.apply_chat_template(chat, add_generation_prompt=add_generation_prompt, tokenize=False)
+    text = processor.apply_chat_template(
+        chat, add_generation_prompt=add_generation_prompt, tokenize=False, **(template_options or {})
+    )
     prompts.check_text(text)
     for kind, parts in media.items():
         if (count := text.count(token := getattr(processor, f"{kind}_token"))) != len(parts):
@@ -46,7 +57,12 @@ def chat_prompt(processor: Any, messages: Any, add_generation_prompt: bool, keep
             )
     if media["image"]:
         check_processor(processor, "image")
-    videos = [_video(processor, part, keep_size) for part in media["video"]]
+    known, videos = {} if known is None else known, []
+    for part in media["video"]:
+        key = _file_key(part) or object()
+        if key not in known:
+            known[key] = _video(processor, part, keep_size)
+        videos.append(known[key])
     return prompts.media_prompt(
         processor, text, videos, [_image(processor, part, keep_size) for part in media["image"]]
     )
@@ -62,6 +78,12 @@ def request_prompt(processor: Any, text: Any, video: Video | None, keep_size: bo
     if "input_ids" not in text or not all(isinstance(one, Frames) for one in pixels):
         raise TypeError("the prompt must be the result of chat_prompt or video_prompt, with its pixels still uint8")
     return text
+
+
+def _file_key(part: Part) -> tuple[Any, str] | None:
+    """Equal for parts that ask for the same frames of a path, or of a file's bytes."""
+    options = sorted((key, value) for key, value in part.items() if key != "source")
+    return (part["source"], repr(options)) if isinstance(part["source"], str | bytes | PathLike) else None
 
 
 def _is_message(message: Any) -> bool:

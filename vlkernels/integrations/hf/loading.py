@@ -41,7 +41,7 @@ def with_lora(model: Any, rank: int) -> Any:
     """Adapters on the decoder's linear layers. They start small but not zero, so that each has a gradient."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        targets = r".*language_model.*\.(self_attn|mlp)\.[a-z]+_proj"
+        targets = r".*language_model.*\.((self_attn|mlp)\.[a-z]+_proj|linear_attn\.(in_proj_[a-z]+|out_proj))"
         model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=rank, target_modules=targets))
         for name, parameter in model.named_parameters():
             if "lora_B" in name and not parameter.is_meta:
