@@ -1,13 +1,14 @@
-"""GRPO updates with FSDP2 and context parallelism, with LoRA or on every weight.
+"""GRPO with FSDP2 and context parallelism, with LoRA or on every weight.
 
     torchrun --standalone --nproc-per-node 8 examples/train_fsdp2_cp.py --cp 8 --model MODEL --video clip.mp4
 
-The completions and rewards are fixed stand-ins for a rollout engine's, so the loss can be seen to fall.
+Each step samples a group of answers to one question, and rewards each by how near it comes to the right one.
 `vlkernels plan --trainer fsdp2` picks the flags.
 """
 
 import argparse
 import os
+from difflib import SequenceMatcher
 from typing import Any
 
 import torch
@@ -22,12 +23,15 @@ import vlkernels as vlk
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", required=True, help="a hub name or a folder")
 parser.add_argument("--video", required=True)
+parser.add_argument("--question", help="by default, how many seconds the video lasts")
+parser.add_argument("--answer", help="the right answer to --question")
 parser.add_argument("--frames", type=int, default=180)
 parser.add_argument("--max-pixels", type=int, default=501_760, help="per frame")
 parser.add_argument("--group", type=int, default=16, help="completions of the prompt")
 parser.add_argument("--completion-tokens", type=int, default=24)
 parser.add_argument("--cp", type=int, default=1, help="ranks that share one video; the rest is data parallel")
 parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--learning-rate", type=float, help="by default 1e-4 with LoRA, and else 1e-6")
 parser.add_argument("--lora-rank", type=int, default=32, help="0 tunes the weights themselves, kept in fp32")
 parser.add_argument("--train-tower", action="store_true", help="train the vision tower too")
 parser.add_argument("--no-recompute", action="store_true", help="keep every activation")
@@ -56,10 +60,13 @@ def prepare(base: Any, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[A
     # The root holds the tower, which is then gathered once and not once per chunk.
     fully_shard(model, mesh=all_ranks, mp_policy=policy)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model, torch.optim.AdamW(trained, lr=1e-4 if options.lora_rank else 1e-6, foreach=False)
+    rate = options.learning_rate or (1e-4 if options.lora_rank else 1e-6)
+    return model, torch.optim.AdamW(trained, lr=rate, foreach=False)
 
 
 def main(options: argparse.Namespace) -> None:
+    if (options.question is None) != (options.answer is None):
+        parser.error("--question and --answer go together")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -70,24 +77,27 @@ def main(options: argparse.Namespace) -> None:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model, optimizer = prepare(AutoModelForImageTextToText.from_pretrained(options.model, dtype=dtype), options, mesh)
 
-    # The ranks of one context-parallel group must have the same batch, so data is seeded by the data rank.
+    processor = AutoProcessor.from_pretrained(options.model)
     video = vlk.load_video(options.video, options.frames, options.max_pixels)
-    prompt = vlk.video_prompt(AutoProcessor.from_pretrained(options.model), "What happens?", video, keep_size=True)
-    rollout = torch.Generator().manual_seed(mesh["data"].get_local_rank())
-    completions = list(torch.randint(256, (options.group, options.completion_tokens), generator=rollout))
-    rewards = torch.rand(options.group, generator=rollout)
-    advantages = ((rewards - rewards.mean()) / rewards.std() if options.group > 1 else rewards).to(device)[:, None]
+    question = options.question or "How many seconds does this video last? Answer with the number alone."
+    answer = options.answer or f"{video.metadata['duration']:.0f}"
+    prompt = vlk.video_prompt(processor, question, video, keep_size=True)
 
-    with torch.no_grad():
-        old_logprobs = vlk.completion_logprobs(model, [prompt], [completions])
+    # The ranks of one context-parallel group get the same samples, and each group gets its own.
+    torch.manual_seed(mesh["data"].get_local_rank())
     for step in range(options.steps):
-        ratio = (vlk.completion_logprobs(model, [prompt], [completions]) - old_logprobs).exp()
-        loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+        completions = vlk.sample_group(model, prompt, options.group, options.completion_tokens).tokens
+        texts = processor.batch_decode(completions, skip_special_tokens=True)
+        rewards = torch.tensor([SequenceMatcher(None, text.strip(), answer).ratio() for text in texts], device=device)
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4) if options.group > 1 else rewards
+        # On policy, this has the gradient of GRPO's clipped ratio.
+        logprobs = vlk.completion_logprobs(model, [prompt], [completions])
+        loss = -(advantages[:, None] * logprobs).sum() / sum(map(len, completions))
         loss.backward()  # no factor for context parallelism
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.5f}", flush=True)
+            print(f"step {step}: reward {rewards.mean().item():.3f}, loss {loss.item():.5f}", flush=True)
     dist.destroy_process_group()
 
 

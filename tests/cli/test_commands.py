@@ -173,10 +173,9 @@ def test_bad_numbers(arguments, capsys):
 
 @pytest.mark.slow
 def test_the_fsdp2_example_trains(saved):
-    arguments = ("--model", saved[0], "--video", saved[1], "--cp", "2", "--offload")
-    losses = [
-        float(loss)
-        for loss in re.findall(r"loss (\S+)", on_cpu(*torchrun(2), "examples/train_fsdp2_cp.py", *arguments))
-    ]
-    assert len(losses) == 3
-    assert losses[2] < losses[1] < losses[0]
+    arguments = ("--model", saved[0], "--video", saved[1], "--cp", "2", "--offload", "--frames", "2", "--steps", "8")
+    task = ("--question", "Letters?", "--answer", "abcdefghijklmnop", "--completion-tokens", "1", "--group", "256")
+    shown = on_cpu(*torchrun(2), "examples/train_fsdp2_cp.py", *arguments, *task, "--learning-rate", "5e-3")
+    rewards = [float(reward) for reward in re.findall(r"reward ([\d.]+)", shown)]
+    assert len(rewards) == 8
+    assert min(rewards[-2:]) > 2 * max(rewards[:2]) > 0, rewards
