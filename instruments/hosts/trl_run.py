@@ -1,0 +1,85 @@
+"""Small runs of TRL's GRPO trainer on a CPU, ours or the stock one with the video put back."""
+
+import os
+from functools import partial
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", TRL_EXPERIMENTAL_SILENCE="1")
+
+import av
+import numpy as np
+import torch
+import trl
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+
+
+def save_model(folder, model=None, **options):
+    """Its likeliest tokens are never placeholders, which the stock model dies of."""
+    processor = small_processor()
+    model = small_model(processor, **{"width": 64} | options) if model is None else model
+    model.lm_head.weight.data[256:] = 0
+    model.save_pretrained(folder)
+    (processor if hasattr(model.config, "vision_config") else processor.tokenizer).save_pretrained(folder)
+    return str(folder)
+
+
+def save_clip(path, frames, size=(64, 64), seed=0, colour=None):
+    """Noise at 2 frames a second, with a large square of this colour somewhere."""
+    random = np.random.default_rng(seed)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=2, height=size[0], width=size[1], options={"preset": "ultrafast"})
+        for _ in range(frames):
+            picture = random.integers(64, 192, (*size, 3), dtype=np.uint8)
+            if colour is not None:
+                top, left = random.integers(24, size=2)
+                picture[top : top + 40, left : left + 40] = colour
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+        container.mux(stream.encode())
+    return str(path)
+
+
+class StockWithVideo(trl.GRPOTrainer):
+    """TRL's trainer on the unpatched model. TRL drops a video before the loss, so each call gets its pixels here."""
+
+    prompts = ()  # the stock processor's outputs, no two with the same ids
+
+    def _get_per_token_logps_and_entropies(self, model, *arguments, **keywords):
+        return super()._get_per_token_logps_and_entropies(partial(self._call, model), *arguments, **keywords)
+
+    def _call(self, model, input_ids, attention_mask, **inputs):
+        rows = [ids[mask != 0] for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        found = [one for row in rows for one in self.prompts if _starts_with(row, one["input_ids"][0])]
+        if found:
+            names = "pixel_values_videos", "video_grid_thw"
+            inputs |= {name: torch.cat([one[name] for one in found]) for name in names}
+            inputs["mm_token_type_ids"] = 2 * (input_ids == self.model.config.video_token_id)
+        return model(input_ids=input_ids, attention_mask=attention_mask, **inputs)
+
+
+def _starts_with(row, start):
+    return torch.equal(row[: len(start)], start)
+
+
+def join_ranks(rank, world_size):
+    """What a launcher tells Accelerate. The process group is there already."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+
+
+def allow_fsdp_on_cpu():
+    """Accelerate takes its FSDP path only on an accelerator. From this one switch on, all is its own code."""
+    initialise = AcceleratorState.__init__
+
+    def as_on_gpus(state, *arguments, fsdp_plugin=None, **keywords):
+        initialise(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin is not None:
+            fsdp_plugin.set_mixed_precision(state.mixed_precision) if state.mixed_precision != "no" else None
+            state.fsdp_plugin, state.distributed_type = fsdp_plugin, DistributedType.FSDP
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = as_on_gpus

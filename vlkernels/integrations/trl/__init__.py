@@ -1,0 +1,19 @@
+"""TRL's GRPO trainer on videos, with each prompt run once. Importing this package imports neither TRL nor torch."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlkernels.integrations.trl.trainer import GRPOTrainer
+
+__all__ = ["GRPOTrainer"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from vlkernels.integrations.stacks import require_stack
+
+    require_stack("trl")
+    from vlkernels.integrations.trl import trainer
+
+    return getattr(trainer, name)

@@ -1,0 +1,41 @@
+"""The options of TRL that the packed path cannot serve."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_WITH_VLLM = "leave it out, or set use_vllm=True"
+
+
+def check_options(args: Any, given: Mapping[str, Any]) -> None:
+    """Raise one error that names them all. `given` holds the trainer's own arguments."""
+    own_sampler = not args.use_vllm and given.get("rollout_func") is None
+    candidates = args.use_vllm and args.vllm_importance_sampling_correction
+    uncorrected = "TRL would normalise over vLLM's candidates; set vllm_importance_sampling_correction=False"
+    structured = args.vllm_structured_outputs_regex or "structured_outputs" in (args.generation_kwargs or {})
+    turns = "write the turns in a rollout_func, and mark the environment's tokens in its env_mask"
+    layout = args.parallelism_config
+    options = [
+        ("tools", given.get("tools"), turns),
+        ("environment_factory", given.get("environment_factory"), turns),
+        ("min_p", own_sampler and args.min_p, _WITH_VLLM),
+        ("repetition_penalty", own_sampler and args.repetition_penalty != 1, _WITH_VLLM),
+        ("generation_kwargs", own_sampler and args.generation_kwargs, _WITH_VLLM),
+        ("cache_implementation", own_sampler and args.cache_implementation, "a group has its own cache; leave it out"),
+        ("use_transformers_continuous_batching", args.use_transformers_continuous_batching, _WITH_VLLM),
+        ("max_completion_length=None", own_sampler and args.max_completion_length is None, "give a number"),
+        ("top_k with use_vllm", candidates and args.top_k > 0, uncorrected),
+        ("structured outputs with use_vllm", candidates and structured, uncorrected),
+        ("cast_lm_head_to_fp32", args.cast_lm_head_to_fp32, "leave it out; the softmax is in float32 anyway"),
+        ("neftune_noise_alpha", args.neftune_noise_alpha, "its noise depends on the batch's shape; leave it out"),
+        ("optim=lomo or adalomo", "lomo" in args.optim, "it steps in each backward pass; choose another"),
+        ("deepspeed", args.deepspeed_plugin is not None, "use DDP or FSDP2"),
+        ("parallelism_config.tp_size", layout is not None and layout.tp_enabled, "use cp_size and FSDP2"),
+    ]
+    if refused := [f"\n  {name}: {cure}" for name, is_set, cure in options if is_set]:
+        raise ValueError(f"vlkernels' GRPOTrainer cannot serve these options:{''.join(refused)}")
+
+
+def check_accelerator(accelerator: Any) -> None:
+    """For what a launcher's configuration sets, which shows only once the accelerator is there."""
+    if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
+        raise ValueError("vlkernels' GRPOTrainer cannot serve fsdp_version 1; set it to 2")

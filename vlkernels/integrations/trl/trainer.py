@@ -1,0 +1,227 @@
+"""TRL's trainer keeps its rows, rewards, micro-batches and loss. Only its calls of the model are replaced."""
+
+import inspect
+import warnings
+from functools import partial
+from typing import Any
+from unittest.mock import patch as replaced
+
+import torch
+import transformers
+import trl
+from torch import Tensor
+from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
+
+from vlkernels.families import family_of
+from vlkernels.integrations import vllm
+from vlkernels.integrations.hf import chats, patching
+from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.replacement import settings_of
+from vlkernels.integrations.regroup import EncodedFrames, Scores, SharingLog, score_rows
+from vlkernels.integrations.trl import messages, refusals, rollouts
+from vlkernels.integrations.trl.generation import Generation, Prompt
+from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.integrations.trl.stack import HOOKS, TRL
+from vlkernels.integrations.trl.update import PROMPT_INDEX, Batch, Scored, Update
+
+_CURE = (
+    "make per_device_train_batch_size x gradient_accumulation_steps x cp_size a multiple of num_generations, and keep "
+    "steps_per_generation at its default"
+)
+
+
+class GRPOTrainer(StockTrainer):
+    """TRL's `GRPOTrainer` for videos, with each prompt run once for its group. It takes TRL's arguments, and these.
+
+    Args:
+        cp_size: ranks that pool their rows and run each pack together. The batch arguments keep their meaning.
+        frames, sample_fps, max_pixels: as for `load_video`, for each video whose part does not say otherwise. With
+            `max_pixels`, the processor's budget for a whole clip does not apply.
+        freeze_tower: train nothing in the vision tower, which then runs once for each video.
+        activation_budget, offload, vision_chunk, backend: as for `patch`.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        cp_size: int = 1,
+        frames: int | None = None,
+        sample_fps: float | None = None,
+        max_pixels: int | None = None,
+        freeze_tower: bool = False,
+        activation_budget: int | str | None = None,
+        offload: bool | None = None,
+        vision_chunk: int | None = None,
+        backend: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        TRL.check(*HOOKS)
+        given = dict(inspect.signature(StockTrainer).bind(*arguments, **keywords).arguments)
+        config = _config_of(given["model"], given.get("args"))
+        has_tower = family_of(config).tower is not None
+        if given.get("args") is None:
+            given["args"] = trl.GRPOConfig(f"{config.name_or_path.split('/')[-1]}-GRPO")
+        refusals.check_options(args := given["args"], given)
+        self._frame_options = messages.FrameOptions(frames, sample_fps, max_pixels)
+        self._ranks = ContextRanks(cp_size, args.world_size)
+        given |= {name: messages.undecoded(given.get(name)) for name in ("train_dataset", "eval_dataset")}
+        options = {"activation_budget": activation_budget, "offload": offload, "vision_chunk": vision_chunk}
+        options["backend"] = backend
+        if has_tower and args.use_vllm and args.vllm_mode == "colocate":
+            vllm.enable(vision_chunk)
+
+        # The patch takes the place of TRL's own head: on the policy and the reference, before either is wrapped.
+        with replaced("trl.trainer.grpo_trainer.add_fused_lm_head", lambda lm, **_: self._patch(lm, options)):
+            super().__init__(**given)
+        self._is_tower_frozen = freeze_tower
+        self._freeze_tower()
+        if args.use_vllm and args.vllm_mode == "colocate":
+            self.vllm_generation.llm = rollouts.GroupedEngine(self.vllm_generation.llm)
+
+        self.vlk_scored: Scored | None = None  # of the micro-batch whose loss is next
+        self._generations: dict[bool, Generation] = {}  # by `model.training`, since one may outlive an evaluation
+        self._encoded = EncodedFrames()
+        self._rows: list[dict[str, Any]] = []  # of the dataset, while they are sampled and rewarded
+        self._waiting: list[Scored] = []  # of the next micro-batches, whose gradients the model has already
+        self._steps_left = 0  # micro-batches before the optimizer's step
+        warn = warnings.warn if self.accelerator.is_main_process else str
+        self._sharing = SharingLog("TRL's GRPOTrainer", _CURE, self.accelerator.print, warn)
+
+    def _patch(self, lm: Any, options: dict[str, Any]) -> None:
+        refusals.check_accelerator(self.accelerator)
+        if lm is self.ref_model:  # so that it takes the policy's features, if their towers are equal
+            lm.requires_grad_(False)
+        if getattr(lm, "use_kernels", False) and hasattr(lm, "reset_kernels") and settings_of(lm) is None:
+            lm.reset_kernels()  # or each train() and eval() would put the Hub's forwards in the place of ours
+        patching.patch(lm, self._ranks.group, **options)
+        if (size := lm._vlkernels.cp_size) != self._ranks.size:
+            raise ValueError(f"the model was patched with a cp_group of {size}; leave that out, and pass cp_size")
+
+    def _freeze_tower(self) -> None:
+        if self._is_tower_frozen and (tower := ModelParts(find_lm(self.model).model).tower) is not None:
+            tower.requires_grad_(False)
+
+    @property
+    def _generation(self) -> Generation:
+        return self._generations[self.model.training]
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns = sorted({*self._signature_columns, *messages.MEDIA_COLUMNS})  # type: ignore[has-type]
+
+    # Sampling and rewards
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        """TRL is not shown the images' columns, or it would make float pixels for each row."""
+        self._generations.pop(self.model.training, None)  # its frames go before the next ones come
+        self._encoded.clear()
+        self._rows = inputs
+        if inputs[0].get("prompt") is None:
+            raise ValueError(f"each row needs a prompt, as text or as messages; the columns are {list(inputs[0])}")
+        shown = [{name: value for name, value in row.items() if name not in ("image", "images")} for row in inputs]
+        with self._encoded.serving(self.model):
+            batch = super()._generate_and_score_completions(shown)
+        self._rows = []
+        self._freeze_tower()  # PEFT thaws all of an adapter when it comes back from the reference's pass
+        return batch | {PROMPT_INDEX: torch.tensor(self._generation.rows)}
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        rows = [row | shown for row, shown in zip(self._rows, inputs, strict=True)]
+        return super()._calculate_rewards(rows, prompts, completions, completion_ids_list)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        conversations = [messages.conversation(row, self._frame_options) for row in self._rows]
+        if self.rollout_func is None:
+            self._read(conversations)
+            return super()._generate(prompts)
+        prompt_ids, *rest = super()._generate(
+            [ours if messages.has_media(ours) else theirs for ours, theirs in zip(conversations, prompts, strict=True)]
+        )
+        pairs = list(zip(conversations, prompt_ids, strict=True))
+        self._read([one if messages.has_media(one) else tuple(map(int, ids)) for one, ids in pairs])
+        for ours, theirs in zip(self._generation.own_ids(), prompt_ids, strict=True):
+            if ours != list(theirs):
+                raise ValueError(
+                    f"rollout_func gave other prompt_ids ({len(theirs):,}) than its messages make ({len(ours):,}); "
+                    f"return those of vlkernels.chat_prompt(processor, messages, keep_size={self._keep_size})"
+                )
+        return prompt_ids, *rest
+
+    @property
+    def _keep_size(self) -> bool:
+        return self._frame_options.max_pixels is not None
+
+    def _read(self, conversations: list[Any]) -> None:
+        read = partial(self._prompt, videos={})
+        self._generations[self.model.training] = Generation(conversations, read, self._ranks, self.model.config)
+
+    def _prompt(self, conversation: Any, videos: chats.Videos) -> Prompt:
+        """From messages, plain text, or the ids that a rollout_func gave."""
+        if isinstance(conversation, tuple):
+            return {"input_ids": torch.tensor([conversation])}
+        if not messages.has_media(conversation):
+            return {"input_ids": torch.tensor(super()._tokenize_prompts([conversation])[0])}
+        if not self._is_vlm:
+            raise ValueError("a prompt has a video or an image, which needs a model with a tower and its processor")
+        if self.use_vllm and self.vllm_mode == "server" and self.rollout_func is None:
+            raise ValueError("vlkernels cannot serve vllm_mode='server' with videos or images; set it to 'colocate'")
+        template = self.chat_template_kwargs
+        return dict(chats.chat_prompt(self.processing_class, conversation, True, self._keep_size, template, videos))
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return self._generation.own_ids(), None, {}
+
+    def _generate_single_turn(self, prompt_ids: Any, *others: Any, **keywords: Any) -> Any:
+        if not self.use_vllm:
+            with self.accelerator.autocast():
+                return self._ranks.own(rollouts.sample_groups(self, self._generation)), None, None
+        if self.vllm_mode == "colocate":
+            prompt_ids = rollouts.engine_requests(self.processing_class, self._generation)
+        return super()._generate_single_turn(prompt_ids, *others, **keywords)
+
+    # Scores
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        ids, mask = input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:]
+        if self._rows:  # the old policy or the reference, on the whole generation
+            parts = self._ranks.pooled([(self._generation.rows, ids.cpu().clone(), mask.cpu().clone())])
+            samples = [sample for part in parts for sample in self._generation.samples(*part)]
+            with self.accelerator.autocast():
+                scores = score_rows(model, samples, self.temperature)
+            return *Scores(self._ranks.own(scores.rows)).laid_out(mask), None
+        scored = self.vlk_scored
+        if scored is None or model is self.ref_model or not torch.equal(ids, scored.completion_ids):
+            raise ValueError("under vlkernels a loss can have only the policy's scores of its own micro-batch")
+        return scored.logprobs, scored.entropy, scored.aux_loss
+
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
+        batches, items = super().get_batch_samples(*arguments, **keywords)
+        self._steps_left, self._waiting = len(batches), []
+        return batches, items
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        """The first micro-batch of a generation or of an optimizer step runs the packs of those that follow it."""
+        batch = super()._prepare_inputs(generation_batch)
+        if not self.model.training:
+            with torch.no_grad(), self._encoded.serving(self.model):
+                (self.vlk_scored,) = Update(self, self._generation, self._ranks, [batch]).run()
+            return batch
+        if not self._waiting:
+            start = self._step % self.args.steps_per_generation
+            batches = self._buffered_inputs[start : start + max(self._steps_left, 1)]
+            update = Update(self, self._generation, self._ranks, batches)
+            self._sharing.note(update.plan, self.num_generations)
+            with self._encoded.serving(self.model):
+                self._waiting = update.run()
+        self.vlk_scored, self._steps_left = self._waiting.pop(0), self._steps_left - 1
+        return batch
+
+
+def _config_of(model: Any, args: Any) -> Any:
+    """So that a model of another family is refused before it is loaded, or wrapped by PEFT."""
+    if not isinstance(model, str):
+        return find_lm(model).config
+    options = getattr(args, "model_init_kwargs", None) or {}
+    return transformers.AutoConfig.from_pretrained(model, revision=options.get("revision"))
