@@ -158,6 +158,7 @@ def test_evaluation_and_the_engine_length_that_a_prompt_needs(full, tmp_path):
 def host_that_differs(_):
     import swift.megatron.trainers as trainers
     from mcore_bridge.model.register import MODEL_MAPPING
+    from swift.rlhf_trainers.utils import resolve_reward_funcs
     from swift.template.templates.qwen import Qwen3VLTemplate
 
     from vlkernels.integrations.swift.install import install
@@ -186,6 +187,8 @@ def host_that_differs(_):
         ours = hooks()
         install()
     assert hooks() == ours and all(new is not old for new, old in zip(ours, stock, strict=True))
+    (reward,), _ = resolve_reward_funcs(["vlkernels_answer"])
+    assert reward(["<answer>B</answer>", "C"], solution=["b", "b"]) == [1, 0]
 
 
 def test_a_host_that_differs_is_named_and_left_unpatched():

@@ -6,9 +6,11 @@ import sys
 from wrapt import register_post_import_hook
 
 from vlkernels import environment
+from vlkernels.integrations.rewards import answer_reward
 from vlkernels.integrations.stacks import ENGINE_PACKAGES, MCORE_BRIDGE, MEGATRON, SWIFT, require_stack
 
 _GRPO = "swift.megatron.trainers.grpo_trainer"
+_TEMPLATE = "vlkernels.integrations.swift.template"  # it imports the host, so it waits for the checks
 _TRAINER_METHODS = (
     "_aggregated_metrics",
     "_collate_teacher_opsd_batch",
@@ -46,7 +48,7 @@ def install() -> None:
         require_stack("swift-rollout", optional=ENGINE_PACKAGES)
         SWIFT.require(*_VIDEO_HOOKS)
         SWIFT.warn_if_untested()
-        _install_videos()
+        importlib.import_module(_TEMPLATE).install()
         register_post_import_hook(lambda _: install(), "swift.megatron.trainers")
         return
 
@@ -59,15 +61,12 @@ def install() -> None:
     for host in (MEGATRON, MCORE_BRIDGE, SWIFT):
         host.warn_if_untested()
 
+    from swift.rewards import ORM, orms
+
     from vlkernels.integrations.swift.trainer import PackedGRPOTrainer
 
     # Nothing below can fail, so a refused plugin has changed nothing.
-    _install_videos()
+    importlib.import_module(_TEMPLATE).install()
+    orms["vlkernels_answer"] = type("AnswerReward", (ORM,), {"__call__": staticmethod(answer_reward)})
     extend_loaders(models)
     vars(importlib.import_module("swift.megatron.trainers"))["MegatronGRPOTrainer"] = PackedGRPOTrainer
-
-
-def _install_videos() -> None:
-    from vlkernels.integrations.swift import template
-
-    template.install()
