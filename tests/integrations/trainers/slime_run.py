@@ -17,6 +17,8 @@ need("slime", "pybase64", "sglang", "sglang_router", "torch_memory_saver", "zsta
 import torch
 import torch.distributed as dist
 import transformers
+from megatron.core.fusions import fused_cross_entropy
+from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import unwrap_model
 from PIL import Image
@@ -37,6 +39,11 @@ vars(moe_utils).setdefault("te_general_gemm", None)  # without Transformer Engin
 
 for name in ("all_gather_single", "reduce_scatter_single"):  # newer than the torch in slime's image
     setattr(ReloadableProcessGroup, name, partialmethod(ReloadableProcessGroup._fwd, name))
+
+# v0.3.0 scores with the fused one, whose backward rounds even float32 gradients to bfloat16.
+fused_cross_entropy.fused_vocab_parallel_cross_entropy = lambda logits, ids, _: vocab_parallel_cross_entropy(
+    logits, ids
+)
 
 if hasattr(actor, "accelerator"):
 
