@@ -10,7 +10,6 @@ import torch
 
 from tests.integrations.trainers import nemo_rl_run
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trainers.nemo_rl_run import NLLLossFn, ray
 from tests.integrations.trainers.source_runs import (
     PAIR_PATCHES,
     errors_between,
@@ -200,6 +199,8 @@ def test_importing_the_adapter_changes_nothing(run, monkeypatch):
 
 
 def test_ray_can_send_the_worker_class():
+    import ray
+
     kind = pkgutil.resolve_name(f"{adapter.__name__}.worker.Worker").__ray_metadata__.modified_class
     assert len(ray.cloudpickle.loads(ray.cloudpickle.dumps(kind)).__mro__) == len(kind.__mro__)
 
@@ -221,6 +222,8 @@ def test_an_option_that_a_pack_cannot_serve_is_refused_by_name(run, option):
 
 
 def test_another_loss_is_refused(run):
+    from nemo_rl.algorithms.loss import NLLLossFn
+
     policy = nemo_rl_run.without_workers(ON, nemo_rl_run.configure(run.models / "text"), 1)
     with pytest.raises(TypeError, match="and not NLLLossFn"):
         policy.train(nemo_rl_run.batch_of(rows_for(UNEVEN)), NLLLossFn())

@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import json
+import pickle
 import pkgutil
 import re
 from functools import cache
@@ -13,7 +14,7 @@ import transformers
 
 from tests.integrations.trainers import slime_run
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trainers.slime_run import ON, Sample, ray
+from tests.integrations.trainers.slime_run import ON, Sample
 from tests.integrations.trainers.source_hosts import STORE
 from tests.integrations.trainers.source_runs import (
     PAIR_PATCHES,
@@ -72,7 +73,9 @@ def test_after_slimes_scheduler_each_of_8_prompts_runs_once_at_dp4(run):
     sizes, flags = (16,) * 8, "--rollout-batch-size 8 --n-samples-per-prompt 16 --global-batch-size 128"
     rows = rows_for(sizes)
     shards = slime_run.scheduled(slime_run.parse(run.models / "text", 4, flags), slime_run.samples_of(rows))
-    assert [len({rows[n].group for n in ray.get(shard.inner)["sample_indices"]}) for shard in shards] == [8] * 4
+    assert [
+        len({rows[n].group for n in pickle.loads(shard.inner.read_bytes())["sample_indices"]}) for shard in shards
+    ] == [8] * 4
     on = run("text", 4, f"{ON} {flags}", sizes)
     assert prompt_runs(on, rows) == [1] * 8
     (line,) = [message for result in on for message in result.messages]
