@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.set_defaults(command=_plan)
     add_plan_options(plan)
 
-    summary = "print the path of a host's plugin, as for ms-swift's --external_plugins"
+    summary = "print the path of a host's plugin, for ms-swift's --external_plugins or Trinity-RFT's --plugin-dir"
     path = commands.add_parser("plugin-path", help=summary, description=summary)
     path.set_defaults(command=_plugin_path)
     path.add_argument("host", choices=PLUGINS)
@@ -73,7 +73,7 @@ def _plan(options: argparse.Namespace) -> int:
 def _plugin_path(options: argparse.Namespace) -> int:
     print(plugin_path(options.host))
     # Without Transformer Engine, ms-swift fails in its own imports, before it loads a plugin.
-    if SWIFT.version and (faults := faults_of(options.host, examine_stack(options.host))):
+    if options.host == "swift" and SWIFT.version and (faults := faults_of(options.host, examine_stack(options.host))):
         print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
 

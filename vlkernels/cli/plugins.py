@@ -1,8 +1,8 @@
-"""Where the files are that hosts load by path."""
+"""Where the files and folders are that hosts load by path."""
 
 from pathlib import Path
 
-PLUGINS = {"swift": "integrations/swift/plugin/vlkernels_swift.py"}
+PLUGINS = {"swift": "integrations/swift/plugin/vlkernels_swift.py", "trinity": "integrations/trinity/plugin"}
 
 
 def plugin_path(host: str) -> Path:

@@ -53,7 +53,7 @@ class Host:
                 found.append(pkgutil.resolve_name(path))
             except (ImportError, AttributeError) as error:
                 raise self.lacks(f"{path} ({error})") from error
-            if bracket and ", ".join(inspect.signature(found[-1]).parameters) != arguments:
+            if bracket and _arguments_of(found[-1]) != arguments:
                 raise self.lacks(hook)
         return found
 
@@ -71,3 +71,8 @@ class Host:
     def _versions_that_work(self) -> str:
         source = f" ({self.source})" if self.source else ""
         return f"the versions of {self.distribution} that work are {', '.join(self.tested)}{source}"
+
+
+def _arguments_of(function: Any) -> str:
+    """Without the one that Ray adds to the methods of an actor's class and of its bases."""
+    return ", ".join(name for name in inspect.signature(function).parameters if name != "_ray_trace_ctx")

@@ -20,7 +20,6 @@ MEGATRON = Host("megatron-core", ("0.16", "0.19", "0.20", "0.21"))
 BRIDGE = Host("megatron-bridge", ("0.4", "0.6", "0.7", "0.8"))
 MCORE_BRIDGE = Host("mcore-bridge", ("1.6",))
 SWIFT = Host("ms-swift", ("4.6",))
-VERL = Host("verl", ("0.9",))
 VLLM = Host("vllm", ("0.33", "0.34", "0.35"))
 SGLANG = Host("sglang", ("0.5.23", "1.0"))
 
@@ -156,7 +155,6 @@ _STACKS: dict[str, tuple[Need, ...]] = {
     "swift-rollout": _SWIFT,
     "megatron": MEGATRON_STACK,
     "megatron-bridge": BRIDGE_STACK,
-    "verl": (*BRIDGE_STACK, Package(VERL, "verl"), EntryPoint("verl.plugins")),
     "vllm": (Package(VLLM, "vllm"), EntryPoint("vllm.general_plugins")),
     "sglang": (Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")),
     "transformers": (TRANSFORMERS,),

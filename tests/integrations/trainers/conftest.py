@@ -1,8 +1,15 @@
 """Run these with a host's own Python: see `.ci/trainers`."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import pytest
 
-from instruments.hosts import megatron_environment  # noqa: F401
+STAND_INS = ["instruments.hosts.megatron_environment"] if find_spec("megatron") else []
+for name in STAND_INS:
+    import_module(name)
+
+# ruff: noqa: E402
 from instruments.hosts.text_models import small_text_model
 from tests.support import ranks
 from vlkernels.integrations.hf.small_models import small_model, small_processor
@@ -15,7 +22,7 @@ def pytest_collection_finish(session):
     modules = {item.module.__name__ for item in session.items}
     if any("swift" in name for name in modules) and not all("swift" in name for name in modules):
         raise pytest.UsageError("run the ms-swift tests apart: importing mcore-bridge changes Megatron's RoPE")
-    ranks.preload("instruments.hosts.megatron_environment", "tests.conftest", *sorted(modules))
+    ranks.preload(*STAND_INS, "tests.conftest", *sorted(modules))
 
 
 def pytest_terminal_summary(terminalreporter):

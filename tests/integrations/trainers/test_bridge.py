@@ -24,6 +24,7 @@ from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
 from vlkernels.integrations.hf.reference import stock_logprobs
 from vlkernels.integrations.megatron import CoreAttention, completion_logprobs, patch_provider, trajectory_logprobs
+from vlkernels.integrations.megatron.logprobs import encode_prompt
 
 PAIR_PATCHES, LENGTH = 24, 64
 
@@ -162,6 +163,16 @@ def group_as_one_pack(_, folder, tp, cp, as_trajectories):
     weights = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0))
     for scores in (got, wanted):
         (scores * weights).mean().backward()
+    if has_tower:
+        assert encode_prompt(model, prompt) is prompt
+        model.vision_model.requires_grad_(False)
+        kept = encode_prompt(model, prompt)
+        patches.clear()
+        torch.testing.assert_close(completion_logprobs(model, [kept], [completions], 0.7), got[..., 0])
+        assert not patches
+        model.vision_model.requires_grad_()
+        with pytest.raises(ValueError, match="trained now"):
+            completion_logprobs(model, [kept], [completions])
     gradients = reduced_gradients(bridge, model)
     for name in [name for name in gradients if "embed_tokens" in name or "lm_head" in name]:
         assert not gradients[name][384:].any()  # Bridge 0.6 exports the padding too

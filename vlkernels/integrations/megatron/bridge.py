@@ -32,6 +32,8 @@ def patch_provider(provider: Any, vision_chunk: int | None = None) -> Any:
         provider: a `Qwen3VLModelProvider` or `Qwen3VLMoEModelProvider`, or text-only Qwen3's `GPTModelProvider`.
         vision_chunk: patches per tower call; 8192 if None.
     """
+    if variant := getattr(provider, "experimental_attention_variant", None):
+        raise TypeError(f"this provider's {variant} layers run on a pack only under Transformers; train it with FSDP2")
     classes = _vision_providers()
     if not isinstance(provider, classes):
         text_class, provide = BRIDGE.require(_TEXT_PROVIDER, f"{_TEXT_PROVIDER}.provide")

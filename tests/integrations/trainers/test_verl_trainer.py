@@ -1,0 +1,211 @@
+"""verl's real schedulers in front of its real workers, and what the plugin leaves to verl."""
+
+import instruments.hosts.verl_environment  # noqa: F401
+
+# isort: split
+import re
+from copy import deepcopy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from hydra import compose, initialize_config_module
+from transfer_queue import KVBatchMeta
+from verl import DataProto
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.workers.engine import BaseEngine, EngineRegistry
+from verl.workers.engine.fsdp import transformer_impl
+
+from instruments.hosts.verl_run import batch_of, group_rows, new_worker, save_model, switch_on
+from tests.integrations.trainers.comparing import assert_small
+from tests.integrations.trainers.verl_updates import errors_of, messages, sizes_at, update
+from tests.support.ranks import run_ranks
+from vlkernels.cli.main import main
+from vlkernels.integrations.hosts import Host
+
+LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
+PROMPTS, GROUP, FIRST_LAYER = 8, 16, "language_model.layers.0.input_layernorm"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("verl"))
+
+
+def driver(kind, *overrides):
+    """verl's trainer with its default config, and this rank for its worker group."""
+    trainer = object.__new__(kind)
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        trainer.config = compose("ppo_trainer", [f"actor_rollout_ref.rollout.n={GROUP}", *overrides])
+    trainer.use_critic, trainer.use_teacher_policy, trainer.global_steps = False, False, 1
+    trainer.tokenizer = SimpleNamespace(eos_token_id=0)
+    trainer.actor_rollout_wg = SimpleNamespace(
+        _dispatch_info={"actor": list(range(dist.get_world_size()))}, execute_func_rank_zero=lambda ask: ask()
+    )
+    return trainer
+
+
+def queued(rows):
+    keys = [f"{row['uid']}_{index}_0" for index, row in enumerate(rows)]
+    tags = [{"prompt_len": len(row["prompts"]), "seq_len": len(row["input_ids"])} for row in rows]
+    return KVBatchMeta(partition_id="train", keys=keys, tags=tags)
+
+
+def orders(rows, mini_batch):
+    """From the trainer, and from the legacy one."""
+    flag = f"actor_rollout_ref.actor.ppo_mini_batch_size={mini_batch}"
+    keys = driver(PPOTrainerSync, flag)._balance_batch(queued(rows), {}).keys
+    prompts, responses = (torch.tensor([len(row[name]) for row in rows])[:, None] for name in ("prompts", "responses"))
+    real = torch.cat([torch.arange(100).flip(0) < prompts, torch.arange(20) < responses], 1).long()
+    columns = {"attention_mask": real, "responses": real[:, 100:], "row": torch.arange(len(rows))}
+    batch = DataProto.from_single_dict(columns | {"uid": np.array([row["uid"] for row in rows], dtype=object)})
+    driver(RayPPOTrainer, flag)._balance_batch(batch, {})
+    return [int(key.split("_")[1]) for key in keys], batch.batch["row"].tolist()
+
+
+def generation(rank, folder, mini_batch):
+    switch_on()
+    lines, worker = messages(), new_worker(folder, model=LORA, param_offload=True)
+    tokens, patches = sizes_at(worker.engine.module, FIRST_LAYER), sizes_at(worker.engine.module, "patch_embed")
+    rows = [row for prompt in range(PROMPTS) for row in group_rows(worker.model_config, prompt, GROUP, frames=2)]
+    rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]  # as they finish
+    order, legacy_order = orders(rows, mini_batch)
+    mine = np.split(np.array(order), 4)[rank]
+
+    def batch(**settings):  # with pixels of its own, as each call has under Ray
+        return batch_of(deepcopy([rows[row] for row in mine]), worker, **settings)
+
+    worker.infer_batch(batch(compute_loss=False))
+    worker.infer_batch(batch(compute_loss=False, no_lora_adapter=True))
+    tokens.clear()
+    worker.train_mini_batch(batch(num_mini_batch=PROMPTS // mini_batch))
+    prompt_tokens = sum(tokens) - sum(len(rows[row]["responses"]) for row in mine)
+    first = sum(patches)
+    worker.infer_batch(batch(compute_loss=False))
+    legacy_groups = {rows[row]["uid"] for row in np.split(np.array(legacy_order), 4)[rank]}
+    return prompt_tokens / len(rows[0]["prompts"]), (first / 24, sum(patches) / 24), len(legacy_groups), lines
+
+
+def test_a_prompt_and_its_frozen_tower_run_once_after_the_scheduler(folder):
+    """With two mini-batches, so that each must be of whole groups too."""
+    prompt_runs, tower_runs, legacy_groups, lines = zip(*run_ranks(4, generation, folder, PROMPTS // 2), strict=True)
+    assert sum(prompt_runs) / PROMPTS == pytest.approx(1, abs=0.01)
+    assert set(tower_runs) == {(2, 4)}  # for each rank's two videos; and again in the next generation
+    assert set(legacy_groups) == {2}
+    assert re.fullmatch(r"vlkernels is on in verl's FSDP2 engine: \d+ rows run as \d packs?, and sharing .*", *lines[0])
+    assert not any(lines[1:])
+
+
+def split_groups(rank, folder):
+    switch_on()
+    lines, worker = messages(), new_worker(folder)
+    rows = [group_rows(worker.model_config, prompt, 1)[0] for prompt in range(2)]
+    for _ in range(2):
+        worker.train_mini_batch(batch_of(rows, worker))
+    return lines
+
+
+def test_split_groups_are_reported_once_with_the_cure(folder):
+    ((_, warning),) = run_ranks(1, split_groups, folder)
+    assert "the groups arrive split" in warning and "actor.shuffle=False" in warning
+
+
+def unserved(rank, on, folder, options, settings):
+    if on:
+        switch_on()
+    lines, worker = messages(), new_worker(folder, **options)
+    rows = group_rows(worker.model_config, 0, 2)
+    return update(worker, batch_of(rows, worker, **settings)), lines
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "said"),
+    [
+        ({}, {"calculate_sum_pi_squared": True}, "not shared, because calculate_sum_pi_squared is set"),
+        ({"model": {"enable_activation_offload": True}}, {}, "vlkernels is on"),
+    ],
+)
+def test_an_option_of_verls_gives_verls_update(folder, options, settings, said, record_property):
+    ((got, (line,)),) = run_ranks(1, unserved, True, folder, options, settings)
+    ((wanted, _),) = run_ranks(1, unserved, False, folder, {}, settings)
+    assert said in line
+    assert_small(errors_of("", got, wanted), record_property)
+
+
+def under_fsdp1(rank, folder):
+    switch_on()
+    transformer_impl.FSDPEngine.initialize = lambda _: None  # FSDP1 needs an accelerator
+    lines, engine = messages(), new_worker(folder, "fsdp").engine
+    rows = [{"uid": f"group{row // GROUP}", "prompts": [0] * 9, "input_ids": [0] * (10 + row)} for row in range(32)][
+        ::-1
+    ]
+    trainer = driver(PPOTrainerSync, "actor_rollout_ref.actor.ppo_mini_batch_size=2")
+    stock = PPOTrainerSync._balance_batch.__wrapped__(trainer, queued(rows), {})
+    return type(engine).__name__, trainer._balance_batch(queued(rows), {}).keys == stock.keys, lines
+
+
+def test_fsdp1_stays_stock_and_hears_which_flag_to_change(folder):
+    (engine, same_order, (line,)), _ = run_ranks(2, under_fsdp1, folder)
+    assert engine == "FSDPEngineWithLMHead" and same_order
+    assert "FSDP1" in line and "actor_rollout_ref.actor.strategy=fsdp2" in line
+
+
+def old_passes(rank, folder, cases):
+    def old_pass(*_):
+        raise LookupError
+
+    switch_on()
+    worker, ran = new_worker(folder), []
+    for flags in cases:
+        trainer = driver(
+            PPOTrainerSync, "actor_rollout_ref.actor.ppo_mini_batch_size=1", "algorithm.adv_estimator=grpo"
+        )
+        trainer.config.merge_with_dotlist(flags)
+        trainer.actor_rollout_wg.compute_log_prob = old_pass
+        try:
+            trainer._compute_old_log_prob(queued(group_rows(worker.model_config, 0, GROUP, frames=0)), {})
+            ran.append(False)
+        except LookupError:
+            ran.append(True)
+    return ran
+
+
+def test_the_old_pass_stays_wherever_it_matters(folder):
+    """`test_verl_launch.py` compares a run that leaves it out."""
+    flags = [f"actor_rollout_ref.{flag}" for flag in ("actor.ppo_epochs=2", "actor.shuffle=True", "rollout.n=8")]
+    flags += ["algorithm.use_kl_in_reward=True", "algorithm.adv_estimator=optimal_token_baseline"]
+    flags += [f"algorithm.rollout_correction.{flag}" for flag in ("rollout_is=token", "rollout_rs=token_k1")]
+    flags += ["trainer.critic_warmup=2"]
+    assert run_ranks(1, old_passes, folder, [[], *([flag] for flag in flags)]) == [[False] + [True] * len(flags)]
+
+
+def patched_things():
+    things = EngineRegistry.new, BaseEngine.train_batch, PPOTrainerSync._balance_batch, RayPPOTrainer._balance_batch
+    return [thing for thing in things if thing.__globals__["__name__"].startswith("vlkernels")]
+
+
+def on_another_release(rank, lacks_hook):
+    version = Host.version
+    Host.version = property(lambda host: "0.10.0" if host.distribution == "verl" else version.fget(host))
+    assert not patched_things()
+    if lacks_hook:
+        del transformer_impl.prepare_micro_batches
+        with pytest.raises(SystemExit, match=r"prepare_micro_batches.*verl 0\.10\.0 lacks.* that work are 0\.9"):
+            switch_on()
+    else:
+        with pytest.warns(UserWarning, match=r"verl 0\.10\.0 has not been tested"):
+            switch_on()
+    return len(patched_things())
+
+
+def test_an_untested_release_warns_and_a_missing_hook_stops_before_any_change():
+    assert run_ranks(1, on_another_release, False) == [4]
+    assert run_ranks(1, on_another_release, True) == [0]
+
+
+def test_the_doctor_finds_every_hook(capsys):
+    assert main(["doctor", "--host", "verl"]) == 0
+    assert re.search(r"verl hooks +(\d+) +\1 +ok", capsys.readouterr().out)

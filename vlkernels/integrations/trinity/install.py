@@ -1,0 +1,31 @@
+"""The plugin. Trinity's launcher, explorer and buffer load it too, but it changes only the trainer."""
+
+from functools import cache
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from vlkernels.integrations.stacks import require_stack
+from vlkernels.integrations.trinity import stack
+from vlkernels.integrations.verl_engine import ENGINE_HOOKS
+from vlkernels.integrations.verl_engine.trainer import check_variables
+
+
+@cache
+def install() -> None:
+    require_stack("trinity")
+    check_variables()
+    register_post_import_hook(_trainer, stack.TRAINER)
+
+
+def _trainer(module: Any) -> None:
+    stack.TRINITY.check(*stack.HOOKS)
+    stack.VERL.check(*ENGINE_HOOKS)
+    from vlkernels.integrations.trinity.worker import SharingWorker
+    from vlkernels.integrations.verl_engine.balance import balancing_padded_batches
+
+    trainer = module.VERLTrainer
+    trainer._balance_batch = balancing_padded_batches(
+        trainer._balance_batch, lambda t: t.config.actor.ppo_mini_batch_size
+    )
+    module.TrinityActorRolloutRefWorker = SharingWorker

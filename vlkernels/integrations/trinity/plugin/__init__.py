@@ -1,0 +1,1 @@
+"""Trinity-RFT runs every other file in this folder, so it holds only the plugin."""

@@ -1,0 +1,27 @@
+"""Trinity's workers load no plugins. Ray imports this in each of them, to find the class."""
+
+from typing import Any
+
+from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
+
+from vlkernels.integrations.trinity.stack import VERL
+from vlkernels.integrations.verl_engine import registry
+from vlkernels.integrations.verl_engine.trainer import Trainer
+
+_USE_FSDP2 = "set trainer.trainer_strategy to fsdp2"
+_TRAINER = Trainer(
+    "Trinity-RFT",
+    VERL,
+    use_fsdp2=_USE_FSDP2,
+    use_bridge=_USE_FSDP2,
+    keep_groups=(
+        "keep trainer.balance_batch on, make buffer.train_batch_size a multiple of algorithm.repeat_times times the "
+        "data-parallel size, and read the buffer in order"
+    ),
+)
+
+
+class SharingWorker(TrinityActorRolloutRefWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        registry.install(_TRAINER)
+        super().__init__(*args, **kwargs)
