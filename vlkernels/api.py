@@ -23,9 +23,60 @@ def patch(
     tile_mlp: bool | None = None,
     activation_budget: int | str | None = None,
 ) -> AnyModel:
-    """Make this Transformers Qwen3-VL or Qwen3 run batches as packs, in place, and return it.
+    """Make this Transformers Qwen3-VL, Qwen3 or Qwen3.5 run batches as packs, in place, and return it.
 
     Patching again changes the options that are given and keeps the others. A refused patch changes nothing.
+
+    It renames no parameter and changes no class, so `save_pretrained` writes the same files, and a copy of the model is
+    patched too. PEFT's `modules_to_save` may name any part. Liger-Kernel's patch may come before or after this one.
+
+    **How a batch is packed**, by `model(**batch)` and `model.model(**batch)`
+
+    - Rows share work as far as their leading tokens, positions and pixels are equal. A common run shorter than 16
+      tokens is not shared, unless it is at least half of what is left of a row.
+    - Equal clips are found by an XXH3 digest of all their pixels, and then compared exactly. Pixels on a GPU stay
+      there: the digest is of a 64-bit checksum of each row. A clip wholly under a zero `attention_mask`, such as a
+      collator's dummy image, is encoded but not seen, and gives the tower zero gradients.
+    - A flattened row is cut at `cu_seq_lens_q`. Without that, it is cut where text positions jump, if there is no
+      `attention_mask` and `position_ids` is 2-D or has 4 rows. Positions that restart in any other way get a warning,
+      and the sequences see each other, as in the stock model.
+    - A placeholder id that the policy sampled is plain text, where the stock model raises. Only a whole span of a
+      frame's size (4 or more) needs zeros in `mm_token_type_ids`; otherwise its pixels are taken to be missing.
+    - A shared prompt gets one dropout mask. Asking for over 8 GiB of logits gets a warning. Without `use_cache=True`,
+      the cache's place holds an object that raises when it is used.
+
+    **What takes the stock decoder**, with the chunked tower. Each reason is warned about once, except for decoding from
+    a cache with gradients off, as `generate` does.
+
+    - A cache, `use_cache=True`, `inputs_embeds`, `output_hidden_states` or `output_attentions`.
+    - An attention mask that is not 2-D or hides a part of a clip, fractional positions, PEFT's `adapter_names`, or an
+      argument that vlkernels does not know.
+    - Labels predicted from a padding position. With left padding, set each row's first real label to -100 too.
+    - Attention dropout, NEFTune in training, PEFT's prompt learning and activated LoRA. `completion_logprobs`,
+      `trajectory_logprobs` and `sample_group` refuse these.
+
+    **Between forward and backward.** Backward runs some work again: tiles, chunks, and checkpointed layers.
+
+    - After a change of `eval()` or `train()`, the active adapter or its scale, forward hooks, `requires_grad`, or a
+      number or string on a module, it runs the module as it was in forward, and leaves your change in place.
+    - It raises if a weight was stepped, loaded or replaced, an adapter merged, the model unpatched, or pixels edited.
+      A write that autograd does not count, such as one through `.data`, goes unnoticed, as in the stock model.
+    - A tower block with checkpointing on runs under its own checkpoint function. A reentrant one is replaced by
+      PyTorch's non-reentrant one, since it would hand DDP each gradient once per chunk.
+
+    **Releases of Transformers.** A patched model follows the installed one's stock model. Before 5.18, Qwen3-VL adds
+    the balance loss on `output_router_logits=True`, but not on the config's flag. Before 5.17 it ignores
+    `num_items_in_batch`, `shift_labels` and `ignore_index`. Before 5.15 its processor refuses a video with a side under
+    32 pixels. Releases after 5.27 get a warning.
+
+    **What is refused**
+
+    - Another model, and Transformers before 5.5.
+    - `dynamic` and `longrope` rotary scaling, which depend on the padded length; `yarn` is served.
+    - Sliding-window layers, and pixels given to a text model.
+    - A `device_map` over several devices, FSDP1 and DeepSpeed ZeRO-3.
+    - A model, layer or attention whose `forward` has been overridden, since the packed path would bypass it.
+    - More than 16,777,216 tokens in a call, or 100,000 frames in a video. Sizes are checked before anything is copied.
 
     Args:
         model: dense or MoE; bare, or wrapped by PEFT, DDP or FSDP2.
@@ -35,8 +86,11 @@ def patch(
         backend: as for `attention`; "auto" by default. "torch" also turns the other fused kernels off.
         all_to_all: as for `ring_attention`.
         offload: keep the inputs of checkpointed decoder layers in CPU memory until backward.
-        keep_logits: return logits from a call with `labels`: always, never, or by default only in evaluation.
-        tile_mlp: run the decoder's MLPs a tile of tokens at a time on long packs; on by default.
+        keep_logits: return logits from a call with `labels`: True always, False never. By default they come in
+            `eval()` without gradients, up to 8 GiB, with `logits_to_keep`, or if the model has its own `loss_function`.
+        tile_mlp: run the MLPs of checkpointed layers in tiles of tokens (5,461 for the 8B); on by default. That costs
+            no FLOPs under a non-reentrant checkpoint. An MLP that is its own FSDP unit or has gradient hooks is not
+            tiled, nor is any when router logits are wanted.
         activation_budget: the bytes that a pack may use beyond the weights, on each rank, as a number or as in
             "36GiB"; by default, or with "auto", the device's free memory, less a margin. "off" leaves it all to
             the model's own checkpointing.
@@ -68,13 +122,16 @@ def unpatch(model: AnyModel) -> AnyModel:
 def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = False) -> Any:
     """What the processor gives for one text and one video, with the pixels left as uint8 frames.
 
-    They take a quarter of the memory, and a patched model expands them on its device, a chunk at a time.
+    They take a quarter of the memory, and are not copied if their size stays. A patched model expands them on its
+    device, a chunk at a time; on a GPU the copy has its own stream. An unpatched model expands them all at once, with
+    the same result. A literal `<video>` or `<image>` in the text gets a warning, since the model reads it as words.
 
     Args:
         processor: a Qwen3VLProcessor.
         text: a chat that has been through the template and holds one video placeholder, or a bare question.
         video: from `load_video`.
         keep_size: only round the frames to multiples of 32, and ignore the processor's pixel budget for the clip.
+            Otherwise that applies, with a warning if it shrinks frames that were loaded with `max_pixels`.
     """
     from vlkernels.integrations.hf import prompts
 
@@ -86,12 +143,26 @@ def chat_prompt(
 ) -> Any:
     """What the processor gives for one conversation with any number of videos and images, with the pixels left uint8.
 
+    A part may have these keys of qwen-vl-utils. The defaults are the processor's.
+
+    | Key | Meaning |
+    |---|---|
+    | `fps`, `min_frames`, `max_frames` | Of a file: frames a second, and limits on their number; 2, 4 and 768 |
+    | `nframes` | That many frames, in place of a rate. An odd number is kept. |
+    | `video_start`, `video_end` | As `load_video`'s `start` and `end` |
+    | `fps`, `sample_fps` or `raw_fps` | Of a folder, list or array: its rate, 2 by default. All its frames are taken. |
+    | `max_pixels`, `min_pixels` | The area of an image, or of one frame |
+    | `total_pixels` | The area of a whole video, where a pair of frames counts once |
+    | `resized_height`, `resized_width` | The size, rounded to multiples of 32 |
+
+    A `load_video` result keeps its frames unless a key says otherwise. A key that is None counts as absent. An unknown
+    one gets a warning, and so does a literal `<video>` or `<image>` in the text.
+
     Args:
         processor: a Qwen3VLProcessor.
         messages: dicts of `role` and `content`, which is a string or a list of parts, such as `{"type": "video",
-            "video": "clip.mp4", "fps": 1}`. A video is a `load_video` result or anything that it reads, with
-            qwen-vl-utils' keys: `fps`, `nframes`, `max_pixels`, `video_start`, `video_end` and others. An image is a
-            file in any of those forms, a Pillow image or a uint8 array.
+            "video": "clip.mp4", "fps": 1}`. A video is a `load_video` result or anything that it reads. An image
+            is a file in any of those forms, a Pillow image or a uint8 array.
         add_generation_prompt: end with the start of the assistant's turn.
         keep_size: only round the sides to multiples of 32, and ignore the processor's pixel budgets.
     """
@@ -104,8 +175,12 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
     """Run a frozen tower now. The result goes wherever a prompt goes, and the tower does not run for it again.
 
     It holds features on the model's device in place of pixels, and under context parallelism only this rank's part.
-    Another model refuses it, and so does this one once its tower has changed or is trained. With a trained tower or
-    none, the prompt is returned as it is. Under FSDP2 every rank makes the call, as for any forward.
+    Another model refuses it, even a copy, and so does this one once its tower has changed or is trained. With a trained
+    tower or none, the prompt is returned as it is. Under FSDP2 every rank makes the call, even for a prompt of text.
+
+    `generate`, the engines and calls that take the stock decoder need the prompt as it was. Each use compares a
+    checksum of the tower's weights (under FSDP2, of the rank's shards), so a write through `.data` is seen, and
+    resharding or reloading equal weights is no change.
 
     Args:
         model: a patched model, as the trainer holds it.
@@ -127,17 +202,21 @@ def completion_logprobs(
 ) -> Any:
     """The log-probability of every completion token, with each prompt run once.
 
+    The head runs on completion tokens only, in chunks, in both directions. A placeholder id in a completion is text. So
+    is a whole vision span, such as a later screenshot, which gets a warning: use `trajectory_logprobs` for it.
+
     Args:
-        model: a patched model, as the trainer holds it.
-        prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Its tensors may stay on the CPU.
+        model: a patched model, as the trainer holds it. It is entered once, through its outermost `__call__`.
+        prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Videos, images and text mix
+            freely. The pixels may stay on the CPU, and must not change before backward, which reads them again.
         completions: `completions[i]` is a list of 1-D token tensors for prompt i, without padding.
         temperature: divides the logits.
         return_entropy: also return each position's entropy, in the same shape.
         return_aux_loss: also return a MoE's load-balancing loss, as for the unshared batch.
 
     Returns:
-        float32 [all completions, longest], in order, with zeros past each end. With either flag, a tuple of the
-        log-probs, then the entropy, then the loss.
+        float32 [all completions, longest], in order, with zeros past each end. It may be edited in place. With either
+        flag, a tuple of the log-probs, then the entropy, then the loss.
     """
     from vlkernels.integrations.hf import logprobs
 
@@ -155,10 +234,21 @@ def trajectory_logprobs(
 ) -> Any:
     """The log-probability of the marked tokens of whole trajectories, with each prefix and each image run once.
 
+    Only scored tokens reach the head, and one that several trajectories share does so once.
+
+    If the policy saw only its last few screenshots, pass each turn's context as a trajectory of its own, and mark only
+    that turn's action. The turns share tokens up to the first screenshot that they differ in, and every screenshot's
+    features.
+
+    A mask of the wrong length is refused. So is one that scores a first token, padding or a placeholder, and an
+    `attention_mask` with zeros between its ones.
+
     Args:
         model: a patched model, as the trainer holds it.
-        trajectories: one processor output or `chat_prompt` per trajectory, with all its turns.
-        loss_masks: `loss_masks[i]` is a 1-D bool tensor over trajectory i's tokens, True at each token to score.
+        trajectories: one processor output or `chat_prompt` per trajectory, with all its turns. Padding at either end
+            is dropped, by `attention_mask`.
+        loss_masks: `loss_masks[i]` has a bool, or a 0 or 1, for each token of trajectory i. It is true at each token to
+            score, and not at the place before it.
         temperature, return_entropy, return_aux_loss: as for `completion_logprobs`.
 
     Returns:
@@ -185,14 +275,36 @@ def sample_group(
 ) -> Samples:
     """Sample `n` completions of one prompt, with one tower pass, one prefill and one copy of the prompt's KV.
 
+    - The model stays in its mode, so call `model.eval()` first if it has dropout.
+    - The cache is allocated at the start, for the prompt and `n * max_new_tokens` tokens, and freed on return. In a
+      recurrent layer each sample also has its own fp32 state, of value heads x key dim x value dim.
+    - With a `cp_group` the ranks share the tower and the prefill. Each then holds the whole cache and decodes every
+      sample, and all return the same tokens.
+    - With FSDP2 every rank must make the call, with any prompt. The layers are gathered again for each token unless
+      `reshard_after_forward` is off.
+
+    **The CUDA graph.** With more than 8 new tokens, each call captures its decoding step, also under a `cp_group` or
+    DDP. The first two steps run eagerly. The third is both replayed and run, and if logits or states differ in any bit,
+    the call warns and goes on eagerly. Tokens are chosen outside the graph, with the same random numbers either way. A
+    sample that has stopped keeps its row in the graph, and reads no keys.
+
+    Nothing is captured with `backend="torch"`, which has no decode kernel. Nor is it in these cases, which the
+    `vlkernels` logger names at level `INFO`:
+
+    - FSDP2; or a forward hook in the decoder or the head, a global hook or a dispatch mode, which a replay would skip.
+    - A model that waits for the device, as experts that run in a Python loop do.
+    - Dropout in training mode.
+
+    PyTorch cannot recover from a capture that CUDA itself has refused. That raises, and `cuda_graph=False` avoids it.
+
     Args:
         model: a patched model, as the trainer holds it. Its generation config supplies nothing but stop tokens.
-        prompt: one processor output, `video_prompt` or `chat_prompt`.
+        prompt: one processor output, `video_prompt` or `chat_prompt`, or its `encode_prompt`.
         temperature: divides the logits. 0 takes the likeliest token, and reports log-probs at temperature 1.
         top_k: sample among this many of the likeliest tokens.
         top_p: and then among the fewest that make up this much of the probability.
         stop_tokens: ids that end a sample; by default the generation config's `eos_token_id`.
-        seed: makes the call repeatable and leaves PyTorch's global generator alone, which is used without it.
+        seed: repeats the samples on the same device. Without it PyTorch's global generator is used.
         cuda_graph: on a GPU, replay the decoding step as a CUDA graph where the model allows it.
 
     Returns:

@@ -19,13 +19,24 @@ from vlkernels.packing.prompt_difference import explain_difference
 
 @dataclass(frozen=True)
 class RolloutReport:
-    """Means are over all the sampled tokens, in nats."""
+    """Over all the sampled tokens, in nats. r is the trainer's probability over the rollout's.
+
+    Both divergences are unbiased only if the tokens were drawn from the reported distribution, without top-k or top-p.
+
+    Attributes:
+        tokens: how many were compared.
+        mean_gap: the mean absolute difference of the two log-probs.
+        max_gap: the largest.
+        kl: KL(rollout || trainer), as the mean of r - 1 - log r.
+        js: the Jensen-Shannon divergence, as the mean of (r log(2r / (1 + r)) + log(2 / (1 + r))) / 2.
+        ok: whether every log-prob is finite and every bound holds.
+    """
 
     tokens: int
-    mean_gap: float  # of the two log-probs' absolute difference
+    mean_gap: float
     max_gap: float
-    kl: float  # KL(rollout || trainer)
-    js: float  # Jensen-Shannon divergence
+    kl: float
+    js: float
     ok: bool  # every log-prob is finite, and every bound that was set holds
 
 
@@ -41,6 +52,16 @@ def check_rollout(
     max_js: float | None = None,
 ) -> RolloutReport:
     """Raise a ValueError that names the cause if the prompts differ. Then compare log-probs, and warn past a bound.
+
+    It runs no model and does not communicate, so call it at every step. These are the causes that it tells apart:
+
+    | Cause | Comes from |
+    |---|---|
+    | Ids expanded twice, or not at all | Passing a processor's ids where a prompt is expected, or the reverse |
+    | The outer vision tokens | Some releases of Transformers keep a start and an end token around a whole video |
+    | Timestamps | Missing or different `fps` and `frames_indices` |
+    | Frame count, frame size | The engine sampling or resizing the frames again |
+    | Truncation, other text | Length limits, chat templates, tokenizers |
 
     Args:
         processor: the trainer's Qwen3VLProcessor.

@@ -28,19 +28,45 @@ def load_video(
 ) -> Video:
     """Sample frames evenly from the first to the last. Only the sampled frames are ever held, at their final size.
 
-    Args:
-        source: a video file as a path, a file:// URL, bytes or a file object; a folder of images, which are taken in
-            numeric order (frame2 before frame10); or a list or uint8 array of frames.
-        frames: how many to take. A shorter clip gives all its frames, once each.
-        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32; None keeps the size.
-        sample_fps: take this many frames for each second, and at most `frames`.
-        start, end: sample only between these times, in seconds. The timestamps stay those of the whole clip.
-        fps: the rate of frames that have no times of their own, 2 by default. A file has its own.
-        path: another name for `source`.
+    Nothing is downloaded. No thread outlives a call, so a `DataLoader` may fork after one, and several threads may
+    load at once.
 
-    Returns:
-        `.frames`, uint8 [frames, 3, height, width]; `.timestamps` in seconds; `.metadata` for the processor; and
-        `.processor_inputs()`, which holds all the keywords that the processor needs.
+    **Files**
+
+    - The stream is FFmpeg's best one, and never an attached cover picture. Frames are turned upright by its rotation
+      tag.
+    - An MP4 at a steady rate is indexed from its header, and other files in one pass over their packets. Only the
+      stretch from a keyframe to each wanted frame is decoded, without the H.264 frames that nothing refers to. A file
+      whose keyframes cannot start a decode, as with intra refresh, is decoded in full, twice.
+    - Times are the file's own, also where two frames share one. Where the clock goes back, as between joined
+      recordings, the next part follows on from the last. In MPEG-TS and MPEG-PS a jump ahead of over 10 s is closed
+      too, as FFmpeg closes it. Frames before the first keyframe are left out.
+    - A missing, damaged or cut-off file raises an error that names it. A header that overstates the length is no
+      damage if all the file's bytes are there. Formats that state no length, such as MPEG-TS and raw H.264, cannot be
+      told from a shorter clip when they are cut between frames. Damage is seen only in the parts that are decoded.
+    - Pixel aspect is left as it is, so anamorphic video stays squeezed. HDR is not tone-mapped, so it looks flat.
+      Interlaced frames keep both fields. A colour matrix that FFmpeg's scaler lacks, such as YCgCo or ICtCp, is read
+      as BT.601 or BT.2020, which shifts the hues.
+
+    **Folders and lists**
+
+    - A folder is read in numeric order: `frame2` before `frame10`, and `0.25` before `0.5`. In `1.9`, `1.10`, `1.11`
+      the dot is taken to part two counters. A list keeps its order.
+    - Every type that Pillow reads is a frame. Another image, such as HEIC without its plugin, is named in an error
+      when it is sampled. Hidden files and other files are passed over, and a file of several pages gives its first.
+    - Transparent pixels become white. 16-bit images, and float images from 0 to 1, are scaled to 8 bits.
+
+    Args:
+        source: a video file as a path, a `file://` or base64 `data:` URL, bytes or a binary file object; a folder of
+            images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last.
+        frames: how many to take, evenly by number; at most 100,000. A shorter clip gives all its frames, once each.
+        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, and smaller ones stay.
+        sample_fps: take the seconds times this, rounded down, and at most `frames`. They are spread evenly in time, as
+            the processor spreads them.
+        start: the earliest time to sample, in seconds from the first frame. The timestamps stay the whole clip's.
+        end: the latest, likewise.
+        fps: the rate of frames that have no times of their own, 2 by default. A file has its own, and warns of it.
+        path: another name for `source`.
     """
     if source is not None and path is not None:
         raise TypeError("source and path are two names for one argument; pass only one")

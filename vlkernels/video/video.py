@@ -19,13 +19,25 @@ SAME_TIME = 1e-3  # seconds; Matroska and FLV round their times to this
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    frames: Tensor  # uint8 [frames, 3, height, width], upright
-    timestamps: list[float]  # seconds from the clip's first frame
-    metadata: dict[str, Any]  # the processor's `video_metadata`
+    """What `load_video` returns.
+
+    Attributes:
+        frames: uint8 [frames, 3, height, width], upright.
+        timestamps: each frame's own time, in seconds from the clip's first frame.
+        metadata: the processor's `video_metadata`. At a variable frame rate its indices are fractions, so that index
+            over `fps` is the true time. Its `duration` runs to the end of the last frame.
+    """
+
+    frames: Tensor
+    timestamps: list[float]
+    metadata: dict[str, Any]
     max_pixels: int | None = None
 
     def processor_inputs(self) -> dict[str, Any]:
-        """Keywords for the stock processor, so that it keeps these frames, their times and `max_pixels`."""
+        """Keywords for the stock processor, so that it keeps these frames, their times and `max_pixels`.
+
+        They are `videos`, `video_metadata`, `do_sample_frames=False` and, if `max_pixels` was set, a `size`.
+        """
         frames, metadata = self.frames, deepcopy(self.metadata)  # the processor edits the metadata
         if len(frames) == 1:  # it repeats an odd last frame, but refuses a single one
             frames, metadata["frames_indices"] = frames.expand(2, -1, -1, -1), metadata["frames_indices"] * 2

@@ -28,6 +28,9 @@ def pack_frames(
 ) -> Tensor:
     """Rescale, normalise and cut into patches, with the same values as Qwen3-VL's video processor.
 
+    It is one pass, in a C++ or CUDA kernel if the install could build one, and otherwise in PyTorch. `vlkernels doctor`
+    says which.
+
     Args:
         frames: uint8 [frames, 3, height, width], on any device. Both sides are multiples of 32. An odd last frame
             is repeated.
