@@ -88,9 +88,10 @@ def patch(
         offload: keep the inputs of checkpointed decoder layers in CPU memory until backward.
         keep_logits: return logits from a call with `labels`: True always, False never. By default they come in
             `eval()` without gradients, up to 8 GiB, with `logits_to_keep`, or if the model has its own `loss_function`.
-        tile_mlp: run the MLPs of checkpointed layers in tiles of tokens (5,461 for the 8B); on by default. That costs
-            no FLOPs under a non-reentrant checkpoint. An MLP that is its own FSDP unit or has gradient hooks is not
-            tiled, nor is any when router logits are wanted.
+        tile_mlp: run the decoder's MLPs in tiles of tokens (5,461 for the 8B), and again in backward; on by default.
+            That costs no FLOPs under a non-reentrant checkpoint, and otherwise one more MLP forward on a long pack.
+            Not tiled are a layer that the budget keeps whole, an MLP that is its own FSDP unit or has gradient hooks,
+            and all MLPs when router logits are wanted.
         activation_budget: the bytes that a pack may use beyond the weights, on each rank, as a number or as in
             "36GiB"; by default, or with "auto", the device's free memory, less a margin. "off" leaves it all to
             the model's own checkpointing.
