@@ -231,7 +231,8 @@ def test_a_checkpoint_with_a_tower_is_served_when_loaded_as_a_text_model(tmp_pat
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
     batch = [{"input_ids": completions(9)[0][None]}], [completions(2, 3)]
     expected = stock_group_logprobs(model, *batch)
-    assert_same({"values": vlk.completion_logprobs(vlk.patch(model), *batch)}, {"values": expected})
+    vlk.patch(model).train()  # a loaded model may set its Hub kernels again here
+    assert_same({"values": vlk.completion_logprobs(model, *batch)}, {"values": expected})
 
 
 @slow

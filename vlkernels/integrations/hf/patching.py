@@ -13,7 +13,7 @@ from vlkernels.integrations.hf.attention import attention_forward
 from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forward
 from vlkernels.integrations.hf.linear_attention import linear_attention_forward
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
-from vlkernels.integrations.hf.releases import check_transformers, untested_warning
+from vlkernels.integrations.hf.releases import check_transformers, turn_off_hub_kernels, untested_warning
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
 from vlkernels.integrations.hf.routers import replace_routers
 from vlkernels.integrations.hf.tower import tower_seams
@@ -32,11 +32,12 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     replacements = []
     if settings_of(lm) is None:
         _check_model(lm, parts)
+        turn_off_hub_kernels(lm)
         replacements = [Replacement(module, function, settings) for module, function in _seams(lm, parts)]
         if warning := untested_warning():
             settings.warn_once(warning)
 
-    # Nothing below can fail, so a refused patch has changed nothing.
+    # Nothing below can fail, so a refused patch has replaced nothing.
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()

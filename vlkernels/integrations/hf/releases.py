@@ -63,6 +63,12 @@ def enable_checkpointing(model: Any, options: dict[str, Any]) -> None:
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
 
 
+def turn_off_hub_kernels(model: Any) -> None:
+    """Later releases set them anew at each `train()` and `eval()`, over any forward that has been replaced."""
+    if getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels"):
+        model.reset_kernels()
+
+
 def position_interpolation(visual: Any, rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """[patches, corners] twice: the rows of the tower's learned position table that each patch mixes, and how much."""
     side, merge = visual.num_grid_per_side, visual.spatial_merge_size
