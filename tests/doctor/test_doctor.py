@@ -81,7 +81,9 @@ def test_a_file_without_costs_opens_whole_and_steers(first_use):
     stored = {"fastest": {"float32/32/forward": ["torch"]}, "failed": ["attention/triton"]}
     first_use.folder.mkdir()
     name = "doctor-cpu.json" if DEVICE == "cpu" else findings.path_for(HERE).name
-    (first_use.folder / name).write_text(json.dumps({"format": 1, "versions": findings.versions(HERE), **stored}))
+    (first_use.folder / name).write_text(
+        json.dumps({"format": 1, "versions": findings.versions(HERE) | {"vlkernels": "0.1.0"}, **stored})
+    )
     assert findings.load(HERE) == Findings(**stored)
     arguments = *random_inputs(5)[:3], vlk.Mask.causal([5])
     with pytest.warns(UserWarning, match="attention/triton failed `vlkernels doctor`"):

@@ -18,6 +18,7 @@ from platformdirs.unix import Unix
 from vlkernels.ops.dtypes import dtype_name
 
 FORMAT = 1
+_EARLIER_RELEASES = ("0.1.0",)  # whose findings still hold
 _DISTRIBUTIONS = ("torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
 
 
@@ -99,7 +100,9 @@ def load(device: torch.device) -> Findings:
     path = path_for(device)
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] == FORMAT and stored["versions"] == versions(device):
+        now = versions(device)
+        valid = [now, *(now | {"vlkernels": release} for release in _EARLIER_RELEASES)]
+        if stored["format"] == FORMAT and stored["versions"] in valid:
             return Findings(
                 {case: _names(names) for case, names in stored["fastest"].items()},
                 _names(stored["failed"]),
