@@ -44,7 +44,7 @@ class Recurrence:
         self._levels = levels = levels_of(shard.pack.segments, shard.pack.parents, net.kernel - 1)
         rows, device, comm = len(levels.rows), shard.device, shard.parallelism.cp
         self._bundles = bundle_count(net, shard.parallelism.cp_size)
-        self._exchange = comm and HeadExchange(comm, self._bundles, shard.owners, levels.rows, device)
+        self._exchange = HeadExchange(comm, self._bundles, shard.owners, levels.rows, device) if comm else None
         self._reorder = None
         if comm is None and (levels.rows != np.arange(rows)).any():
             self._reorder = RowMap(levels.rows, rows, device), RowMap(np.argsort(levels.rows), rows, device)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -11,6 +12,7 @@ from tests.support import models
 from tests.support.attention import DEVICE
 from tests.support.calls import Calls
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, with_lora
+from vlkernels.integrations.hf.fused import is_fused_mlp, is_fused_norm
 
 EVERY = r".*layers.*_proj"
 
@@ -133,3 +135,17 @@ def test_fp32_weights_under_autocast_are_run_again_alike(lora):
         return values_and_gradients(model, logprobs)
 
     assert_same(results(2), results(0), tolerance=2**-7)
+
+
+def test_a_loaded_model_is_fused_and_gets_its_hub_kernels_back(tmp_path):
+    models.new_text_model().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    before, layer = getattr(model, "use_kernels", False), model.model.layers[0]
+    layer.forward = lambda: None
+    with pytest.raises(TypeError, match="has been overridden"):
+        vlk.patch(model)
+    assert getattr(model, "use_kernels", False) == before
+    del layer.forward
+    vlk.patch(model).train()
+    assert is_fused_norm(layer.input_layernorm) and is_fused_mlp(layer.mlp, "auto")
+    assert getattr(vlk.unpatch(model), "use_kernels", False) == before

@@ -32,12 +32,16 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     replacements = []
     if settings_of(lm) is None:
         _check_model(lm, parts)
-        turn_off_hub_kernels(lm)
-        replacements = [Replacement(module, function, settings) for module, function in _seams(lm, parts)]
         if warning := untested_warning():
             settings.warn_once(warning)
+        settings.had_hub_kernels = turn_off_hub_kernels(lm)
+        try:
+            replacements = [Replacement(module, function, settings) for module, function in _seams(lm, parts)]
+        except TypeError:
+            _restore_hub_kernels(lm, settings)
+            raise
 
-    # Nothing below can fail, so a refused patch has replaced nothing.
+    # Nothing below can fail, so a refused patch has changed nothing.
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
@@ -59,6 +63,12 @@ def unpatch(model: nn.Module) -> None:
         if isinstance(forward := vars(module).get("forward"), Replacement):
             forward.remove()
     del lm._vlkernels
+    _restore_hub_kernels(lm, settings)
+
+
+def _restore_hub_kernels(lm: Any, settings: PatchSettings) -> None:
+    if settings.had_hub_kernels:
+        lm.set_use_kernels(True)
 
 
 def _checked_options(

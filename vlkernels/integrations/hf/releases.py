@@ -63,10 +63,9 @@ def enable_checkpointing(model: Any, options: dict[str, Any]) -> None:
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
 
 
-def turn_off_hub_kernels(model: Any) -> None:
-    """Later releases set them anew at each `train()` and `eval()`, over any forward that has been replaced."""
-    if getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels"):
-        model.reset_kernels()
+def turn_off_hub_kernels(model: Any) -> bool:
+    """Whether they were on. Later releases set them anew at each `train()`, over any forward that has been replaced."""
+    return bool(getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels") and model.reset_kernels())
 
 
 def position_interpolation(visual: Any, rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ class PatchSettings(runtime.Settings):
     tile_mlp: bool = True
     active: bool = True
     has_routers: bool = False  # whether their forwards are replaced
+    had_hub_kernels: bool = False  # before the patch turned them off
     warned: set[str] = field(default_factory=set)
 
     @property

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from vlkernels.budget import OFF
+from vlkernels.runtime.retention import environment_budget
+
 _GIB = 2**30
 _MANY_ACTIVATIONS = 16 * _GIB
 _LONG_PACK_TAILS = 2**16
@@ -72,6 +75,8 @@ def for_layout(config: Any, per_step: int, replicas: int, group: int, pack_sampl
 
 def for_activations(config: Any, tokens: int) -> str | None:
     """The first stage holds as many packs as there are stages, so pipelining does not divide them."""
+    if environment_budget() != OFF:  # then it sets the recomputation
+        return None
     mlp_width = (
         config.moe_router_topk * config.moe_ffn_hidden_size if config.num_moe_experts else config.ffn_hidden_size
     )

@@ -45,7 +45,8 @@ def _convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]
 
 @torch.library.custom_op("vlkernels::convolve_backward", mutates_args=())
 def _convolve_backward(douts: Sequence[Tensor], inputs: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
-    return list(naive.convolve_backward(*douts, *inputs, lengths=lengths))  # type: ignore[misc]
+    (dout,), (x, weight, history) = douts, inputs
+    return list(naive.convolve_backward(dout, x, weight, history, lengths))
 
 
 @torch.library.custom_op("vlkernels::delta_rule", mutates_args=())
@@ -58,8 +59,9 @@ def _delta_rule(
 
 @torch.library.custom_op("vlkernels::delta_rule_backward", mutates_args=())
 def _delta_rule_backward(douts: Sequence[Tensor], inputs: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
-    with torch.autocast(inputs[0].device.type, enabled=False):
-        return list(naive.delta_rule_backward(*douts, *inputs, lengths=lengths))  # type: ignore[misc]
+    (dout, dfinal), (q, k, v, g, beta, state) = douts, inputs
+    with torch.autocast(q.device.type, enabled=False):
+        return list(naive.delta_rule_backward(dout, dfinal, q, k, v, g, beta, state, lengths))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
