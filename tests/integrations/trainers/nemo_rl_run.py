@@ -21,7 +21,6 @@ import torch.distributed as dist
 import transformers
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.strategies import filesystem_async
-from megatron.core.transformer.moe import moe_utils
 from nemo_rl.algorithms import grpo
 from nemo_rl.algorithms.loss import ClippedPGLossFn
 from nemo_rl.data.multimodal_utils import PackedTensor
@@ -37,7 +36,6 @@ from torch.nn.utils.rnn import pad_sequence
 from tests.integrations.trainers.source_runs import Watch
 
 EXAMPLES = Path(nemo_rl.__file__).parents[1] / "examples"
-_FUSED = [name for name in vars(moe_utils) if name.startswith(("fused_permute", "fused_unpermute", "fused_sort"))]
 torch.Tensor.pin_memory = torch.Tensor.clone  # offloading frees the original
 
 
@@ -112,7 +110,6 @@ class _ThisRank:
             mock.patch.object(setup, "initialize_megatron", partial(setup.initialize_megatron, allow_no_cuda=True)),
             mock.patch("megatron.bridge.training.initialize.compile_helpers"),
             mock.patch("torch.cuda.device_count", lambda: 1),
-            mock.patch.multiple(moe_utils, **dict.fromkeys(_FUSED, mock.DEFAULT)),  # converting asks, and runs none
             mock.patch("torch.cuda.current_device", lambda: _FirstDevice("cpu")),
         ):
             self.worker = kind(*builder.args, **builder.kwargs)

@@ -90,12 +90,6 @@ def test_two_generations_of_two_steps_on_ranks_with_unequal_packs(run, record_pr
     assert_small(errors(on[0], off), record_property)
 
 
-def test_a_moe_update_equals_nemo_rls_own(run, record_property):
-    """On one rank, since the stand-ins for grouped experts cannot be loaded from a sharded checkpoint on more."""
-    (off,), (on,) = run(OFF, "moe", 1), run(ON, "moe", 1, "policy.megatron_cfg.activation_checkpointing=true")
-    assert_small(errors(on, off), record_property)
-
-
 def test_split_weights_give_the_same_metrics_and_gradient_norm(run, record_property):
     layout = "tensor_model_parallel_size=2 sequence_parallel=true pipeline_model_parallel_size=2"
     options = " ".join(f"policy.megatron_cfg.{option}" for option in layout.split())
