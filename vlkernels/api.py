@@ -29,6 +29,8 @@ def patch(
 
     It renames no parameter and changes no class, so `save_pretrained` writes the same files, and a copy of the model is
     patched too. PEFT's `modules_to_save` may name any part. Liger-Kernel's patch may come before or after this one.
+    Transformers' Hub kernels (`use_kernels`) are turned off, since `train()` would set them over our forwards. They
+    stay off after `unpatch`, and after a patch that is refused for an overridden forward.
 
     **How a batch is packed**, by `model(**batch)` and `model.model(**batch)`
 

@@ -18,6 +18,16 @@ class Mask:
     """Which keys each query of a pack sees. Build one with `causal`, `bidirectional` or `shared_prefix`.
 
     Its size grows with the number of segments, not of tokens, and it belongs to no device.
+
+    It holds up to 16,777,216 tokens. Zero lengths, and prompts without completions, are valid. Key k is visible to
+    query q when `lo[k] <= q < hi[k]`:
+
+    | Key | lo | hi |
+    |---|---|---|
+    | In a causal sequence | k | the end of the sequence |
+    | In a bidirectional segment | the start of the segment | the end of the segment |
+    | In a shared prompt | k | the end of the prompt's last completion |
+    | In a completion | k | the end of that completion |
     """
 
     def __init__(self, lengths: Sequence[int], reaches: Sequence[int] | None, causal: bool) -> None:

@@ -38,7 +38,12 @@ class Partition:
 
 
 def partition(mask: Mask, world_size: int) -> Partition:
-    """Deal a pack to `world_size` ranks, evenly in tokens and in attention work. Pure; nothing is communicated."""
+    """Deal a pack to `world_size` ranks, evenly in tokens and in attention work. Pure; nothing is communicated.
+
+    Each segment is cut into `2 * world_size` pieces, and rank r gets the r-th from each end. With lengths that divide,
+    that is Megatron's layout. Token counts differ by at most 1. Segments too short to matter are joined before they are
+    cut, or placed whole, so that a rank's rows stay in few pieces. The limit is 4,096 ranks.
+    """
     if not isinstance(mask, Mask):
         raise TypeError(
             f"mask must be a vlkernels.Mask, got {type(mask).__name__}; build one with Mask.causal(lengths)"
