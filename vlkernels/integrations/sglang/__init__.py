@@ -38,6 +38,8 @@ def video_request(
     """Keywords for `Engine.generate` with the ids and pixels of `vlkernels.video_prompt` on the same arguments.
 
     In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
+
+    It carries the trainer's ids and fp32 patch rows, as SGLang's `processor_output`.
     """
     import torch
 

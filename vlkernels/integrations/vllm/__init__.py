@@ -23,6 +23,14 @@ def enable(vision_chunk: int | None = None) -> None:
 
     Call it before the engine is built, so that vLLM's memory profile sees the chunked tower.
 
+    It changes the tower of Qwen3-VL and Qwen3.5, dense or MoE, which then writes its chunks into one output. On a GPU
+    the rotation and the residual LayerNorm are our fused kernels; the linear layers and the attention stay vLLM's.
+    Encoder CUDA graphs and `enable_tower_connector_lora` take the stock tower, the latter with a warning. Blocks under
+    `compile_mm_encoder` are chunked but not fused.
+
+    Another release of vLLM gets a warning, and an error if a function that the plugin wraps is gone or takes other
+    arguments.
+
     Args:
         vision_chunk: patches per tower call; by default `VLKERNELS_VISION_CHUNK`, or else 8,192.
     """
@@ -37,6 +45,9 @@ def video_request(
     """The prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments.
 
     In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
+
+    The engine neither samples nor resizes its frames. vLLM tokenises a video's timestamps apart from the text before
+    it. If the two would share a token, as after a space, this warns; end that text with a newline.
     """
     from vlkernels.integrations.vllm import request
 

@@ -17,6 +17,23 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None, backend: str = "auto") -> Tensor:
     """Softmax attention over a pack, differentiable in q, k and v.
 
+    It is a registered op, so `torch.compile(fullgraph=True)`, fake tensors and `FlopCounterMode` work. There is no
+    dropout, bias or second derivative. A NaN in one sequence or completion does not reach the outputs of another.
+
+    | Back end | Takes |
+    |---|---|
+    | `"triton"` | bf16, fp16, fp32; head sizes 16 to 256, with 72, 128 and 256 tuned for sm_90 |
+    | `"torch"` | The same dtypes, and fp64 on a CPU; head sizes to 256 |
+    | `"cudnn"` | bf16, fp16 on CUDA; head sizes to 128, and to 256 on sm_90 with cuDNN 9.10 or later |
+    | `"flash"` | bf16, fp16 on CUDA; head sizes to 256 |
+
+    Past sm_90, flash-attn 4 takes no head size from 129 to 255. flash-attn 3 takes none over 192 when it must be
+    deterministic. For fp32 on CUDA, "torch" is PyTorch's memory-efficient kernel. On a CPU its backward of 16-bit
+    inputs runs in fp32, because PyTorch's kernel would otherwise sum in 16 bits.
+
+    With `TRITON_INTERPRET=1` set before Python starts, "triton" runs fp32 and fp16 CPU tensors. It refuses bf16, which
+    Triton's interpreter computes wrongly.
+
     Args:
         q: [tokens, heads, dim]. Strided views are fine.
         k: [tokens, kv_heads, dim], where kv_heads divides heads.
