@@ -47,8 +47,10 @@ def new_worker(folder, strategy="fsdp2", model=None, **engine):
     model = config.HFModelConfig(path=folder, override_config={"attn_implementation": "sdpa"}, **model or {})
     engine = {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1, "infer_micro_batch_size_per_gpu": 1} | engine
     if strategy == "megatron":
-        options = {f"{name}_fusion": False for name in (*_FUSIONS, "cross_entropy_loss")}
-        options |= {"use_cpu_initialization": True} | engine.pop("override_transformer_config", {})
+        options = {f"{name}_fusion": False for name in (*_FUSIONS, "cross_entropy_loss", "moe_permute")}
+        options |= {"use_cpu_initialization": True, "batch_p2p_comm": True} | engine.pop(
+            "override_transformer_config", {}
+        )
         engine = config.McoreEngineConfig(
             use_distributed_optimizer=False, override_transformer_config=options, **engine
         )

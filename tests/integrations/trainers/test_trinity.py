@@ -27,7 +27,7 @@ from verl.workers.engine import EngineRegistry
 
 from instruments.hosts.verl_run import as_ray_would, group_rows, save_model
 from tests.integrations.trainers.comparing import assert_small, stock_model
-from tests.integrations.trainers.verl_updates import comparable, errors_of, gradients_of, messages, sizes_at
+from tests.integrations.trainers.verl_updates import comparable, errors_of, gradients_of, messages, run_side, sizes_at
 from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
@@ -146,15 +146,15 @@ def updates(rank, on, folder, cp, modes, prompts, tokens, balance):
 @pytest.mark.parametrize(
     ("model", "replicas", "cp", "modes", "prompts", "tokens", "balance"),
     [
-        ("video", 1, 1, LOSS_MODES, 2, 80, True),  # a row to a micro-batch, or Trinity mixes up their positions
-        ("video", 2, 2, LOSS_MODES, 2, 80, True),
+        ("video", 1, 1, LOSS_MODES, 2, 82, True),  # a row to a micro-batch, or Trinity mixes up their positions
+        ("video", 2, 2, LOSS_MODES, 2, 82, True),
         ("text", 2, 2, LOSS_MODES[2:3], 4, 330, False),  # unbalanced, so that both sides have the same micro-batches
     ],
 )
 def test_a_step_on_against_off(models, model, replicas, cp, modes, prompts, tokens, balance, record_property):
-    (on, (line,)), *_ = run_ranks(replicas * cp, updates, True, models[model], cp, modes, prompts, tokens, balance)
+    (on, (line,)), *_ = run_side(True, replicas * cp, updates, models[model], cp, modes, prompts, tokens, balance)
     assert "vlkernels is on in Trinity-RFT's FSDP2 engine" in line and COPY.exists()
-    (off, lines), *_ = run_ranks(replicas, updates, False, models[model], 1, modes, prompts, tokens, balance)
+    (off, lines), *_ = run_side(False, replicas, updates, models[model], 1, modes, prompts, tokens, balance)
     assert not lines
     errors = [errors_of(mode, on[mode], off[mode]) for mode in modes]
     assert_small({name: error for part in errors for name, error in part.items()}, record_property)

@@ -15,7 +15,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 from instruments.hosts import absent_packages
 from instruments.hosts.verl_run import batch_of, group_rows, new_worker, save_model, set_loss, switch_on
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trainers.verl_updates import LOSS_MODES, errors_of, messages, sizes_at, update
+from tests.integrations.trainers.verl_updates import LOSS_MODES, errors_of, messages, run_side, sizes_at, update
 from tests.support.ranks import run_ranks
 
 absent_packages.install()
@@ -74,9 +74,9 @@ def updates(rank, on, folder, cases, options):
 
 def compare(folder, cases, replicas, ranks, shared, layout, record_property):
     """The stock side is data-parallel only, since verl's own context parallelism needs a GPU's kernels."""
-    on = run_ranks(ranks, updates, True, folder, cases, shared | layout)
+    on = run_side(True, ranks, updates, folder, cases, shared | layout)
     assert any("vlkernels is on in verl's" in line for line in on[0][1]) and len(on[0][1]) == 1, on[0][1]
-    off = run_ranks(replicas, updates, False, folder, cases, shared)
+    off = run_side(False, replicas, updates, folder, cases, shared)
     assert not off[0][1]
     errors = {}
     reported = ([result for result, _ in side if result] for side in (on, off))

@@ -20,7 +20,7 @@ from tests.integrations.trainers.comparing import assert_small
 from tests.support.processes import ROOT, clean_environment
 
 STEPS, PROMPTS, GROUP, RANKS, PATCHES = 2, 3, 4, 2, 2 * 4 * 6  # three groups on two ranks, so that one is split
-UNSTEADY = ("perf/", "timing", "global_seqlen/")
+UNSTEADY = ("perf/", "actor/perf/", "timing", "global_seqlen/")
 ONLY_LOOPBACK = """
 import os, socket, sys
 

@@ -3,12 +3,15 @@
 import logging
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from verl.utils import tensordict_utils as tu
 from verl.utils.metric import reduce_metrics
 
 from tests.integrations.trainers.comparing import differences
+from tests.support.ranks import run_ranks
 
 LOSS_MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
 
@@ -39,6 +42,16 @@ def _megatron_gradients(engine):
     for parameter, weight in weights.items():
         parameter.data = weight
     return dict(pairs)
+
+
+def run_side(on, ranks, function, *arguments):
+    """Recording for NCCL's rules sees every op and is slow, so it is kept for our own ranks that communicate."""
+    return run_ranks(ranks, function if on and ranks > 1 else partial(_unrecorded, function), on, *arguments)
+
+
+def _unrecorded(function, *arguments):
+    with _disable_current_modes():
+        return function(*arguments)
 
 
 def comparable(metrics):
