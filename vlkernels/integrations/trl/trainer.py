@@ -16,7 +16,6 @@ from vlkernels.families import family_of
 from vlkernels.integrations import vllm
 from vlkernels.integrations.hf import chats, patching
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
-from vlkernels.integrations.hf.replacement import settings_of
 from vlkernels.integrations.regroup import EncodedFrames, Scores, SharingLog, score_rows
 from vlkernels.integrations.trl import messages, refusals, rollouts
 from vlkernels.integrations.trl.generation import Generation, Prompt
@@ -91,8 +90,6 @@ class GRPOTrainer(StockTrainer):
         refusals.check_accelerator(self.accelerator)
         if lm is self.ref_model:  # so that it takes the policy's features, if their towers are equal
             lm.requires_grad_(False)
-        if getattr(lm, "use_kernels", False) and hasattr(lm, "reset_kernels") and settings_of(lm) is None:
-            lm.reset_kernels()  # or each train() and eval() would put the Hub's forwards in the place of ours
         patching.patch(lm, self._ranks.group, **options)
         if (size := lm._vlkernels.cp_size) != self._ranks.size:
             raise ValueError(f"the model was patched with a cp_group of {size}; leave that out, and pass cp_size")
