@@ -36,6 +36,13 @@ class CoreAttention(nn.Module):
 
     It takes sbhd and thd input in Megatron's zigzag, or any layout and mask that `partitioned` describes.
     `backend` is as for `vlkernels.attention`; set it through the spec's `params`.
+
+    - It has no state. It runs causal or unmasked, under TP, SP, PP and both kinds of recompute.
+    - With padded offsets, padding reaches no real token, and its output is zero.
+    - A batch's `cp_group` replaces the model's, and `local_cp_size=1` turns CP off. RoPE in megatron-core 0.19 ignores
+      both, and its M-RoPE is wrong for thd under CP, with any attention: use 0.21, or a `partitioned` batch.
+    - `cp_comm_type` of "p2p" is the ring, "a2a" is Ulysses and "a2a+p2p" the hybrid. Any other value picks the one that
+      sends least. A pack uses that of its stage's first layer.
     """
 
     def __init__(

@@ -28,6 +28,15 @@ _TOWER = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.vision_model.Qwen3VL
 def patch_provider(provider: Any, vision_chunk: int | None = None) -> Any:
     """Make the models that this provider builds use vlkernels, and return it. Other providers are left as they are.
 
+    The tower uses `CoreAttention` too, and is recomputed in backward. Each distinct frame pair is encoded once across
+    the CP ranks; this replaces `vision_dp_when_cp`. Its weights are tensor-parallel, so the TP ranks encode a pair
+    together. A recomputed weight cannot tell DDP that its gradient was fused, so the tower and a pack's output layer
+    run without `gradient_accumulation_fusion`; the decoder keeps it. In a pack, rows that pad the vocabulary get no
+    probability.
+
+    `model(input_ids, ...)` takes and returns what it does without the patch. It shares no prompt, and every CP rank
+    gets all the features.
+
     Args:
         provider: a `Qwen3VLModelProvider` or `Qwen3VLMoEModelProvider`, or text-only Qwen3's `GPTModelProvider`.
         vision_chunk: patches per tower call; 8192 if None.

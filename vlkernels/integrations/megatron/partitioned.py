@@ -18,6 +18,17 @@ def partitioned(model: nn.Module, partition: Partition) -> Any:
 
     Give the model this rank's rows, those at `partition.indices(rank)`, of the ids, positions and labels. For such
     a batch the `GPTModel` in `model` rotates each token by its `position_ids`, not by its place in the zigzag.
+
+    Megatron's zigzag needs every length to divide by twice the CP size. A partition does not, and may share a prompt:
+
+        partition = vlk.partition(vlk.Mask.shared_prefix([(prompt_length, completion_lengths)]), cp_size)
+        mine, params = partition.indices(cp_rank), partitioned(model, partition)
+        losses = model(ids[:, mine], position_ids[..., mine], None, labels=labels[:, mine], packed_seq_params=params)
+
+    A completion's positions restart where its prompt ends. The prompt's last token predicts the first token of every
+    completion, which one label cannot say: end the shared part a token early, and start each completion with it.
+
+    The batch is one row. SP needs the pack's length to divide by TP x CP, and PP needs `variable_seq_lengths=True`.
     """
     if not isinstance(partition, Partition):
         raise TypeError(f"expected the result of vlkernels.partition(mask, world_size), got {type(partition).__name__}")
