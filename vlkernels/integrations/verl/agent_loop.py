@@ -116,7 +116,7 @@ def _has_our_tower(config: Any) -> bool:
         return False
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Equal for equal messages and options. Pixels go by their identity."""
     if isinstance(value, Mapping):
         return tuple((name, _frozen(part)) for name, part in value.items())

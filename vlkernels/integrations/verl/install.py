@@ -72,8 +72,8 @@ def _trainer(module: Any) -> None:
     def balance(trainer: Any, batch: Any, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         batch = stock(trainer, batch, metrics, *args, **kwargs)  # which also pads it
         uids = [key.rsplit("_", 2)[0] for key in batch.keys]
-        lengths = ([tag.get(name, 0) for tag in batch.tags] for name in ("prompt_len", "seq_len"))
-        batch.reorder(order_by_groups(trainer.actor_rollout_wg, uids, *lengths, _mini_batch(trainer), metrics))
+        shared, whole = ([tag.get(name, 0) for tag in batch.tags] for name in ("prompt_len", "seq_len"))
+        batch.reorder(order_by_groups(trainer.actor_rollout_wg, uids, shared, whole, _mini_batch(trainer), metrics))
         return batch
 
     module.PPOTrainer._balance_batch = balance

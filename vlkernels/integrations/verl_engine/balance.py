@@ -24,8 +24,9 @@ def order_by_groups(
         return list(range(len(uids)))
 
     def dealt(rows: Sequence[int], parts: int) -> list[list[int]]:
-        columns = ([column[row] for row in rows] for column in (uids, prompt_lengths, lengths))
-        return [[rows[index] for index in part] for part in assign_groups(*columns, parts, equal_rows=True)]
+        groups, shared, whole = ([column[row] for row in rows] for column in (uids, prompt_lengths, lengths))
+        places = assign_groups(groups, shared, whole, parts, equal_rows=True)
+        return [[rows[place] for place in part] for part in places]
 
     ranks = dealt(range(len(uids)), max(workers._dispatch_info["actor"]) + 1)
     metrics.update(log_seqlen_unbalance(list(lengths), ranks, "global_seqlen"))

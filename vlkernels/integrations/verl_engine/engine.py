@@ -152,9 +152,9 @@ class SharedEngine:
     def _planned(self, data: Any, micro_batches: list[Any], indices: Any, learns: bool) -> Pass:
         rows = indices or [list(range(*ends)) for ends in pairwise(accumulate(map(len, micro_batches), initial=0))]
         samples = read_samples(data, SampleStore(self.architecture), self.takes_positions)
-        options = {"most_samples": environment.pack_samples(), "rescore": learns and self.may_rescore}
+        most, rescore = environment.pack_samples(), learns and self.may_rescore
         with torch.set_grad_enabled(learns):
-            plan = cut_packs(self.model, samples, rows if learns else None, **options)
+            plan = cut_packs(self.model, samples, rows if learns else None, most_samples=most, rescore=rescore)
         if learns:
             self.log.note(plan)
         current = Pass(data, plan, micro_batches, rows, learns)
