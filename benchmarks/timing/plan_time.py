@@ -15,6 +15,9 @@ CASES = [
     "--model 30B-A3B --gpus 1024 --max-pixels 501760 --json",
     "--model 30B-A3B --gpus 960 --max-pixels 501760 --json",  # a count with many divisors, and so many layouts
     "--model 30B-A3B --gpus 960 --max-pixels 501760 --gpu-memory 4",  # and nothing fits
+    "--model 235B-A22B --gpus 960 --max-pixels 501760 --lora-rank 32 --trainer verl-megatron",
+    "--model 30B-A3B --gpus 960 --max-pixels 501760 --activation-budget 20 --json",
+    "--model 30B-A3B --gpus 960 --max-pixels 501760 --activation-budget 20 --gpu-memory 4",
 ]
 
 

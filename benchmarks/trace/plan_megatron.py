@@ -1,6 +1,6 @@
 """All the memory of one GPU under ms-swift, with the plugin or stock, for a planned layout."""
 
-from benchmarks.trace.swift import build_pipeline, samples_of, trace  # first: it sets up the stand-ins
+from benchmarks.trace.swift import _trace, build_pipeline, samples_of  # first: it sets up the stand-ins
 
 # isort: split
 import multiprocessing
@@ -16,27 +16,31 @@ from swift.megatron.utils import get_packed_seq_params
 from torch import Tensor
 
 from instruments.meter import Meter, StockOnMeta
+from instruments.planned_runs import Trace, budget_of, planned_samples
 from instruments.reference_workload import config_of, planned_group
-from vlkernels.planner.commands import swift_flags
+from vlkernels.planner.commands.swift import swift_flags
 from vlkernels.planner.layouts import Layout, work_of
 from vlkernels.planner.run import Run
 
 
-def peak_of(run: Run, layout: Layout) -> int:
+def trace_of(run: Run, layout: Layout) -> Trace:
     """The larger of the first rank's, which has the tower, and the last one's, which has the head."""
     flags = swift_flags(replace(run, engine_share=0.3), layout)  # no engine starts, but a server would be called
-    group = planned_group(run, work_of(run, layout).samples)
-    peaks = []
+    traces = []
     for rank in (0, run.gpus - 1) if layout.pp > 1 else (0,):
-        if run.packed:
-            peaks.append(trace(config_of(run.model), group, flags, rank, run.gpus)[1])
-        else:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                peaks.append(pool.submit(_stock_peak, run, layout, flags, rank).result())
-    return max(peaks)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:  # Megatron sets up its groups once
+            traces.append(pool.submit(_packed if run.packed else _stock, run, layout, flags, rank).result())
+    return traces[0]._replace(peak=max(trace.peak for trace in traces))
 
 
-def _stock_peak(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> int:
+def _packed(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> Trace:
+    samples = planned_samples(run, work_of(run, layout).samples)
+    with budget_of(run) as steps:
+        _, peak = _trace(config_of(run.model), samples, flags, rank, run.gpus)
+    return Trace(peak, max(steps, default=None))
+
+
+def _stock(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> Trace:
     """ms-swift's model, optimizer and log-probs, driven as its trainer does. That itself reads values from the device.
 
     Its trainer keeps every sample of a generation on the device, and gives the old policy a copy of one.
@@ -70,7 +74,7 @@ def _stock_peak(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> i
             in_flight = min(args.num_microbatches, layout.pp - rank * layout.pp // run.gpus)
             outputs = [forward(inputs) for _ in range(in_flight)]
             outputs[0].backward(torch.empty_like(outputs[0]))
-    return meter.peak
+    return Trace(meter.peak)
 
 
 def _stock_inputs(run: Run, layout: Layout, args: Any) -> dict[str, Any]:

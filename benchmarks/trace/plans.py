@@ -1,6 +1,8 @@
 """Traces the runs of `plan_cases`, with the flags that `vlkernels plan` prints, and stores their peaks.
 
 Run: python -m benchmarks.trace.plans fsdp2
+     python -m benchmarks.trace.plans trl
+     .venv-hosts/verl/bin/python -m benchmarks.trace.plans verl
      .venv-hosts/swift/bin/python -m benchmarks.trace.plans megatron
 """
 
@@ -11,25 +13,27 @@ from argparse import ArgumentParser
 from importlib import import_module
 from importlib.metadata import version
 
-from instruments.plan_cases import HELD_OUT, PEAKS, SEEN, parse, traced_peaks
-from vlkernels.planner.run import FSDP2, GIB, MEGATRON
+from instruments.plan_cases import HELD_OUT, PEAKS, SEEN, parse, traced_peaks, traced_steps
+from vlkernels.planner.run import GIB
 
 _DRIFT = 0.01  # by which a stored peak may differ from a new trace
-_TRACERS = {FSDP2: "instruments.fsdp2_example", MEGATRON: "benchmarks.trace.plan_megatron"}
 _LIBRARIES = {
-    FSDP2: ("torch", "transformers", "peft"),
-    MEGATRON: ("torch", "ms-swift", "megatron-core", "mcore-bridge"),
+    "fsdp2": ("torch", "transformers", "peft"),
+    "trl": ("torch", "transformers", "peft", "accelerate"),
+    "verl": ("torch", "transformers", "peft", "verl"),
+    "megatron": ("torch", "ms-swift", "megatron-core", "mcore-bridge"),
 }
 
 
-def _store(trainer: str, case: str, peak: int) -> None:
+def _store(trainer: str, case: str, peak: int, step: int | None) -> None:
     stored = json.loads(PEAKS.read_text()) if PEAKS.exists() else {}
     versions = stored.get("versions", {}) | {trainer: {name: version(name) for name in _LIBRARIES[trainer]}}
-    peaks = traced_peaks() | {case: peak}
+    peaks, steps = traced_peaks() | {case: peak}, traced_steps() | {case: step}
     content = {
         "commands": [line.removeprefix("Run:").strip() for line in __doc__.splitlines()[2:]],
         "versions": versions,
         "peak_bytes": {case: peaks[case] for case in SEEN + HELD_OUT if case in peaks},
+        "budget_steps": {case: steps[case] for case in SEEN + HELD_OUT if steps.get(case) is not None},
     }
     PEAKS.write_text(json.dumps(content, indent=2) + "\n")
 
@@ -46,18 +50,20 @@ def main() -> None:
     cases = [
         case
         for case in SEEN + HELD_OUT
-        if parse(case)[0].trainer == options.trainer and all(word in case for word in options.words)
+        if parse(case)[0].trainer.name == options.trainer and all(word in case for word in options.words)
     ]
     if not cases:
         sys.exit(f"no {options.trainer} case holds {options.words}")
-    peak_of = import_module(_TRACERS[options.trainer]).peak_of
+    trace_of = import_module(
+        "benchmarks.trace.plan_megatron" if options.trainer == "megatron" else "instruments.fsdp2_runs"
+    ).trace_of
     for case in [case for case in cases if not (options.missing and case in traced_peaks())]:
-        peak = peak_of(*parse(case))
+        peak, step, _ = trace_of(*parse(case))
         print(f"{peak / GIB:7.2f} GiB  {case}", flush=True)
         if not options.check:
-            _store(options.trainer, case, peak)
-        elif abs(peak / traced_peaks()[case] - 1) > _DRIFT:
-            sys.exit(f"{PEAKS.name} has {traced_peaks()[case] / GIB:.2f} GiB for it; run this again without --check")
+            _store(options.trainer, case, peak, step)
+        elif abs(peak / traced_peaks()[case] - 1) > _DRIFT or step != traced_steps().get(case):
+            sys.exit(f"{PEAKS.name} has another peak or budget step for it; run this again without --check")
 
 
 if __name__ == "__main__":

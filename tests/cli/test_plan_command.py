@@ -8,12 +8,14 @@ import pytest
 from huggingface_hub import constants as hub
 from PIL import Image
 
-from examples import train_fsdp2_cp
+from instruments.planned_runs import planned_config
 from instruments.reference_workload import config_8b
+from tests.support.planned_commands import words_of
 from tests.support.processes import ROOT
 from vlkernels import load_video
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
+from vlkernels.planner.configs import find_model
 
 REFERENCE = "--model Qwen3-VL-8B --lora-rank 32 --frames 180 --resolution 1280x720 --max-pixels 501760"
 CASE_A = f"{REFERENCE} --global-batch 32 --steps-per-generation 4 --engine-share 0.3"
@@ -93,13 +95,15 @@ def test_the_models_context_limits_the_frames(plan):
         (f"{REFERENCE} --engine-share 0.95", "--engine-share"),
         ("--model 8B --gpus 2 --max-pixels 501760", "--offload"),
         (f"{REFERENCE} --gpus 1 --completion-tokens 16k", "--pack-samples"),
-        ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400", "--frames"),
+        ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400", "--activation-budget"),
+        ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 22 --frames 400 --max-pixels 360p", "--frames"),
         ("--model 8B --lora-rank 8 --gpus 1 --gpu-memory 24 --frames 400 --prompt-tokens 60k", "--frames"),
-        ("--stock --model Qwen3-8B --lora-rank 8 --gpus 1 --gpu-memory 40 --prompt-tokens 32k", "--prompt-tokens"),
+        ("--stock --model Qwen3-8B --lora-rank 8 --gpus 1 --gpu-memory 20 --prompt-tokens 32k", "--prompt-tokens"),
         (
             "--stock --model Qwen3-8B --lora-rank 8 --gpus 1 --prompt-tokens 9 --completion-tokens 99k",
             "--completion-tokens",
         ),
+        ("--model 2B --lora-rank 8 --gpus 1 --gpu-memory 12 --images 200", "--images"),
         ("--model 32B --gpus 4 --trainer fsdp2", "--lora-rank"),
         ("--model 32B --gpus 1 --lora-rank 8 --gpu-memory 40", "--gpus"),
     ],
@@ -118,6 +122,7 @@ def test_a_given_layout_is_explained_and_a_better_one_named(plan, shown):
     assert (layout["tp"], layout["pp"], layout["cp"], layout["dp"]) == (1, 2, 1, 4)
     assert "# ms-swift on Megatron: " + plan(arguments)["changes"][0].removeprefix("use ") in shown(arguments[:-7])
     assert "Nothing fits. The smallest change that would: use TP" in shown(arguments)
+    assert ["last resorts" in shown(words) for words in (arguments, arguments[:-7])] == [True, False]
 
 
 def test_the_bar_is_in_proportion(plan, shown):
@@ -147,6 +152,7 @@ def test_the_swift_command_has_the_form_of_the_documented_script(plan):
     printed = settings_of(plan(f"{CASE_A} --engine-sleeps --tp 2 --cp 2")["commands"]["megatron"])
     documented = settings_of((ROOT / "examples" / "swift_grpo_180_frames.sh").read_text())
     chosen = {"max_length": "43008", "vllm_max_model_len": "43008", "vllm_tensor_parallel_size": "2"}
+    chosen |= {"dataset": "train.jsonl", "reward_funcs": "vlkernels_answer"}
     assert printed == documented | chosen
 
 
@@ -159,13 +165,127 @@ def test_the_swift_command_keeps_small_frames_and_long_clips_as_planned(plan):
     assert int(long["MODEL_SEQ_LEN"]) * 0.9 >= 500 * int(long["VIDEO_MAX_TOKEN_NUM"])
 
 
-def test_the_example_takes_the_fsdp2_command(plan):
-    report = plan("--model 8B --trainer fsdp2 --gpus 16 --train-tower --offload --group 8 --max-pixels 501760")
-    launch, _, flags = report["commands"]["fsdp2"].replace("\\\n", "").partition("examples/train_fsdp2_cp.py")
-    options = train_fsdp2_cp.parser.parse_args(shlex.split(flags))
-    assert "--nnodes 2" in launch
-    assert (options.cp, options.lora_rank, options.group) == (report["layouts"][0]["cp"], 0, 8)
-    assert (options.max_pixels, options.train_tower, options.offload) == (501_760, True, True)
+def test_trl_stands_in_for_a_loop_of_ones_own(plan):
+    arguments = "--model 8B --gpus 16 --train-tower --offload --group 8 --max-pixels 501760 --dataset 'my clips'"
+    own, trl = (plan(f"{arguments} --trainer {name}") for name in ("fsdp2", "trl"))
+    assert (list(own["commands"]), list(trl["commands"])) == (["fsdp2", "megatron"], ["trl"])
+    assert own["commands"]["fsdp2"] == (command := trl["commands"]["trl"])
+    assert "--nnodes 2" in command
+    assert "--dataset_name 'my clips'" in command
+    assert settings_of(command)["cp_size"] == str(trl["layouts"][0]["cp"])
+
+
+@pytest.mark.parametrize("trainer", ["megatron", "trl", "verl", "verl-megatron", "fsdp2"])
+def test_a_command_needs_no_checkout_and_carries_the_budget(plan, trainer):
+    arguments = f"{REFERENCE} --trainer {trainer} --cp 4"
+    for flag, exported in (("--activation-budget 30.5", ["30.5GiB"]), ("--recompute none", ["off"]), ("", [])):
+        command = plan(f"{arguments} {flag} --gpu-memory 141")["commands"][trainer]
+        assert re.findall(r"VLKERNELS_ACTIVATION_BUDGET=(\S+)", command) == exported
+        assert "reward" in " ".join(words_of(command))
+        assert not re.search(r"examples/|\.py\b", command)
+
+
+def test_the_default_budget_spends_spare_memory_and_leaves_the_need_as_it_is(plan, shown):
+    arguments = f"{REFERENCE} --trainer trl --cp 4"
+    off, default = (plan(f"{arguments} {flag}")["layouts"][0] for flag in ("--activation-budget off", ""))
+    budget = default["activation_budget"]
+    assert (off["activation_budget"], default["stock"]) == (None, None)
+    assert off["peak_gib"] == default["peak_gib"] < budget["peak_gib"] < 72
+    assert default["estimated_step_seconds"] < 0.8 * off["estimated_step_seconds"]
+    given = plan(f"{arguments} --activation-budget {budget['gib']}")["layouts"][0]
+    assert (given["activation_budget"], given["peak_gib"]) == (budget, budget["peak_gib"])
+    assert f"keeps {36 - budget['layers_recomputed']} of 36 layers whole" in shown(arguments)
+
+
+@pytest.mark.parametrize("trainer", ["trl", "megatron"])
+def test_a_budget_that_cannot_be_met_names_the_least_that_can(plan, shown, trainer):
+    arguments = f"{REFERENCE} --trainer {trainer} --gpus 1 --activation-budget 1"
+    least = re.search(r"do not fit the budget: a pack needs (\S+)\.", shown(arguments))[1]
+    (change,) = (change for change in plan(arguments)["changes"] if change.startswith("--activation-budget"))
+    assert plan(f"{arguments} {change}")["fits"]
+    assert not plan(f"{arguments} --activation-budget {float(least.removesuffix('GiB')) - 0.1:.1f}")["fits"]
+    assert plan(f"{arguments} --activation-budget {least}")["layouts"][0]["activation_budget"]["layers_offloaded"] > 30
+
+
+def test_stocks_step_time_stands_beside_ours(plan, shown):
+    ours, stock = (plan(f"{REFERENCE} --cp 1 {flag}")["layouts"][0] for flag in ("", "--stock"))
+    seconds = [layout["estimated_step_seconds"] for layout in (ours, ours["stock"], stock)]
+    assert 16 * seconds[0] < seconds[1] == seconds[2]
+    assert f"about {seconds[0]:.1f} s, against {seconds[1]:.1f} s for stock" in shown(f"{REFERENCE} --cp 1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "note"),
+    [
+        ("--trainer fsdp2 --pack-samples 4", "--pack-samples does nothing with --trainer fsdp2"),
+        ("--trainer trl --pack-samples 4", "--pack-samples does nothing with --trainer trl"),
+        ("--stock --pack-samples 4", "--pack-samples does nothing with --stock"),
+        ("--stock --activation-budget 30", "--activation-budget does nothing"),
+        ("--activation-budget 30 --recompute none", "--recompute does nothing"),
+        ("--turn-tokens 0", "--turn-tokens does nothing"),
+        ("--turn-images 1", "--turn-images does nothing"),
+        ("--prompt-tokens 4k --text-tokens 9", "--text-tokens does nothing"),
+    ],
+)
+def test_a_flag_that_does_nothing_says_so(plan, arguments, note):
+    with_flag, without = (plan(f"--model 2B --cp 1 {words}") for words in (arguments, arguments.rpartition("--")[0]))
+    assert [[note in line for line in report["notes"]].count(True) for report in (with_flag, without)] == [1, 0]
+    assert with_flag["layouts"][0]["parts_gib"] == without["layouts"][0]["parts_gib"]
+    assert with_flag["commands"].get(with_flag["trainer"]) == without["commands"].get(without["trainer"])
+
+
+def test_verl_caps_its_packs_and_overrules_two_defaults(plan):
+    arguments = "--model 2B --trainer verl --cp 1 --pack-samples 4 --max-pixels 501760"
+    report = plan(arguments)
+    assert report["layouts"][0]["pack_tokens"] == 42_610 + 4 * 124
+    assert "export VLKERNELS_PACK_SAMPLES=4" in report["commands"]["verl"]
+    tower, engine = report["notes"]
+    assert "cannot freeze the tower" in tower
+    explicit = plan(f"{arguments} --train-tower {engine[engine.index('--') : -1]}")
+    assert explicit == report | {"notes": []}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "frames"),
+    [
+        ("--duration 90", 180),
+        ("--duration 1:30 --fps 0,5", 45),
+        ("--duration '1m 30s' --fps 1", 90),
+        ("--duration 0:10:00", 1200),
+        ("--duration 1.5h --frames 64", 64),
+        ("--duration 0.1s", 1),
+    ],
+)
+def test_a_duration_at_a_rate_gives_the_frames(plan, arguments, frames):
+    assert plan(f"--model 2B --cp 8 {arguments}")["frames"] == frames
+
+
+def test_a_rate_takes_the_frames_that_load_video_does(plan, tmp_path):
+    path = write_sample_video(tmp_path / "clip.mp4", 30)
+    for rate in (0.3, 1, 5):
+        report = plan(f"--model 2B --cp 1 --video {path} --fps {rate}")
+        assert report["frames"] == len(load_video(path, sample_fps=rate).frames)
+        assert settings_of(report["commands"]["megatron"])["FPS"] == str(rate)
+        assert settings_of(report["commands"]["fsdp2"])["sample_fps"] == str(rate)
+
+
+def test_images_and_turns_are_counted(plan):
+    arguments = "--model 2B --cp 1 --group 4 --resolution 640x480 --images 3"
+    alone, beside, video = (plan(f"{arguments} {more}") for more in ("", "--frames 8", "--frames 8 --images 0"))
+    assert (alone["frames"], alone["patches"], alone["prompt_tokens"]) == (0, 3 * 1200, 50 + 3 * 302)
+    assert beside["prompt_tokens"] == video["prompt_tokens"] + 3 * 302
+    turns = plan(f"{arguments} --turns 5 --turn-tokens 20 --turn-images 2")
+    tail = 5 * 124 + 4 * (20 + 2 * 302)
+    assert (turns["sample_tokens"], turns["layouts"][0]["pack_tokens"]) == (956 + tail, 956 + 4 * tail)
+    assert settings_of(turns["commands"]["megatron"])["max_turns"] == "5"
+    assert "rollout_func" in plan(f"{arguments} --turns 5 --trainer trl")["notes"][0]
+
+
+def test_qwen3_5_is_planned_for_trl_by_any_of_its_names(plan, tmp_path):
+    planned_config(find_model("Qwen3.5-9B")).save_pretrained(tmp_path)
+    first, *others = (plan(f"--model {name}") for name in ("Qwen/Qwen3.5-9B", "qwen3_5-9b-instruct", tmp_path))
+    assert (first["trainer"], others[0]["model"]) == ("trl", "Qwen/Qwen3.5-9B")
+    assert all(other["layouts"] == first["layouts"] for other in others)
 
 
 def test_an_engine_share_that_is_too_small_is_named_with_one_that_is_enough(plan):
@@ -197,7 +317,7 @@ def test_a_video_gives_its_size_and_no_more_frames_than_it_has(plan, tmp_path):
     for path in (tmp_path, write_sample_video(tmp_path / "clip.mp4", 30)):
         report, frames = plan(f"--model 2B --cp 1 --video {path}"), load_video(path).frames
         assert (report["frames"], 3, report["frame_height"], report["frame_width"]) == frames.shape
-        assert str(path) in report["commands"]["fsdp2"]
+        assert settings_of(report["commands"]["fsdp2"])["frames"] == str(len(frames))
     assert report["prompt_tokens"] == plan("--model 2B --cp 1 --frames 30 --resolution 288x160")["prompt_tokens"]
 
 
@@ -219,7 +339,7 @@ def test_a_text_model_from_the_hubs_cache_is_planned_with_its_prompt_shared(plan
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--model llama", "unknown model llama; pass one of Qwen3-VL-2B, Qwen3-VL-8B, Qwen3-VL-32B, Qwen3-VL-30B-A3B"),
+        ("--model llama", "unknown model llama; pass one of Qwen3-VL-2B, Qwen3-VL-4B, Qwen3-VL-8B, Qwen3-VL-32B"),
         ("--model nobody/nothing", "the hub gave no config.json"),
         ("--model nowhere/config.json", "cannot read nowhere/config.json"),
         ("--model 8B --tp 3", "--tp 3 does not divide the 32 attention heads; use one of 1, 2, 4, 8"),
@@ -236,6 +356,14 @@ def test_a_text_model_from_the_hubs_cache_is_planned_with_its_prompt_shared(plan
         ("--model 8B --trainer fsdp2 --tp 2", "FSDP2 has only CP and DP"),
         ("--model 8B --global-batch 32 --cp 1", "whole groups of 16 for each of 8 DP ranks"),
         ("--model 8B --trainer fsdp2 --recompute none --offload", "--offload needs --recompute full"),
+        ("--model Qwen3.5-9B --trainer ms-swift", "only under FSDP2; pass --trainer trl or verl"),
+        ("--model 8B --trainer verl --global-batch 24", "make --global-batch a multiple of 16"),
+        ("--model 8B --trainer trl --global-batch 16 --gpus 32 --cp 32", "a multiple of 32"),
+        ("--model 8B --trainer trl --stock --cp 2", "no CP without vlkernels"),
+        ("--model 8B --video clip.mp4 --duration 9", "leave out --duration"),
+        ("--model 8B --duration 99h", "over 100,000 frames"),
+        ("--model 8B --prompt-tokens 4k --images 2", "leave out --images"),
+        ("--model Qwen3-8B --images 2", "takes no video"),
         ("--model 8B --engine-sleeps", "pass --engine-share"),
         ("--model Qwen3-8B --frames 8", "takes no video; pass --prompt-tokens"),
         ("--model Qwen3-8B --prompt-tokens 8 --train-tower", "no vision tower"),
@@ -270,7 +398,16 @@ def test_a_damaged_config_names_the_file_and_the_field(error, tmp_path, damage, 
 
 
 @pytest.mark.parametrize(
-    "argument", ["--gpus 0", "--gpus 1.5", "--gpu-memory nan", "--engine-share 30", "--resolution 0x9", "--tflops 0"]
+    "argument",
+    [
+        "--gpus 0",
+        "--gpus 1.5",
+        "--gpu-memory nan",
+        "--engine-share 30",
+        "--resolution 0x9",
+        "--tflops 0",
+        *("--duration 1h30", "--duration 1:75", "--duration 0", "--duration 3days", "--activation-budget 30000000000"),
+    ],
 )
 def test_bad_values(argument, capsys):
     with pytest.raises(SystemExit):

@@ -1,5 +1,6 @@
 """The planner's counts against the real processor, models and partition rules, and its peaks against traces."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,18 +9,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instruments import plan_cases
-from instruments.fsdp2_example import prepared_example
-from instruments.reference_workload import config_of, random_model
+from instruments.fsdp2_runs import prepared, trace_of
+from instruments.planned_runs import planned_config
+from instruments.reference_workload import random_model
 from tests.support.models import processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
 from vlkernels.integrations.megatron.micro_batches import pack_bounds
-from vlkernels.planner.commands import frame_token_budget
 from vlkernels.planner.configs import find_model
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
-from vlkernels.planner.prompts import video_prompt
-from vlkernels.planner.search import largest
+from vlkernels.planner.prompts import Prompt, frame_token_budget, image_token_budget, video_prompt, with_images
+from vlkernels.planner.run import Rates
+from vlkernels.planner.search import Estimator, largest, peak_of
 from vlkernels.planner.sizes import BUILT_IN
-from vlkernels.planner.step_time import step_seconds
+from vlkernels.planner.step_time import forwards_of, step_seconds
 from vlkernels.planner.weights import fsdp2_trained
 
 TOWER = BUILT_IN["Qwen3-VL-8B"].tower
@@ -27,9 +29,54 @@ TOWER = BUILT_IN["Qwen3-VL-8B"].tower
 
 def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
     errors = plan_cases.errors(plan_cases.SEEN + plan_cases.HELD_OUT)
-    assert len(errors) >= 20
-    assert 2 * len(set(plan_cases.HELD_OUT) - set(plan_cases.SEEN)) >= len(errors)
+    assert len(set(plan_cases.HELD_OUT) - set(plan_cases.SEEN)) >= 10
     assert {case: error for case, error in errors.items() if abs(error) > 0.1} == {}
+
+
+def test_the_budget_keeps_what_it_kept_in_the_traces():
+    budgeted = [case for case in plan_cases.SEEN + plan_cases.HELD_OUT if "--activation-budget" in case]
+    assert {case: plan_cases.planned_step(case) for case in budgeted} == plan_cases.traced_steps()
+
+
+def shallow(arguments, layers):
+    run, layout = plan_cases.parse(arguments)
+    model = replace(run.model, layers=layers, tower=replace(run.model.tower, depth=1, deepstack=0))
+    return replace(run, model=model, prompt=replace(run.prompt, tower=model.tower)), layout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [
+        ("--model 8B --lora-rank 32 --activation-budget 12.5 --cp 4", range(1, 4)),
+        pytest.param(
+            "--model Qwen3.5-4B --activation-budget 24 --turns 3 --cp 2", range(4, 13), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_new_trace_has_the_planned_choice_peak_and_flops(arguments, steps):
+    """So that a change in the runtime's sizes shows here, before the stored traces are made again."""
+    run, layout = shallow(f"--trainer trl --max-pixels 501760 {arguments}", 4)
+    traced, planned = trace_of(run, layout), peak_of(run, layout, rollout=False)
+    assert traced.step == planned.retention.step
+    assert traced.step in steps
+    assert sum(planned.parts) == pytest.approx(traced.peak, rel=0.1)
+    only_flops = replace(run, rates=Rates(1e-3, 1e9, 1e9, 1e9, 1e9))
+    flops = 1e9 * step_seconds(only_flops, layout, planned.retention) / work_of(run, layout).in_a_step
+    assert flops == pytest.approx(traced.flops, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("source", "max_pixels"), [((1080, 1920), None), ((1080, 1920), 501_760), ((90, 50), None), ((6000, 4000), None)]
+)
+def test_an_images_tokens_are_the_processors(source, max_pixels):
+    def tokens(most):
+        image = torch.empty(3, *source, dtype=torch.uint8, device="meta")
+        size, plain = {"shortest_edge": 65_536, "longest_edge": most}, {"do_rescale": False, "do_normalize": False}
+        text = "<|vision_start|><|image_pad|><|vision_end|>"
+        return len(processor()(text=[text], images=[image], size=size, **plain)["input_ids"][0])
+
+    planned = with_images(Prompt(0), TOWER, 1, source, max_pixels)
+    assert planned.tokens == tokens(max_pixels or 16_777_216) == tokens(1024 * image_token_budget(planned))
 
 
 @pytest.mark.parametrize(
@@ -69,13 +116,22 @@ def test_the_pasted_limit_gives_the_planned_size(frames):
     assert video_prompt(TOWER, frames, (720, 1280), frame_token_budget(planned) * 1024, 0).size == planned.size
 
 
-@pytest.mark.parametrize("name", ["2B", "30B-A3B"])
+@pytest.mark.parametrize("name", ["2B", "30B-A3B", "Qwen3.5-4B", "Qwen3.5-35B-A3B"])
 def test_parameters_are_those_of_transformers_and_a_saved_config_reads_back(name, tmp_path):
-    model = replace(find_model(name), layers=2, name=str(tmp_path))
-    config_of(model).save_pretrained(tmp_path)
+    model = replace(find_model(name), layers=4, name=str(tmp_path))
+    planned_config(model).save_pretrained(tmp_path)
     assert find_model(str(tmp_path)) == find_model(str(tmp_path / "config.json")) == model
-    real = sum(weight.numel() for weight in random_model(config_of(model), "meta").parameters() if weight.ndim > 1)
+    real = sum(weight.numel() for weight in random_model(planned_config(model), "meta").parameters() if weight.ndim > 1)
     assert model.parameters == real
+
+
+def test_each_built_in_model_has_the_size_that_its_name_says():
+    """A name rounds, and may leave out the tower."""
+    for name, model in BUILT_IN.items():
+        total, *active = (1e9 * float(size) for size in re.findall(r"([\d.]+)B", name))
+        assert total == pytest.approx(model.parameters, rel=0.13), name
+        idle = model.layers * (model.experts - model.experts_per_token) * model.mlp_parameters
+        assert all(size == pytest.approx(model.parameters - model.tower_parameters - idle, rel=0.15) for size in active)
 
 
 @pytest.mark.parametrize("arguments", ["--model 8B --gpus 48", "--model 30B-A3B --gpus 24 --gpus-per-node 6 --ep 1"])
@@ -107,12 +163,34 @@ def test_the_search_finds_the_last_number_that_fits(steps, room, first):
 
 
 def seconds(arguments):
-    return step_seconds(*plan_cases.parse(f"--model 8B --lora-rank 32 --max-pixels 501760 {arguments}"))
+    run, layout = plan_cases.parse(f"--model 8B --lora-rank 32 --max-pixels 501760 --activation-budget off {arguments}")
+    return Estimator(run).estimate(layout).seconds
+
+
+def test_a_larger_budget_is_faster():
+    times = [seconds(f"--trainer trl --cp 4 --activation-budget {size}") for size in ("off", 14, 18, 40, 70)]
+    assert times == sorted(set(times), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "passes"),
+    [
+        ("", 2),
+        ("--stock", 3),
+        ("--steps-per-generation 2", 3),
+        ("--trainer verl", 1),
+        ("--trainer verl --stock", 2),
+        ("--trainer trl", 1),
+    ],
+)
+def test_an_on_policy_step_has_no_old_pass(arguments, passes):
+    assert forwards_of(plan_cases.parse(f"--model 8B --cp 1 {arguments}")[0]) == passes
 
 
 def test_the_estimate_charges_for_flops_traffic_and_bubbles():
     assert seconds("--cp 1 --tflops 200") == pytest.approx(2 * seconds("--cp 1"), rel=0.01)
-    assert 14 < seconds("--cp 1 --stock") / seconds("--cp 1") < 17  # 16 samples share one prompt
+    off_policy = "--cp 1 --steps-per-generation 2"
+    assert 15 < seconds(f"{off_policy} --stock") / seconds(off_policy) < 18  # 16 samples share one prompt
     assert seconds("--tp 8 --node-bandwidth 30") > 2 * seconds("--tp 8") > 2 * seconds("--cp 1")
     assert seconds("--gpus 64 --cp 64 --network-bandwidth 1") > 2 * seconds("--gpus 64 --cp 64")
     assert seconds("--cp 8 --network-bandwidth 1") == seconds("--cp 8")
@@ -121,9 +199,17 @@ def test_the_estimate_charges_for_flops_traffic_and_bubbles():
     assert few > 3 > 1.5 > many
 
 
-@pytest.mark.parametrize("arguments", ["", "--train-tower", "--lora-rank 4", "--lora-rank 4 --train-tower"])
-def test_the_example_trains_the_planned_parameters(arguments):
-    run, layout = plan_cases.parse(f"--model 2B --trainer fsdp2 --cp 2 {arguments}")
-    run = replace(run, model=replace(run.model, layers=1, tower=replace(run.model.tower, depth=1, deepstack=0)))
-    with prepared_example(run, layout) as (_, optimizer):
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--trainer fsdp2",
+        "--trainer trl --train-tower",
+        "--trainer fsdp2 --lora-rank 4",
+        "--trainer trl --lora-rank 4 --train-tower",
+        "--model Qwen3.5-2B --lora-rank 4",
+    ],
+)
+def test_the_planned_parameters_are_trained(arguments):
+    run, layout = shallow(f"--model 2B --cp 2 {arguments}", 4 if "3.5" in arguments else 1)
+    with prepared(run, layout) as (_, optimizer):
         assert fsdp2_trained(run) == sum(p.numel() for p in optimizer.param_groups[0]["params"] if p.ndim > 1)

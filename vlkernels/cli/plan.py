@@ -6,17 +6,19 @@ from dataclasses import asdict
 from typing import Any
 
 from vlkernels.cli.plan_options import given_sizes, run_of
+from vlkernels.cli.plan_overruled import overruled_flags
 from vlkernels.planner.engine import context_length, engine_tp
 from vlkernels.planner.layouts import ulysses_size, work_of
 from vlkernels.planner.plan import Entry, Plan, make_plan
 from vlkernels.planner.run import GIB, Run
-from vlkernels.planner.search import Estimate
+from vlkernels.planner.search import Estimate, Peak
 
 _JSON_FORMAT = 1
 
 
 def run_plan(options: Namespace) -> int:
-    plan = make_plan(run_of(options), given_sizes(options), options.video or "clip.mp4")
+    run = run_of(options)
+    plan = make_plan(run, given_sizes(options), options.dataset, list(overruled_flags(options, run)))
     if options.json:
         print(_as_json(_report(plan)))
     else:
@@ -40,7 +42,7 @@ def _report(plan: Plan) -> dict[str, Any]:
         "format": _JSON_FORMAT,
         "model": run.model.name,
         "parameters": run.model.parameters,
-        "trainer": run.trainer,
+        "trainer": run.trainer.name,
         "vlkernels": run.packed,
         "frames": prompt.frames,
         "frame_width": width,
@@ -48,6 +50,10 @@ def _report(plan: Plan) -> dict[str, Any]:
         "patches": prompt.patches,
         "video_tokens": prompt.video_tokens,
         "prompt_tokens": prompt.tokens,
+        "images": prompt.images,
+        "image_tokens": prompt.images * prompt.image_tokens,
+        "turns": run.turns,
+        "sample_tokens": run.sample_tokens,
         "global_batch": run.global_batch,
         "gpu_gib": run.gpu_bytes / GIB,
         "usable_gib": round(run.usable_bytes / GIB, 3),
@@ -56,22 +62,22 @@ def _report(plan: Plan) -> dict[str, Any]:
         "engine": {"context_length": context_length(run), "tp": engine_tp(run)},
         "fits": plan.entries[0].planned.fits,
         "layouts": [_entry(run, entry) for entry in plan.entries],
-        "commands": {trainer: command for trainer, (_, command) in plan.commands.items()},
+        "commands": {trainer: command.text for trainer, command in plan.commands.items()},
         "changes": plan.changes,
         "notes": plan.notes,
     }
 
 
 def _entry(run: Run, entry: Entry) -> dict[str, Any]:
+    packed, stock = (side and _estimate(side) for side in (entry.packed, entry.stock))
     return {
         **vars(entry.layout),
         "sp": entry.layout.tp > 1,
         "all_to_all": ulysses_size(run, entry.layout),
         "pack_tokens": work_of(run, entry.layout).tokens,
-        "estimated_step_seconds": round(entry.seconds, 3),
-        **_estimate(entry.planned),
-        "with_vlkernels": entry.packed and _estimate(entry.packed),
-        "stock": entry.stock and _estimate(entry.stock),
+        **((packed if run.packed else stock) or {}),
+        "with_vlkernels": packed,
+        "stock": stock,
     }
 
 
@@ -81,4 +87,20 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         "fits": estimate.fits,
         "parts_gib": {name: round(size / GIB, 3) for name, size in estimate.parts._asdict().items()},
         "most_frames": estimate.most_frames,
+        "estimated_step_seconds": round(estimate.seconds, 3),
+        "activation_budget": _budget(estimate.used),
+    }
+
+
+def _budget(used: Peak) -> dict[str, Any] | None:
+    choice, budget, least, _ = used.retention
+    if budget is None:
+        return None
+    return {
+        "gib": round(budget / GIB, 3),
+        "least_gib": round(least / GIB, 3),
+        "peak_gib": round(sum(used.parts) / GIB, 3),
+        "layers_recomputed": choice.recomputed,
+        "layers_without_attention": choice.without_attention,
+        "layers_offloaded": choice.offloaded,
     }

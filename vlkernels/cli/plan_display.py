@@ -1,22 +1,23 @@
 """A plan in the terminal."""
 
+from collections.abc import Iterator
 from itertools import accumulate, compress
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vlkernels.budget import AUTO, size_text
 from vlkernels.planner.engine import context_length
 from vlkernels.planner.layouts import work_of
 from vlkernels.planner.parts import Parts
 from vlkernels.planner.plan import Entry, Plan
-from vlkernels.planner.run import FSDP2, GIB, MEGATRON, Run
+from vlkernels.planner.run import GIB, Run
 from vlkernels.planner.search import Estimate
 
 _SHOWN = 8
 _SMALL_BAR, _LARGE_BAR = 18, 60
 _COLOURS = dict(zip(Parts._fields, ("blue", "cyan", "yellow", "magenta", "green", "red", "bright_black"), strict=True))
-_TRAINERS = {MEGATRON: "ms-swift on Megatron", FSDP2: "FSDP2"}
 
 
 def show(plan: Plan, everything: bool) -> None:
@@ -37,7 +38,12 @@ def show(plan: Plan, everything: bool) -> None:
     console.print(_parts_table(best))
     for name, estimate in _sides(best):
         say(Text(f"{name:<10}") + _bar(run, estimate.parts, _LARGE_BAR, max(sum(e.parts) for _, e in _sides(best))))
-    say("", *(_verdict(run, name, estimate) for name, estimate in _sides(best)))
+    say(
+        "",
+        *(_verdict(run, name, estimate) for name, estimate in _sides(best)),
+        *_budget(run, best),
+        *_against_stock(plan),
+    )
     if plan.changes:
         say("", f"Nothing fits. The smallest change that would: {plan.changes[0]}", style="bold")
         say(*(f"  or {change}" for change in plan.changes[1:]))
@@ -45,9 +51,9 @@ def show(plan: Plan, everything: bool) -> None:
         say("", "Nothing fits, and no one change is enough. Check --margin and --engine-share.", style="bold")
     for note in plan.notes:
         say("", note, style="yellow")
-    for trainer, (layout, command) in plan.commands.items():
-        say("", f"# {_TRAINERS[trainer]}: {layout}", style="bold")
-        say(command)
+    for command in plan.commands.values():
+        say("", f"# {command.trainer.title}: {command.layout}", style="bold")
+        say(command.text)
 
 
 def _inputs(plan: Plan) -> list[str]:
@@ -55,14 +61,18 @@ def _inputs(plan: Plan) -> list[str]:
     tuning = f"LoRA of rank {run.lora_rank}" if run.lora_rank else "full tuning"
     tower = f", {'trained' if run.train_tower else 'frozen'} tower" if run.model.tower else ""
     size = f" of {prompt.size[1]}x{prompt.size[0]}" if prompt.size else ""
-    video = f"{prompt.frames:,} frames{size}: {prompt.patches:,} patches, " if prompt.frames else ""
+    media = [f"{prompt.frames:,} frames{size}"] * bool(prompt.frames)
+    if prompt.images and prompt.image_size:
+        media.append(f"{prompt.images:,} images of {prompt.image_size[1]}x{prompt.image_size[0]}")
+    video = f"{' and '.join(media)}: {prompt.patches:,} patches, " if media else ""
+    turns = f" in {run.turns} turns" if run.turns > 1 else ""
     work = work_of(run, plan.entries[0].layout)
     return [
         f"{run.model.name}: {run.model.parameters / 1e9:.1f}B parameters, {tuning}{tower}, recompute {run.recompute}",
-        f"{_TRAINERS[run.trainer]}, {'with' if run.packed else 'without'} vlkernels, on {run.gpus:,} x "
+        f"{run.trainer.title}, {'with' if run.packed else 'without'} vlkernels, on {run.gpus:,} x "
         f"{run.gpu_bytes / GIB:g} GiB; {run.usable_bytes / GIB:.1f} usable after a margin of {run.margin:.0%}",
         f"{video}{prompt.tokens:,} prompt tokens; the engine's context is {context_length(run):,}",
-        f"{run.global_batch:,} samples a step, in groups of {run.group} x {run.completion_tokens:,} tokens; "
+        f"{run.global_batch:,} samples a step, in groups of {run.group} x {run.tail_tokens:,} tokens{turns}; "
         f"{work.tokens:,} tokens in a {'pack' if run.packed else 'sample'}",
     ]
 
@@ -79,22 +89,25 @@ def _table(run: Run, entries: list[Entry]) -> Table:
     table.add_column("Fits")
     table.add_column("Parts", no_wrap=True)
     other = "Stock" if run.packed else "vlkernels"
-    # Frames need a video, and the comparison a model that vlkernels takes.
-    wanted = [bool(run.prompt.frames), bool(run.model.tower), bool(run.prompt.frames)]
-    for name in compress(("Most\nframes", f"{other}\nGiB", f"{other}\nframes"), wanted):
+    wanted = [bool(run.prompt.frames), True, True, bool(run.prompt.frames)]
+    for name in compress(("Most\nframes", f"{other}\nest. s", f"{other}\nGiB", f"{other}\nframes"), wanted):
         table.add_column(name, justify="right")
     longest = max(sum(entry.planned.parts) for entry in entries)
     for entry in entries:
         own, compared = entry.planned, entry.stock if run.packed else entry.packed
-        last = compress((_frames(own), _peak(compared), _frames(compared)), wanted)
+        last = compress((_frames(own), _seconds(compared), _peak(compared), _frames(compared)), wanted)
         counts = (str(getattr(entry.layout, name)) for name in sizes)
         bar = _bar(run, own.parts, _SMALL_BAR, longest)
-        table.add_row(*counts, f"{entry.seconds:,.1f}", _peak(own), "yes" if own.fits else "no", bar, *last)
+        table.add_row(*counts, _seconds(own), _peak(own), "yes" if own.fits else "no", bar, *last)
     return table
 
 
 def _peak(estimate: Estimate | None) -> Text:
     return Text(f"{sum(estimate.parts) / GIB:,.1f}", "green" if estimate.fits else "red") if estimate else Text("-")
+
+
+def _seconds(estimate: Estimate | None) -> Text:
+    return Text(f"{estimate.seconds:,.1f}" if estimate else "-")
 
 
 def _frames(estimate: Estimate | None) -> Text:
@@ -135,6 +148,32 @@ def _verdict(run: Run, name: str, estimate: Estimate) -> str:
     what = f"{run.prompt.frames:,} frames" if run.prompt.frames else f"samples of {run.sample_tokens:,} tokens"
     if estimate.fits:
         return f"{start}, {what} fit, with {spare:.1f} GiB to spare."
+    if spare >= 0:
+        return f"{start}, {what} do not fit the budget: a pack needs {size_text(estimate.needed.retention.least)}."
     sizes = sorted(estimate.parts._asdict().items(), key=lambda part: -part[1])[:3]
     largest = ", ".join(f"{part} {size / GIB:.1f} GiB" for part, size in sizes)
     return f"{start}, {what} do not fit: {-spare:.1f} GiB too much. The largest parts are {largest}."
+
+
+def _budget(run: Run, entry: Entry) -> Iterator[str]:
+    used = entry.planned.used
+    choice, budget, *_ = used.retention
+    if budget is not None and entry.planned.fits:
+        attending, layers = run.model.attending, run.model.layers // entry.layout.pp
+        yield (
+            f"{'The default' if run.budget == AUTO else 'The'} activation budget, {budget / GIB:.1f} GiB a pack, keeps "
+            f"{layers - choice.recomputed} of {layers} layers whole and attention's result in "
+            f"{attending(choice.recomputed) - attending(choice.without_attention)} more, and offloads "
+            f"{choice.offloaded}. The peak is then {sum(used.parts) / GIB:.1f} GiB."
+        )
+
+
+def _against_stock(plan: Plan) -> Iterator[str]:
+    """Each side in its own best layout."""
+    own, stocks = plan.entries[0].planned, [(entry.stock, entry.layout) for entry in plan.entries if entry.stock]
+    if plan.run.packed and own.fits and stocks:
+        stock, layout = min(stocks, key=lambda pair: (not pair[0].fits, pair[0].seconds))
+        yield (
+            f"A step takes about {own.seconds:,.1f} s, against {stock.seconds:,.1f} s for stock at its best, {layout}"
+            f"{'' if stock.fits else ', if that fitted'}."
+        )

@@ -5,10 +5,16 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from unicodedata import normalize
 
+from vlkernels.budget import AUTO, OFF
 from vlkernels.limits import MAX_GPU_GIB
 from vlkernels.quantities import size_in_bytes, with_unit
 
 _NAMED_SIZES = {"vga": (480, 640), "hd": (720, 1280), "fhd": (1080, 1920), "4k": (2160, 3840), "8k": (4320, 7680)}
+_SECONDS = (
+    dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0)
+    | dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0)
+    | dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0)
+)
 _MOST_SIDE = 2**15
 
 
@@ -29,6 +35,29 @@ def gibibytes(text: str) -> float:
     if not 0 < size <= MAX_GPU_GIB:
         raise ArgumentTypeError(f"expected the memory of one GPU, such as 80, 80GB or 81559MiB, got {text}")
     return size
+
+
+def budget(text: str) -> int | str:
+    """A bare number is in GiB, as for a GPU's memory."""
+    if (word := text.strip().lower()) in (AUTO, OFF):
+        return word
+    size = size_in_bytes(text, bare_unit=2**30) or 0
+    if not 2**20 <= size <= MAX_GPU_GIB * 2**30:
+        raise ArgumentTypeError(f"expected a size such as 36 (GiB), 36GB or 512MiB, or auto or off, got {text}")
+    return int(size)
+
+
+def seconds(text: str) -> float:
+    """As 90, 90s, 1.5min, 1m30s or 1:30."""
+    typed = normalize("NFKC", text).strip().lower()
+    if re.fullmatch(r"\d+(:[0-5]\d){1,2}(\.\d+)?", typed):
+        parts = [float(part) * 60**place for place, part in enumerate(reversed(typed.split(":")))]
+    else:
+        parts = [with_unit(part, _SECONDS) or 0 for part in re.split(r"(?<=[a-z])\s*(?=\d)", typed)]
+        parts *= parts[-1] > 0 and (len(parts) == 1 or typed[-1].isalpha())  # 1h30 could end in minutes or seconds
+    if not 0 < sum(parts) <= 1e7 or (":" not in typed and not all(parts)):
+        raise ArgumentTypeError(f"expected a length of time such as 90, 90s, 10min or 1:30, got {text}")
+    return sum(parts)
 
 
 def share(text: str) -> float:

@@ -1,12 +1,12 @@
-"""The activations that are the same under both trainers: the tower's, the chunked head's and the ring's."""
+"""The activations that are the same under Megatron and FSDP2: the tower's, the chunked head's and the ring's."""
 
 from math import ceil
 from typing import NamedTuple
 
-from vlkernels.planner.layouts import Layout, ulysses_size
+from vlkernels.planner.layouts import Layout, Work, ulysses_size
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES, head_calls
+from vlkernels.rules import DEFAULT_CHUNK_PATCHES, MOST_LIVE_ROWS, head_calls, mlp_tiles
 
 
 class TowerBytes(NamedTuple):
@@ -22,15 +22,33 @@ def levels_of(run: Run) -> int:
     return 1 + run.prompt.tower.deepstack if run.prompt.tower else 0
 
 
-def tower_bytes(run: Run, layout: Layout, checkpointed: bool = True) -> TowerBytes:
-    prompt, tower = run.prompt, run.prompt.tower
-    if tower is None:
+class Media(NamedTuple):
+    """The frame pairs and images that one rank encodes for a pack."""
+
+    number: int
+    tokens: float  # of one, on average
+    most_tokens: int
+
+
+def media_of(run: Run, layout: Layout, work: Work) -> Media:
+    prompt = run.prompt
+    images = prompt.images + work.samples * run.tail_images
+    if not (count := prompt.pairs + images):
+        return Media(0, 0, 0)
+    ranks = layout.cp * (1 if run.trainer.splits_tower else layout.tp) if run.packed else 1
+    mean = (prompt.video_tokens + images * prompt.image_tokens) / count
+    return Media(ceil(count / ranks), mean, max(prompt.pair_tokens, bool(images) * prompt.image_tokens))
+
+
+def tower_bytes(run: Run, layout: Layout, work: Work, checkpointed: bool = True) -> TowerBytes:
+    tower, (pairs, tokens, most_tokens) = run.prompt.tower, media_of(run, layout, work)
+    if tower is None or not pairs:
         return TowerBytes()
-    pairs = ceil(prompt.pairs / (layout.tp * layout.cp)) if run.packed else prompt.pairs
-    at_once = min(pairs, max(1, DEFAULT_CHUNK_PATCHES // prompt.pair_patches)) if run.packed else pairs
-    patches, levels = at_once * prompt.pair_patches, levels_of(run)
+    merged = tower.merge**2
+    at_once = min(pairs, max(1, DEFAULT_CHUNK_PATCHES // (merged * tokens))) if run.packed else pairs
+    patches, levels = merged * max(at_once * tokens, most_tokens), levels_of(run)
     pixels, hidden, wide = (BF16 * patches * width for width in (tower.row_width, tower.width, tower.mlp_width))
-    level = BF16 * pairs * prompt.pair_tokens * run.model.width
+    level = BF16 * pairs * tokens * run.model.width
 
     # Stock rotates q and k in fp32, with six copies alive, and holds its position embedding in fp32.
     working = 5 * hidden + 2 * wide if run.packed else 19 * hidden
@@ -43,9 +61,28 @@ def tower_bytes(run: Run, layout: Layout, checkpointed: bool = True) -> TowerByt
     return TowerBytes(pixels, level, kept + forward, kept, saved + block + 2 * wide + levels * level)
 
 
+def live_share(run: Run, work: Work) -> float:
+    """Of a pack's rows, those with which the last layer goes on once it has the keys and values."""
+    share, model = work.scored / work.tokens, run.model
+    narrows = run.packed and not run.trainer.on_megatron and model.attends(model.layers - 1)
+    return share if narrows and share < MOST_LIVE_ROWS else 1
+
+
+def tiles_of(run: Run, layout: Layout, work: Work) -> int:
+    """Of an MLP that is not kept whole."""
+    model = run.model
+    widest = model.experts_per_token * model.width if model.experts else model.mlp_width
+    return mlp_tiles(work.tokens / layout.cp, widest) if run.packed and not run.trainer.on_megatron else 1
+
+
 def head_chunk_bytes(rows: float, vocabulary: float) -> float:
     """One chunk's logits and their gradient."""
     return 2 * BF16 * vocabulary * rows / head_calls(rows, vocabulary)
+
+
+def head_gradient_copies(rows: float, vocabulary: float) -> int:
+    """A pack sums its chunks' gradients out of place."""
+    return 3 if head_calls(rows, vocabulary) > 1 else 1
 
 
 def attention_backward_bytes(run: Run, layout: Layout, tokens: float) -> float:

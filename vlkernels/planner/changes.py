@@ -2,68 +2,90 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from heapq import nsmallest
 from typing import Any
 
+from vlkernels.budget import read_budget, size_text
 from vlkernels.limits import MAX_GPU_GIB, MAX_RANKS
 from vlkernels.planner.engine import engine_tp
-from vlkernels.planner.layouts import Layout, layouts_of, valid_layouts
-from vlkernels.planner.prompts import Prompt
-from vlkernels.planner.run import GIB, MEGATRON, Run
-from vlkernels.planner.search import Estimator, best_fit, excess, largest
+from vlkernels.planner.layouts import Layout, valid_layouts
+from vlkernels.planner.run import GIB, Run
+from vlkernels.planner.search import Estimator, best_fit, excess, largest, peak_of, resident_bytes
 
 _LORA_RANK = 32
+_MOST_LAYOUTS = 24
+_BUDGET_ROOM = 1.03  # prompts differ in their text, and ranks in their rows
 
 
-def changes_that_fit(run: Run, given: dict[str, int]) -> list[str]:
+def changes_that_fit(run: Run, by_size: list[Layout], given: dict[str, int]) -> list[str]:
     """Each is enough alone. Those that leave the training itself as it is come first, and more hardware last."""
-    layouts = layouts_of(run, **given)
+    # Of a thousand layouts, those are tried that are smallest now, and those that would be with the shortest input.
+    lightest = nsmallest(_MOST_LAYOUTS, by_size, key=partial(resident_bytes, run))
+    layouts = list(dict.fromkeys([*by_size[:_MOST_LAYOUTS], *lightest]))
     found = []
     if given and (best := best_fit(run, {})):
         found.append(f"use {best}")
-    found += [name for name, fields in _free_switches(run) if _any_fits(replace(run, **fields), given)]
-    found += [*_smaller_engine(run, layouts), *_smaller_packs(run, layouts)]
+    found += [name for name, fields in _free_switches(run) if _any_fits(replace(run, **fields), layouts, given)]
+    found += [*_other_budget(run, layouts), *_smaller_engine(run, layouts), *_smaller_packs(run, layouts)]
     if not found:
-        found += _together(run, given, list(_free_switches(run)))
+        found += _together(run, layouts, given, list(_free_switches(run)))
     found += [*_shorter_prompts(run, layouts), *_shorter_completions(run, layouts)]
-    found += [name for name, fields in _tuning_switches(run) if _any_fits(replace(run, **fields), given)]
+    found += [name for name, fields in _tuning_switches(run) if _any_fits(replace(run, **fields), layouts, given)]
     if not found:
-        found += _together(run, given, [*_free_switches(run), *_tuning_switches(run)])
+        found += _together(run, layouts, given, [*_free_switches(run), *_tuning_switches(run)])
     return [*found, *_more_gpus(run), *_larger_gpus(run, layouts)]
 
 
-def _any_fits(run: Run, given: dict[str, int]) -> bool:
-    return any(excess(run, [layout]) <= 0 for layout in valid_layouts(run, **given))
+def _any_fits(run: Run, layouts: list[Layout], given: dict[str, int]) -> bool:
+    """A switch can allow layouts that were not valid before, which matters where there were few."""
+    candidates = valid_layouts(run, **given) if len(layouts) < _MOST_LAYOUTS else layouts
+    return any(excess(run, [layout]) <= 0 for layout in candidates)
 
 
 def _free_switches(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
-    if run.model.tower and not run.packed:
+    if not run.packed:
         yield "use vlkernels (no --stock)", {"packed": True}
     if run.recompute != "full":
         yield "--recompute full", {"recompute": "full"}
     if run.engine_share and not run.engine_sleeps:
         yield "--engine-sleeps", {"engine_sleeps": True}
-    if not run.offload:
+    if not run.offload and (run.trainer.on_megatron or (run.packed and run.recompute == "full")):
         yield "--offload", {"offload": True}
 
 
 def _tuning_switches(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
-    if run.train_tower:
+    if run.train_tower and (run.trainer.freezes_tower or run.lora_rank):
         yield "freeze the tower (no --train-tower)", {"train_tower": False}
     if not run.lora_rank:
         yield f"--lora-rank {_LORA_RANK}", {"lora_rank": _LORA_RANK}
 
 
-def _together(run: Run, given: dict[str, int], switches: list[tuple[str, dict[str, Any]]]) -> Iterator[str]:
+def _together(
+    run: Run, layouts: list[Layout], given: dict[str, int], switches: list[tuple[str, dict[str, Any]]]
+) -> Iterator[str]:
     """A set of switches that is enough, and from which none can be left out."""
 
     def enough(chosen: list[tuple[str, dict[str, Any]]]) -> bool:
-        return _any_fits(replace(run, **{name: value for _, fields in chosen for name, value in fields.items()}), given)
+        return _any_fits(
+            replace(run, **{name: value for _, fields in chosen for name, value in fields.items()}), layouts, given
+        )
 
     if len(switches) > 1 and enough(switches):
         for switch in switches[::-1]:
             if enough(fewer := [other for other in switches if other is not switch]):
                 switches = fewer
         yield " with ".join(name for name, _ in switches)
+
+
+def _other_budget(run: Run, layouts: list[Layout]) -> Iterator[str]:
+    """Just above the least that a pack can meet, with its checkpoints in CPU memory."""
+    if run.packed:
+        smallest = min(layouts, key=lambda layout: excess(run, [layout]))
+        budgeted = replace(run, given_budget=1, recompute="full")
+        size = size_text(_BUDGET_ROOM * peak_of(budgeted, smallest).retention.least)
+        if excess(replace(budgeted, given_budget=read_budget(size)), [smallest]) <= 0:
+            yield f"--activation-budget {size}"
 
 
 def _smaller_engine(run: Run, layouts: list[Layout]) -> Iterator[str]:
@@ -73,14 +95,19 @@ def _smaller_engine(run: Run, layouts: list[Layout]) -> Iterator[str]:
 
 
 def _smaller_packs(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    packs = run.packed and run.trainer == MEGATRON
+    packs = run.packed and run.trainer.caps_packs
     if packs and (samples := largest(run.group, lambda n: excess(replace(run, pack_samples=n), layouts))):
         yield f"--pack-samples {samples}"
 
 
 def _shorter_prompts(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    if not run.prompt.frames:
-        if length := largest(run.prompt.tokens, lambda n: excess(replace(run, prompt=Prompt(n)), layouts)):
+    prompt = run.prompt
+    if images := largest(prompt.images, lambda n: excess(replace(run, prompt=replace(prompt, images=n)), layouts)):
+        yield f"--images {images}"
+    if not prompt.patches:
+        if length := largest(
+            run.prompt.tokens, lambda n: excess(replace(run, prompt=replace(prompt, text_tokens=n)), layouts)
+        ):
             yield f"--prompt-tokens {length}"
     elif frames := Estimator(run).most_frames(layouts, excess(run, layouts)):
         budget = run.prompt.source and not run.prompt.max_pixels  # the processor would spend the rest on larger frames
@@ -93,6 +120,8 @@ def _shorter_completions(run: Run, layouts: list[Layout]) -> Iterator[str]:
     most = run.completion_tokens
     if length := largest(most, lambda n: excess(replace(run, completion_tokens=n), layouts)):
         yield f"--completion-tokens {length}"
+    if turns := largest(run.turns - 1, lambda n: excess(replace(run, turns=n), layouts)):
+        yield f"--turns {turns}"
 
 
 def _more_gpus(run: Run) -> Iterator[str]:

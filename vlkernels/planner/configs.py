@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlkernels.planner.sizes import BUILT_IN, Model, Tower
+from vlkernels.planner.sizes import BUILT_IN, Model, Recurrent, Tower
 
-_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3", "qwen3_moe")
+_WITH_TOWER = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_TYPES = (*_WITH_TOWER, "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")
+_FULL, _LINEAR = "full_attention", "linear_attention"
 _LARGEST_FIELD = 2**24
 _NAME = re.compile(r"(?:qwen/)?(?P<size>.+?)(?:-(?P<variant>instruct|thinking|base)(?P<date>-\d{4})?)?")
 
@@ -31,11 +33,12 @@ def _choices() -> str:
 
 
 def _built_in(name: str) -> Model | None:
-    parts = _NAME.fullmatch(re.sub(r"[_ ]", "-", name.strip().lower()))
+    parts = _NAME.fullmatch(re.sub(r"[_ ]", "-", name.strip().lower().replace("3_5", "3.5")))
     for known, model in BUILT_IN.items():
         if parts and known.replace("-", "").lower() in (size := parts["size"].replace("-", ""), f"qwen3vl{size}"):
             variant = f"{(parts['variant'] or '').title()}{parts['date'] or ''}"
-            return replace(model, name=f"Qwen/{known}-{variant}") if variant else model
+            is_default = not variant or (model.recurrent and variant != "Base")  # one Qwen3.5 both answers and thinks
+            return model if is_default else replace(model, name=f"Qwen/{known}-{variant}")
     return None
 
 
@@ -85,23 +88,24 @@ def read_config(file: Path, name: str) -> Model:
     if (kind := config.get("model_type")) not in _TYPES:
         raise config.wrong("model_type", f"one of {', '.join(_TYPES)}")
 
-    text = config.section("text_config") if "_vl" in kind else config
+    text = config.section("text_config") if kind in _WITH_TOWER else config
     model = Model(
         name,
         text.size("num_hidden_layers"),
         text.size("hidden_size"),
         text.size("num_attention_heads"),
         text.size("num_key_value_heads"),
-        text.size("moe_intermediate_size" if kind.endswith("moe") else "intermediate_size"),
-        _tower(config.section("vision_config")) if "_vl" in kind else None,
+        text.size("moe_intermediate_size" if "moe" in kind else "intermediate_size"),
+        _tower(config.section("vision_config"), "_vl" in kind) if kind in _WITH_TOWER else None,
         head_size=text.size("head_dim", Model.head_size),
         vocabulary=text.size("vocab_size"),
         tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
         context=text.size("max_position_embeddings", Model.context),
+        recurrent=_recurrent(text) if kind.startswith("qwen3_5") else None,
     )
     if model.heads % model.kv_heads:
         raise text.wrong("num_key_value_heads", f"a divisor of num_attention_heads, {model.heads}")
-    return _with_experts(model, text) if kind.endswith("moe") else model
+    return _with_experts(model, text) if "moe" in kind else model
 
 
 def _with_experts(model: Model, text: _Section) -> Model:
@@ -112,11 +116,22 @@ def _with_experts(model: Model, text: _Section) -> Model:
         raise text.wrong("mlp_only_layers", "empty: the planner takes every layer for sparse")
     if text.size("decoder_sparse_step", 1) != 1:
         raise text.wrong("decoder_sparse_step", "1: the planner takes every layer for sparse")
-    return replace(model, experts=experts, experts_per_token=per_token)
+    shared = text.size("shared_expert_intermediate_size") if model.recurrent else 0
+    return replace(model, experts=experts, experts_per_token=per_token, shared_width=shared)
 
 
-def _tower(vision: _Section) -> Tower:
-    if not isinstance(levels := vision.get("deepstack_visual_indexes"), list):
+def _recurrent(text: _Section) -> Recurrent:
+    interval, layers = text.size("full_attention_interval", Recurrent.interval), text.size("num_hidden_layers")
+    if (kinds := text.get("layer_types")) is not None:
+        interval = kinds.index(_FULL) + 1 if isinstance(kinds, list) and _FULL in kinds else layers + 1
+        if kinds != [_LINEAR if (index + 1) % interval else _FULL for index in range(layers)]:
+            raise text.wrong("layer_types", f"a list of {layers} layers, with {_FULL} at even intervals")
+    fields = ("num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    return Recurrent(*(text.size(f"linear_{field}") for field in fields), interval)  # type: ignore[call-arg]
+
+
+def _tower(vision: _Section, has_deepstack: bool) -> Tower:
+    if not isinstance(levels := vision.get("deepstack_visual_indexes") if has_deepstack else [], list):
         raise vision.wrong("deepstack_visual_indexes", "a list of blocks")
     return Tower(
         vision.size("depth"),

@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
 from vlkernels.rules import divisors
 
@@ -17,14 +18,27 @@ def context_length(run: Run) -> int:
 def engine_needs(run: Run, tp: int) -> float:
     """On each of its GPUs: the weights, the KV cache of one full context, and a video's features."""
     model = run.model
-    cache = 2 * model.layers * context_length(run) * model.head_size * max(1, model.kv_heads // tp)
+    cache = 2 * model.attention_layers * context_length(run) * model.head_size * max(1, model.kv_heads // tp)
     features = (1 + model.tower.deepstack) * run.prompt.video_tokens * model.width if model.tower else 0
-    return 2 * (model.parameters / tp + cache + features)
+    return BF16 * (model.parameters / tp + cache + features)
+
+
+def group_cache_bytes(run: Run, samples: int) -> float:
+    """What `sample_group` holds on every rank: the prompt's keys and values once, and each sample's own."""
+    model, net = run.model, run.model.recurrent
+    cache = 2 * BF16 * model.attention_layers * model.kv_width * (run.prompt.tokens + samples * run.tail_tokens)
+    states = FP32 * (model.layers - model.attention_layers) * net.value_width * net.key_size if net else 0
+    return cache + samples * states
 
 
 def engine_sizes(run: Run) -> list[int]:
     """The tensor-parallel sizes that stay inside a node."""
     return [size for size in divisors(min(run.gpus, run.gpus_per_node)) if run.model.heads % size == 0]
+
+
+def engine_size(run: Run) -> int:
+    """The tensor-parallel size for a command."""
+    return engine_tp(run) or engine_sizes(run)[-1]
 
 
 def engine_tp(run: Run) -> int | None:

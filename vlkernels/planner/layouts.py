@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from math import ceil, gcd
+from math import ceil, gcd, lcm
 from typing import NamedTuple
 
-from vlkernels.planner.run import FSDP2, MEGATRON, Run
+from vlkernels.planner.run import Run
+from vlkernels.planner.trainers import FSDP2, SWIFT, TRL
 from vlkernels.rules import cheapest_ulysses_size, divisors
 
 
@@ -34,7 +35,7 @@ def valid_layouts(run: Run, **given: int) -> list[Layout]:
     def choices(name: str, whole: int) -> tuple[int, ...]:
         return (given[name],) if name in given else divisors(whole)
 
-    model, sharded = run.model, run.gpus if run.trainer == MEGATRON else 1
+    model, sharded = run.model, run.gpus if run.trainer.on_megatron else 1
     candidates = (
         Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep)
         for tp in choices("tp", gcd(model.kv_heads, sharded))
@@ -61,8 +62,10 @@ def _objections(run: Run, layout: Layout) -> Iterator[str]:
             options = ", ".join(map(str, divisors(whole)[:12]))
             yield f"--{flag} {size} does not divide the {whole:,} {what}; use one of {options}"
 
-    if run.trainer == FSDP2 and tp * pp * ep > 1:
-        yield "FSDP2 has only CP and DP; leave out --tp, --pp and --ep, or pass --trainer megatron"
+    if run.trainer.on_megatron and model.recurrent:
+        yield f"{model.name} has recurrent layers, which vlkernels runs only under FSDP2; pass --trainer trl or verl"
+    if not run.trainer.on_megatron and tp * pp * ep > 1:
+        yield "FSDP2 has only CP and DP; leave out --tp, --pp and --ep, or pass --trainer megatron or verl-megatron"
     if ep > 1 and not model.experts:
         yield f"--ep {ep} needs experts, and {model.name} has none; leave it out"
     yield from undivided("tp", tp, model.heads, "attention heads")
@@ -80,18 +83,27 @@ def _objections(run: Run, layout: Layout) -> Iterator[str]:
             f"--pp {pp} leaves the first stage {model.layers // pp} layers, fewer than the {model.tower.deepstack} "
             "DeepStack levels that it adds; lower --pp"
         )
-    if run.trainer == FSDP2 and not run.packed:  # stock CP is all-to-all alone
+    if run.trainer is TRL and not run.packed and cp > 1:
+        yield "TRL's GRPOTrainer has no CP without vlkernels; leave out --cp"
+    if not run.trainer.on_megatron and not run.packed:  # stock CP is all-to-all alone
         yield from undivided("cp", cp, model.heads, "attention heads, as all-to-all needs without vlkernels")
         if not run.in_one_node(cp):
             yield f"--cp {cp} would take all-to-all outside a node of {run.gpus_per_node} GPUs; lower it"
     if run.global_batch % dp:
         yield f"DP{dp} does not divide the {run.global_batch} samples of a step; change --global-batch, or raise --cp"
-    if run.trainer == MEGATRON:
-        samples = run.global_batch * run.steps_per_generation
+    samples = run.global_batch * run.steps_per_generation
+    if run.trainer is SWIFT:
         if samples % (run.group * dp) or samples < run.gpus:
             yield (
                 f"a generation has {samples} samples, but ms-swift needs whole groups of {run.group} for each of {dp} "
                 f"DP ranks, and a sample for each of {run.gpus} GPUs; raise --global-batch or --steps-per-generation"
+            )
+    elif run.trainer is not FSDP2:
+        grouped = samples if run.trainer is TRL else run.global_batch
+        if grouped % run.group or (run.global_batch % run.gpus and not run.trainer.on_megatron):
+            yield (
+                f"{run.trainer.title} cannot make whole groups of {run.group}, and equal shares for {run.gpus} GPUs, "
+                f"of {run.global_batch} samples a step; make --global-batch a multiple of {lcm(run.group, run.gpus)}"
             )
 
 
@@ -100,22 +112,23 @@ class Work(NamedTuple):
 
     samples: int
     tokens: int
+    scored: int
     in_a_step: int
 
 
 def work_of(run: Run, layout: Layout) -> Work:
     per_step = run.global_batch // layout.dp
-    cap = run.pack_samples if run.trainer == MEGATRON else None
+    cap = run.pack_samples if run.trainer.caps_packs else None
     samples = min(run.group, per_step, cap or run.group) if run.packed else 1
     whole = min(run.group, per_step)  # a pack ends where a group does
     count = ceil(per_step / whole) * ceil(whole / samples)
-    return Work(samples, run.prompt.tokens + samples * run.completion_tokens, count)
+    return Work(samples, run.prompt.tokens + samples * run.tail_tokens, samples * run.scored_tokens, count)
 
 
 def ulysses_size(run: Run, layout: Layout) -> int:
     """The CP ranks that trade heads for tokens, as `ring_attention` picks them. The ring runs across such groups."""
     if not run.packed:
-        return layout.cp if run.trainer == FSDP2 else 1
+        return 1 if run.trainer.on_megatron else layout.cp
     local = run.gpus_per_node // layout.tp if run.nodes > 1 else layout.cp
     return _cheapest_size(run.model.heads // layout.tp, run.model.kv_heads // layout.tp, layout.cp, local)
 

@@ -1,4 +1,4 @@
-"""One GPU's memory under ms-swift on Megatron, at each moment that can be the peak.
+"""One GPU's memory under Megatron, at each moment that can be the peak.
 
 The terms count the tensors that are alive, with sequence parallelism and a fused SwiGLU.
 """
@@ -6,9 +6,17 @@ The terms count the tensors that are alive, with sequence parallelism and a fuse
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vlkernels.planner.activations import attention_backward_bytes, head_chunk_bytes, levels_of, tower_bytes
-from vlkernels.planner.layouts import Layout, work_of
+from vlkernels.planner.activations import (
+    TowerBytes,
+    attention_backward_bytes,
+    head_chunk_bytes,
+    head_gradient_copies,
+    levels_of,
+    tower_bytes,
+)
+from vlkernels.planner.layouts import Layout, Work
 from vlkernels.planner.parts import BF16, FP32, Parts
+from vlkernels.planner.retention import Kept, Retention, fetched_bytes, kept_bytes
 from vlkernels.planner.run import Run
 from vlkernels.planner.weights import megatron_share, tower_trained
 
@@ -18,32 +26,32 @@ class _Layer(NamedTuple):
     working: float  # the most on top of that, in backward
 
 
-def moments(run: Run, layout: Layout) -> list[Parts]:
-    """Of the first stage, which has the tower and the most packs in flight, and of the last, which has the head."""
-    return [moment for stage in {0, layout.pp - 1} for moment in _stage_moments(run, layout, stage)]
+def resident(run: Run, layout: Layout, work: Work, stage: int) -> Parts:
+    """Between two packs. LoRA needs no reference model, as it turns its adapters off."""
+    share = megatron_share(run, layout, stage)
+    weights = BF16 * share.held * (1 + (run.trainer.reference and not run.lora_rank))
+    return Parts(weights, FP32 * share.trained + (0 if run.offload else 3 * FP32 * share.optimized))
 
 
-def _stage_moments(run: Run, layout: Layout, stage: int) -> Iterator[Parts]:
-    model, work, share = run.model, work_of(run, layout), megatron_share(run, layout, stage)
-    full = not run.lora_rank
-    weights = BF16 * share.held * (1 + full)  # full tuning has a reference model, while LoRA turns its adapters off
-    optimizer = FP32 * share.trained + (0 if run.offload else 3 * FP32 * share.optimized)
-    if run.engine_sleeps:
-        yield Parts(weights, optimizer, engine=run.engine_bytes)  # during the rollout
-
+def moments(run: Run, layout: Layout, work: Work, stage: int, retention: Retention) -> Iterator[Parts]:
+    model, full, choice = run.model, not run.lora_rank, retention.choice
+    weights, optimizer, *_ = resident(run, layout, work, stage)
     tokens, layers = work.tokens / layout.cp, model.layers // layout.pp
     hidden, layer = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
-    in_flight, recomputes = min(work.in_a_step, layout.pp - stage), run.recompute == "full"
-    per_pack = layers * (hidden if recomputes else layer.saved) + hidden
+    kept, in_flight = (
+        Kept(hidden, hidden * model.q_width / model.width, layer.saved),
+        min(work.in_a_step, layout.pp - stage),
+    )
+    per_pack = kept_bytes(model, choice, kept, layers) + hidden
     # Megatron gathers a layer's input into one buffer that it never frees.
     decoder = in_flight * per_pack + (layout.tp > 1 and full) * layout.tp * hidden
 
-    # Stock keeps each sample of a generation on the device, with its own pixels in fp32.
-    sample_pixels = 0 if run.packed or not run.prompt.tower else FP32 * run.prompt.patches * run.prompt.tower.row_width
-    pixels = sample_pixels * run.global_batch * run.steps_per_generation / layout.dp
-    features = 0.0
-    if stage == 0 and run.prompt.frames:
-        tower = tower_bytes(run, layout)
+    tower = tower_bytes(run, layout, work) if stage == 0 or not run.packed else TowerBytes()
+    # Stock ms-swift keeps each sample of a generation on the device, with its own pixels in fp32.
+    sample_pixels = 0 if run.packed else FP32 / BF16 * tower.pixels
+    held = run.global_batch * run.steps_per_generation / layout.dp if run.trainer.holds_pixels else in_flight
+    pixels, features = sample_pixels * held, 0.0
+    if stage == 0 and run.has_media:
         # Stock keeps DeepStack's levels for all of a CP rank's tokens, and not only for its slice.
         level = hidden if run.packed else tower.level / layout.cp
         per_video = tower.kept + (levels_of(run) - 1) * level
@@ -55,15 +63,19 @@ def _stage_moments(run: Run, layout: Layout, stage: int) -> Iterator[Parts]:
         yield Parts(weights, optimizer + BF16 * tower_trained(run), pixels, earlier + tower.backward, rest)
 
     # A MoE's dispatcher holds on to its layer's input and that input's gradient, after backward too.
-    again = layer.saved + bool(model.experts) * layers * hidden if recomputes else 0
-    yield Parts(weights, optimizer, pixels, features, decoder + again + layer.working)
+    lingering = bool(model.experts) * choice.recomputed * hidden
+    for index in {layers - 1, choice.recomputed - 1} - {-1}:
+        own = kept_bytes(model, choice, kept, index + 1) + fetched_bytes(choice, kept, index) + hidden
+        again = layer.saved + (index < choice.offloaded) * hidden if index < choice.recomputed else 0
+        yield Parts(weights, optimizer, pixels, features, decoder - per_pack + own + again + lingering + layer.working)
 
     if stage == layout.pp - 1:
         vocabulary = model.vocabulary / layout.tp
         gradient = full * BF16 * vocabulary * model.width
-        if run.packed:  # the head's gradient is summed over its chunks, out of place
-            logits = head_chunk_bytes(work.samples * run.completion_tokens / layout.cp, vocabulary)
-            yield Parts(weights, optimizer + 3 * gradient, pixels, features, decoder, logits / 2)
+        if run.packed:
+            rows = work.scored / layout.cp
+            summing, logits = gradient * head_gradient_copies(rows, vocabulary), head_chunk_bytes(rows, vocabulary)
+            yield Parts(weights, optimizer + summing, pixels, features, decoder, logits / 2)
         else:
             yield Parts(weights, optimizer, pixels, features, decoder, (BF16 + FP32) * tokens * vocabulary)
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from vlkernels.budget import AUTO, OFF
 from vlkernels.planner.prompts import Prompt
 from vlkernels.planner.sizes import Model
+from vlkernels.planner.trainers import Trainer
 
 GIB = 2**30
-MEGATRON, FSDP2 = "megatron", "fsdp2"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Rates:
 class Run:
     model: Model
     prompt: Prompt
-    trainer: str
+    trainer: Trainer
     packed: bool  # with vlkernels
 
     gpus: int
@@ -35,7 +36,10 @@ class Run:
     rates: Rates
 
     group: int
-    completion_tokens: int
+    completion_tokens: int  # of each turn
+    turns: int
+    turn_tokens: int  # of the text that the environment gives between two turns
+    turn_images: int  # and its images
     given_batch: int | None
     steps_per_generation: int
     pack_samples: int | None
@@ -44,6 +48,7 @@ class Run:
     train_tower: bool
     recompute: str  # "full", "selective" or "none"
     offload: bool  # FSDP2's checkpoints, or Megatron's optimizer
+    given_budget: int | str | None  # as `read_budget` gives it
 
     engine_share: float
     engine_sleeps: bool
@@ -54,12 +59,36 @@ class Run:
         return self.given_batch or self.group * self.gpus
 
     @cached_property
+    def budget(self) -> int | str:
+        """To ask for less than full recomputation is to choose what is kept, so the default then stays out of it."""
+        return (self.given_budget or (AUTO if self.recompute == "full" else OFF)) if self.packed else OFF
+
+    @cached_property
     def offloads_checkpoints(self) -> bool:
-        return self.offload and self.packed and self.trainer == FSDP2 and self.recompute == "full"
+        return self.offload and self.packed and not self.trainer.on_megatron and self.recompute == "full"
+
+    @cached_property
+    def scored_tokens(self) -> int:
+        """Of a sample."""
+        return self.turns * self.completion_tokens
+
+    @cached_property
+    def tail_tokens(self) -> int:
+        """All that follow a sample's prompt."""
+        between = self.turn_tokens + self.turn_images * self.prompt.marked_image_tokens
+        return self.scored_tokens + (self.turns - 1) * between
+
+    @cached_property
+    def tail_images(self) -> int:
+        return (self.turns - 1) * self.turn_images
+
+    @cached_property
+    def has_media(self) -> bool:
+        return bool(self.prompt.patches or self.tail_images)
 
     @cached_property
     def sample_tokens(self) -> int:
-        return self.prompt.tokens + self.completion_tokens
+        return self.prompt.tokens + self.tail_tokens
 
     @cached_property
     def usable_bytes(self) -> float:

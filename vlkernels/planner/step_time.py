@@ -3,34 +3,49 @@
 Every FLOP runs at one rate, a message costs only its bytes, and the rollout is left out.
 """
 
-from math import ceil
+from typing import NamedTuple
 
+from vlkernels.planner.activations import live_share, media_of, tiles_of
 from vlkernels.planner.layouts import Layout, Work, ulysses_size, work_of
 from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.run import MEGATRON, Run
+from vlkernels.planner.retention import Retention
+from vlkernels.planner.run import Run
+from vlkernels.planner.trainers import TRL
 from vlkernels.planner.weights import fsdp2_trained, megatron_share
 from vlkernels.rules import heads_sent
 
 _ATTENTION_BACKWARD = 2.5  # times its forward
+_RULE_CHUNK = 64  # tokens that the delta rule takes at once
 
 
-def step_seconds(run: Run, layout: Layout) -> float:
-    work = work_of(run, layout)
-    layers = _layer_seconds(run, layout, work) * run.model.layers / layout.pp
-    tower, head = _tower_seconds(run, layout), _head_seconds(run, layout, work)
-    if run.trainer != MEGATRON:
-        return work.in_a_step * _with_fsdp_traffic(run, layout, work, tower + layers + head)
+class _Runs(NamedTuple):
+    """How often a pack goes forward through the mean layer."""
+
+    first: int
+    linear: float  # with those in backward
+    attention: float
+
+
+def step_seconds(run: Run, layout: Layout, retention: Retention) -> float:
+    work, forwards = work_of(run, layout), forwards_of(run)
+    layers = _decoder_seconds(run, layout, work, retention, forwards) / layout.pp
+    offloaded = 2 * BF16 * retention.choice.offloaded * run.model.width * work.tokens / (layout.tp * layout.cp)
+    layers = max(layers, offloaded / (run.rates.cpu_gbytes * 1e9))  # on a stream of its own
+    tower, head = _tower_seconds(run, layout, work, forwards), _head_seconds(run, layout, work, forwards)
+    if not run.trainer.on_megatron:
+        return work.in_a_step * max(tower + layers + head, _fsdp_seconds(run, forwards))
     if layout.pp > 1:
         boundary = BF16 * work.tokens * run.model.width / (layout.tp * layout.cp)
-        layers += (_forwards(run) + 1) * boundary / _link(run, run.gpus)
+        layers += (forwards + 1) * boundary / _link(run, run.gpus)
     # The first pack goes through every stage, and each further one adds the time of the slowest.
     slowest = layers + (tower + head if layout.pp == 1 else max(tower, head))
     return tower + layout.pp * layers + head + (work.in_a_step - 1) * slowest + _update_seconds(run, layout)
 
 
-def _forwards(run: Run) -> int:
-    """The policy's and the old policy's, and under ms-swift the reference's."""
-    return 3 if run.trainer == MEGATRON else 2
+def forwards_of(run: Run) -> int:
+    """The policy's, the reference's and the old policy's. TRL corrects an engine's samples by the last."""
+    is_off_policy = run.steps_per_generation > 1 or (run.trainer is TRL and run.engine_share > 0)
+    return 1 + run.trainer.reference + (is_off_policy or (run.trainer.always_old_pass and not run.packed))
 
 
 def _backward(run: Run) -> int:
@@ -48,45 +63,88 @@ def _link(run: Run, span: int, local_ranks: int = 1) -> float:
     return 1e9 * (run.rates.node_gbytes if run.in_one_node(span) else across)
 
 
-def _layer_seconds(run: Run, layout: Layout, work: Work) -> float:
-    model, prompt, tail = run.model, run.prompt.tokens, run.completion_tokens
-    ranks, tokens = layout.tp * layout.cp, work.tokens / layout.cp
-    forwards = _forwards(run) + (run.recompute == "full")
-    attention_forwards = forwards + (run.recompute == "selective" and run.trainer == MEGATRON)
+def _decoder_seconds(run: Run, layout: Layout, work: Work, retention: Retention, forwards: int) -> float:
+    model, choice, layers = run.model, retention.choice, run.model.layers // layout.pp
+    selective = run.recompute == "selective" and run.trainer.on_megatron
+    again = model.attending(layers if selective else choice.without_attention) / max(1, model.attending(layers))
+    runs = _Runs(forwards, forwards + choice.recomputed / layers, forwards + again)
+    mixers = model.attention_layers * _attention_seconds(run, layout, work, runs)
+    if model.recurrent:
+        mixers += (model.layers - model.attention_layers) * _recurrence_seconds(run, layout, work, runs)
 
-    active = model.attention_parameters + model.experts_per_token * model.mlp_parameters
-    mlps = model.experts / layout.ep if model.experts else 1 / layout.tp
-    held = model.attention_parameters / layout.tp + mlps * model.mlp_parameters
-    reading = BF16 * held / (run.rates.memory_gbytes * 1e9)  # with few tokens for each weight, this takes longer
-    linear = max(_compute(run, 2 * active * work.tokens / ranks), reading) * (forwards + _backward(run))
+    # The last layer makes only keys and values for the rows that nothing reads.
+    dead = 1 - live_share(run, work)
+    if dead:
+        prompt, tail = run.prompt.tokens, run.tail_tokens
+        pairs = prompt**2 / 2 + (work.samples * tail - work.scored) * (prompt + tail / 2)
+        skipped = 4 * model.q_width * pairs * (runs.attention + _ATTENTION_BACKWARD)
+        others = model.attention_parameters + model.width * (3 * model.active_mlp_width - 2 * model.kv_width)
+        skipped += 2 * others * dead * work.tokens * (runs.linear + _backward(run))
+        mixers -= _compute(run, skipped / layout.cp)
+    if retention.budget is None and tiles_of(run, layout, work) > 1:  # tiles run again, with a checkpoint or without
+        runs = runs._replace(linear=forwards + 1)
+    return mixers + model.layers * _mlp_seconds(run, layout, work, runs)
+
+
+def _linear_seconds(run: Run, layout: Layout, work: Work, active: float, held: float) -> float:
+    """Of one pass. With few tokens for each weight, reading the weights takes longer than their products."""
+    flops = 2 * active * work.tokens / (layout.tp * layout.cp)
+    return max(_compute(run, flops), BF16 * held / (run.rates.memory_gbytes * 1e9))
+
+
+def _attention_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
+    model, prompt, tail = run.model, run.prompt.tokens, run.tail_tokens
+    ranks, tokens, weights = layout.tp * layout.cp, work.tokens / layout.cp, run.model.attention_parameters
+    linear = _linear_seconds(run, layout, work, weights, weights / layout.tp) * (runs.linear + _backward(run))
     pairs = prompt**2 / 2 + work.samples * tail * (prompt + tail / 2)
-    attention = _compute(run, 4 * model.q_width * pairs / ranks) * (attention_forwards + _ATTENTION_BACKWARD)
+    attention = _compute(run, 4 * model.q_width * pairs / ranks) * (runs.attention + _ATTENTION_BACKWARD)
 
     sent = heads_sent(layout.cp, model.heads // layout.tp, model.kv_heads // layout.tp, ulysses_size(run, layout))
     traded, passed_on = (BF16 * tokens * model.head_size * heads for heads in sent)
-    ring = passed_on * (attention_forwards + 3) / _link(run, ranks)  # backward also passes on fp32 gradients
-    hidden = BF16 * tokens * model.width
-    gathered = (2 if model.experts else 4) * hidden * (layout.tp - 1) / layout.tp
-    routed = 2 * model.experts_per_token * hidden / layout.tp * (layout.ep - 1) / layout.ep
-    in_node = traded * (attention_forwards + 1) + (gathered + routed) * (forwards + 1)
-    return linear + max(attention, ring) + in_node / _link(run, 1)  # only the ring overlaps with compute
+    ring = passed_on * (runs.attention + 3) / _link(run, ranks)  # backward also passes on fp32 gradients
+    gathered = 2 * BF16 * tokens * model.width * (layout.tp - 1) / layout.tp
+    return linear + max(attention, ring) + (traded + gathered) * (runs.linear + 1) / _link(run, 1)  # the ring overlaps
 
 
-def _tower_seconds(run: Run, layout: Layout) -> float:
-    tower, prompt = run.prompt.tower, run.prompt
+def _recurrence_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
+    """Under CP a rank runs all the rows of some heads."""
+    net, weights = run.model.recurrent, run.model.recurrent_parameters
+    assert net is not None
+    linear = _linear_seconds(run, layout, work, weights, weights) * (runs.linear + _backward(run))
+    per_head = 3 * net.key_size * net.value_size + _RULE_CHUNK * (3 * net.key_size + 2 * net.value_size)
+    rule = _compute(run, 2 * per_head * work.tokens * -(-net.value_heads // layout.cp)) * (runs.linear + 2)
+    traded = BF16 * (net.channels + net.value_width) * work.tokens * (layout.cp - 1) / layout.cp**2
+    return linear + rule + traded * (runs.linear + 1) / _link(run, layout.cp)
+
+
+def _mlp_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
+    model = run.model
+    held = model.feed_forward_parameters / (layout.ep if model.experts else layout.tp)
+    is_fused = run.packed and not run.trainer.on_megatron and not model.experts  # its second run needs no output
+    passes = runs.linear - is_fused * (runs.linear - runs.first) / 3 + _backward(run)
+    linear = _linear_seconds(run, layout, work, 3 * model.width * model.active_mlp_width, held) * passes
+    copies = model.experts_per_token * (layout.ep - 1) / layout.ep if model.experts else layout.tp - 1
+    sent = 2 * copies * BF16 * model.width * work.tokens / (layout.tp * layout.cp)
+    return linear + sent * (runs.linear + 1) / _link(run, 1)
+
+
+def _tower_seconds(run: Run, layout: Layout, work: Work, forwards: int) -> float:
+    tower, media = run.prompt.tower, media_of(run, layout, work)
     if tower is None:
         return 0.0
-    pairs = ceil(prompt.pairs / (layout.tp * layout.cp)) if run.packed else prompt.pairs
-    per_patch = tower.depth * (2 * tower.block_parameters + 4 * tower.width * prompt.pair_patches)
-    recomputations = 2 if run.packed else 1  # of a chunk, and of each block inside it
-    passes = _forwards(run) + run.train_tower * (recomputations + _backward(run))
-    return _compute(run, pairs * prompt.pair_patches * per_patch) * passes
+    patches = media.tokens * tower.merge**2
+    flops = media.number * patches * tower.depth * (2 * tower.block_parameters + 4 * tower.width * patches)
+    flops += media.number * media.tokens * 2 * tower.merger_parameters(run.model.width)
+    passes = 1 if run.packed else forwards  # a frozen tower's features are kept for the later passes
+    if run.train_tower:
+        passes = forwards + (2 if run.packed else 1) + _backward(run)  # a chunk runs again, and each block inside it
+    return _compute(run, flops / (layout.tp if run.trainer.splits_tower else 1)) * passes
 
 
-def _head_seconds(run: Run, layout: Layout, work: Work) -> float:
-    rows = work.tokens if run.trainer == MEGATRON and not run.packed else work.samples * run.completion_tokens
+def _head_seconds(run: Run, layout: Layout, work: Work, forwards: int) -> float:
+    rows = work.tokens if run.trainer.all_logits and not run.packed else work.scored
     flops = 2 * run.model.embedding_parameters * rows / (layout.tp * layout.cp)
-    return _compute(run, flops) * (_forwards(run) + run.packed + _backward(run))
+    return _compute(run, flops) * (forwards + run.packed + _backward(run))
 
 
 def _update_seconds(run: Run, layout: Layout) -> float:
@@ -97,9 +155,8 @@ def _update_seconds(run: Run, layout: Layout) -> float:
     return sent / _link(run, span, max(1, run.gpus_per_node // layout.tp)) + to_host / (run.rates.cpu_gbytes * 1e9)
 
 
-def _with_fsdp_traffic(run: Run, layout: Layout, work: Work, compute: float) -> float:
-    """FSDP2 gathers every weight for each pass while the layer before runs. Offloaded checkpoints wait their turn."""
-    gradients = fsdp2_trained(run) * (BF16 if run.lora_rank else FP32)
-    sent = (BF16 * run.model.parameters * (_forwards(run) + 1) + gradients) * (run.gpus - 1) / run.gpus
-    offloaded = 2 * BF16 * run.model.layers * run.model.width * work.tokens / layout.cp * run.offloads_checkpoints
-    return max(compute, sent / _link(run, run.gpus, run.gpus_per_node)) + offloaded / (run.rates.cpu_gbytes * 1e9)
+def _fsdp_seconds(run: Run, forwards: int) -> float:
+    """FSDP2 gathers every weight for each pass, while the layer before runs."""
+    gradients = fsdp2_trained(run) * (FP32 if run.trainer.fp32_reduction and not run.lora_rank else BF16)
+    sent = (BF16 * run.model.parameters * (forwards + 1) + gradients) * (run.gpus - 1) / run.gpus
+    return sent / _link(run, run.gpus, run.gpus_per_node)

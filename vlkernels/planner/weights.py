@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vlkernels.planner.layouts import Layout
+from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
 
 
@@ -20,39 +21,48 @@ def tower_trained(run: Run) -> int:
 
 
 def megatron_share(run: Run, layout: Layout, stage: int) -> Share:
-    """The tower is whole on every rank of the first stage. Tied embeddings are held by both end stages."""
+    """The tower is on every rank of the first stage. Tied embeddings are held by both end stages."""
     model, rank, tp = run.model, run.lora_rank, layout.tp
     layers, first, last = model.layers // layout.pp, stage == 0, stage == layout.pp - 1
     tables = max(first, last) if model.tied else first + last
+    tower = first / tp if run.trainer.splits_tower else first
     mlp, local_experts = (0, model.experts / layout.ep) if model.experts else (1, 0)
 
     dense = layers * ((model.attention_parameters + mlp * model.mlp_parameters) / tp + model.experts * model.width)
     dense += tables * model.embedding_parameters / tp
     experts = layers * local_experts * model.mlp_parameters
-    held = dense + experts + first * model.tower_parameters
+    held = dense + experts + tower * model.tower_parameters
     if rank:  # q, k and v share an adapter, as do gate and up; only the side that TP splits is sharded
         split = 2 * (model.q_width + model.kv_width) + mlp * 3 * model.mlp_width
         dense = layers * rank * (2 * (1 + mlp) * model.width + split / tp)
         experts = layers * local_experts * rank * (2 * model.width + 3 * model.mlp_width)
-        held += dense + experts + first * tower_trained(run)
-    dense += first * tower_trained(run)
+        held += dense + experts + tower * tower_trained(run)
+    dense += tower * tower_trained(run)
     replicas = layout.cp * layout.dp
     return Share(held, dense + experts, dense / replicas + experts / (replicas * tp / layout.ep))
 
 
-def fsdp2_layer_trained(run: Run) -> int:
-    """Each projection has an adapter of its own. Experts have none: they are no linear modules."""
-    model = run.model
+def fsdp2_layer_trained(run: Run, attends: bool = True) -> int:
+    """Each projection has an adapter of its own. A MoE's experts have none: they are no linear modules."""
+    model, net = run.model, None if attends else run.model.recurrent
     if not run.lora_rank:
-        return model.layer_parameters
-    mlp = 0 if model.experts else 3 * (model.width + model.mlp_width)
-    return run.lora_rank * (4 * model.width + 2 * (model.q_width + model.kv_width) + mlp)
+        return (model.recurrent_parameters if net else model.attention_parameters) + model.feed_forward_parameters
+    attention = 4 * model.width + 2 * (model.q_width + model.kv_width) + model.gate_width
+    mixer = 5 * model.width + net.projected + net.value_width if net else attention
+    return run.lora_rank * (mixer + (0 if model.experts else 3 * (model.width + model.mlp_width)))
 
 
-def fsdp2_root_trained(run: Run) -> int:
-    """Of the unit that holds the embeddings, the head and the tower."""
-    return tower_trained(run) + (0 if run.lora_rank else (2 - run.model.tied) * run.model.embedding_parameters)
+def fsdp2_decoder_trained(run: Run, layers: int) -> int:
+    """In the first so many layers."""
+    attending = run.model.attending(layers)
+    return attending * fsdp2_layer_trained(run) + (layers - attending) * fsdp2_layer_trained(run, attends=False)
 
 
 def fsdp2_trained(run: Run) -> int:
-    return run.model.layers * fsdp2_layer_trained(run) + fsdp2_root_trained(run)
+    tables = 0 if run.lora_rank else (2 - run.model.tied) * run.model.embedding_parameters
+    return fsdp2_decoder_trained(run, run.model.layers) + tables + tower_trained(run)
+
+
+def fsdp2_trained_element(run: Run) -> int:
+    """The bytes in which a trained weight is stored, and its gradient and each of its moments."""
+    return FP32 if run.trainer.fp32_adapters or not run.lora_rank else BF16

@@ -1,13 +1,12 @@
-"""A layout as a command to paste."""
+"""ms-swift's command."""
 
 import json
-import shlex
-from collections.abc import Mapping
 from math import ceil
 
-from vlkernels.planner.engine import context_length, engine_sizes, engine_tp
+from vlkernels.planner.commands.shell import exports, our_variables, script, words
+from vlkernels.planner.engine import context_length, engine_size
 from vlkernels.planner.layouts import Layout
-from vlkernels.planner.prompts import Prompt, resized
+from vlkernels.planner.prompts import FPS, Prompt, frame_token_budget, image_token_budget
 from vlkernels.planner.run import Run
 
 # qwen_vl_utils, through which ms-swift reads a video: its least tokens a frame, and its tokens a clip.
@@ -46,6 +45,8 @@ def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
         "num_train_epochs": 1,
         "use_vllm": "true",
     }
+    if run.turns > 1:
+        flags |= {"max_turns": run.turns}
     if not run.engine_share:
         return flags | {"vllm_mode": "server", "vllm_server_host": "127.0.0.1", "vllm_server_port": 8000}
     flags |= {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": run.engine_share}
@@ -55,8 +56,10 @@ def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
 
 
 def _engine_flags(run: Run) -> dict[str, object]:
-    size = engine_tp(run) or engine_sizes(run)[-1]
-    flags: dict[str, object] = {"vllm_tensor_parallel_size": size, "vllm_max_model_len": context_length(run)}
+    flags: dict[str, object] = {
+        "vllm_tensor_parallel_size": engine_size(run),
+        "vllm_max_model_len": context_length(run),
+    }
     if run.prompt.frames and (tower := run.prompt.tower):  # vLLM sizes its encoder cache by this budget
         pixels = run.prompt.pairs * tower.pair * frame_token_budget(run.prompt) * tower.token_side**2
         budget = {"size": {"shortest_edge": 4096, "longest_edge": pixels}, "cap_pixels_per_frame": True}
@@ -71,10 +74,9 @@ def swift_environment(run: Run) -> dict[str, object]:
         variables["NNODES"] = run.nodes
     if run.prompt.frames:
         variables |= _video_variables(run.prompt)
-    if run.packed:
-        variables["VLKERNELS_ENABLE"] = 1
-    if run.packed and run.pack_samples:
-        variables["VLKERNELS_PACK_SAMPLES"] = run.pack_samples
+    if run.prompt.image_size:
+        variables["IMAGE_MAX_TOKEN_NUM"] = image_token_budget(run.prompt)
+    variables |= our_variables(run)
     return variables | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
@@ -82,6 +84,8 @@ def _video_variables(prompt: Prompt) -> dict[str, object]:
     assert prompt.tower is not None
     frames, tokens = prompt.pairs * prompt.tower.pair, frame_token_budget(prompt)
     variables: dict[str, object] = {"FPS_MAX_FRAMES": frames, "VIDEO_MAX_TOKEN_NUM": tokens}
+    if prompt.sample_fps not in (None, FPS):
+        variables["FPS"] = f"{prompt.sample_fps:g}"
     if frames < _SWIFT_LEAST_FRAMES:
         variables["FPS_MIN_FRAMES"] = frames
     if min(prompt.pair_tokens, tokens / 1.05) < _SWIFT_LEAST_TOKENS:  # or it would enlarge the frames
@@ -91,56 +95,18 @@ def _video_variables(prompt: Prompt) -> dict[str, object]:
     return variables
 
 
-def frame_token_budget(prompt: Prompt) -> int:
-    """A limit in whole tokens a frame that gives the planned size."""
-    if prompt.tower is None or prompt.source is None:
-        return prompt.pair_tokens
-    side, pair = prompt.tower.token_side, prompt.tower.pair
-    below = max(1, prompt.frame_budget // side**2)
-    if resized(prompt.source, pair, pair * (below + 1) * side**2, side) != prompt.size:
-        return below
-    return below if resized(prompt.source, pair, pair * below * side**2, side) == prompt.size else below + 1
-
-
-def swift_command(run: Run, layout: Layout) -> str:
-    lines = [f"export {name}={value}" for name, value in swift_environment(run).items()]
+def swift_command(run: Run, layout: Layout, dataset: str | None) -> str:
+    lines = exports(swift_environment(run))
     if run.nodes > 1:
         lines.append("# On each node, also export NODE_RANK and MASTER_ADDR.")
     plugin = ['--external_plugins "$(vlkernels plugin-path swift)"'] if run.packed else []
     if not run.engine_share:
-        server = " ".join([*plugin, *_words({"model": run.model.name} | _engine_flags(run))])
+        server = " ".join([*plugin, *words({"model": run.model.name} | _engine_flags(run))])
         lines.append(f"# On other GPUs, with the same variables: swift rollout {server}")
-    lines.append("# Add your --dataset and --reward_funcs.")
-    return "\n".join([*lines, " \\\n  ".join(["megatron rlhf", *plugin, *_words(swift_flags(run, layout))])])
-
-
-def fsdp2_flags(run: Run, layout: Layout) -> list[str]:
-    """For examples/train_fsdp2_cp.py, without the model and the video."""
-    assert run.prompt.tower is not None
-    sizes = {
-        "cp": layout.cp,
-        "frames": run.prompt.frames,
-        "max-pixels": frame_token_budget(run.prompt) * run.prompt.tower.token_side**2,
-        "group": run.group,
-        "completion-tokens": run.completion_tokens,
-        "lora-rank": run.lora_rank,
-    }
-    switches = {
-        "train-tower": run.train_tower,
-        "no-recompute": run.recompute != "full",
-        "offload": run.offloads_checkpoints,
-    }
-    return [*_words(sizes), *(f"--{name}" for name, on in switches.items() if on)]
-
-
-def fsdp2_command(run: Run, layout: Layout, video: str) -> str:
-    nodes = f'--nnodes {run.nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"'
-    launch = (
-        f"torchrun {nodes if run.nodes > 1 else '--standalone'} --nproc-per-node {min(run.gpus, run.gpus_per_node)}"
-    )
-    inputs = " ".join(_words({"model": run.model.name, "video": video}))
-    return " \\\n  ".join([f"{launch} examples/train_fsdp2_cp.py", inputs, " ".join(fsdp2_flags(run, layout))])
-
-
-def _words(flags: Mapping[str, object]) -> list[str]:
-    return [f"--{name} {shlex.quote(str(value))}" for name, value in flags.items()]
+    lines.append("# Each row has messages, any videos or images, and the solution that the reward compares with.")
+    if run.turns > 1:
+        lines.append("# Add the --multi_turn_scheduler that plays your environment.")
+    data = {"dataset": dataset or "train.jsonl", "reward_funcs": "vlkernels_answer" if run.packed else "accuracy"}
+    if not run.packed:
+        lines.append("# That reward needs: pip install math_verify")
+    return script(lines, ["megatron rlhf", *plugin, *words(data | swift_flags(run, layout))])

@@ -1,0 +1,97 @@
+"""The commands of `vlkernels plan` under verl's own parser, checks, reward loader and reading of a row."""
+
+import instruments.hosts.verl_environment  # noqa: F401
+
+# isort: split
+import json
+import re
+from dataclasses import fields
+
+import pytest
+from hydra import compose, initialize_config_module
+from megatron.bridge.models.qwen_vl.qwen3_vl_provider import Qwen3VLMoEModelProvider
+from megatron.bridge.peft.utils import create_peft
+from megatron.core.optimizer import OptimizerConfig
+from omegaconf import OmegaConf
+from PIL import Image
+from qwen_vl_utils import process_vision_info
+from torch import nn
+from verl.trainer.ppo.reward import get_custom_reward_fn
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.tokenizer import build_multimodal_processor_inputs
+
+from tests.support.planned_commands import planned, words_of
+from vlkernels.integrations.hf.small_models import small_processor
+
+
+def configured(arguments):
+    report, command = planned(arguments)
+    words = words_of(command)
+    assert words[:3] == ["python3", "-m", "verl.trainer.main_ppo"]
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", words[3:])
+    assert (need_reference_policy(config), need_critic(config)) == (False, False)
+    # Under vLLM's name the check of a LoRA rank imports it, and this environment has none.
+    without_vllm = OmegaConf.merge(config, {"actor_rollout_ref": {"rollout": {"name": "sglang"}}})
+    validate_config(without_vllm, use_reference_policy=False, use_critic=False)
+    rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    assert rollout.prompt_length >= report["prompt_tokens"]
+    assert rollout.prompt_length + rollout.response_length <= rollout.max_model_len
+    return report, command, config
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--model 8B --lora-rank 32 --offload --gpus 16 --steps-per-generation 2",
+        "--model Qwen3.5-2B --images 2 --turns 3 --engine-share 0.3 --recompute none",
+        "--model Qwen3-8B --prompt-tokens 2k --stock",
+    ],
+)
+def test_on_fsdp2(arguments):
+    report, _, config = configured(f"--trainer verl --dataset 'my rows, all=1.parquet' {arguments}")
+    actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+    assert (actor.engine.strategy, config.data.train_files) == ("fsdp2", "my rows, all=1.parquet")
+    assert actor.engine.ulysses_sequence_parallel_size == report["layouts"][0]["cp"]
+    assert actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n == report["global_batch"]
+    reward = get_custom_reward_fn(config)
+    assert [reward(data_source="", solution_str=text, ground_truth="Left") for text in ("left.", "up")] == [1, 0]
+
+
+@pytest.mark.parametrize("arguments", ["--lora-rank 8", "--lora-rank 8 --train-tower", "--offload --recompute none"])
+def test_on_megatron(arguments):
+    _, _, config = configured(f"--trainer verl-megatron --model 30B-A3B --gpus 32 --tp 2 --cp 4 --ep 8 {arguments}")
+    actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
+    engine, frozen = actor.engine, "--train-tower" not in arguments
+    sizes = engine.tensor_model_parallel_size, engine.context_parallel_size, engine.expert_model_parallel_size
+    assert (engine.strategy, sizes) == ("megatron", (2, 4, 8))
+    overrides = engine.override_transformer_config
+    assert {*overrides} <= {field.name for field in fields(Qwen3VLMoEModelProvider)}
+    assert (overrides["freeze_language_model"], overrides["freeze_vision_model"]) == (False, frozen)
+    assert {*actor.optim.override_optimizer_config} <= {field.name for field in fields(OptimizerConfig)}
+    if lora := create_peft(OmegaConf.to_container(config.actor_rollout_ref.model.lora)):
+        places = (f"{part}.decoder.layers.0.mlp" for part in ("language_model", "vision_model"))
+        assert [bool(lora.match(nn.Identity(), "linear_fc1", place)) for place in places] == [True, not frozen]
+
+
+def test_a_row_as_it_is_described_gives_the_planned_patches(tmp_path):
+    report, command, config = configured("--trainer verl --model 2B --frames 4 --images 1 --resolution 700x400")
+    video, image = (json.loads(entry) for entry in re.findall(r"is like (.*)", command))
+    Image.new("RGB", (700, 400)).save(path := str(tmp_path / "frame.png"))
+    content = [video | {"type": "video", "video": [path] * video["nframes"]}, image | {"type": "image", "image": path}]
+    images, videos = process_vision_info(
+        [{"role": "user", "content": content}],
+        image_patch_size=config.data.image_patch_size,
+        return_video_metadata=True,
+    )
+    processor = small_processor()
+    processor.video_processor.size["longest_edge"] = 65_536  # a clip's budget, which must not apply
+    inputs = build_multimodal_processor_inputs(
+        processor,
+        text=["<|vision_start|><|video_pad|><|vision_end|><|image_pad|>"],
+        images=images,
+        videos=videos,
+        mm_processor_kwargs=config.data.mm_processor_kwargs,
+    )
+    assert len(inputs["pixel_values_videos"]) + len(inputs["pixel_values"]) == report["patches"]

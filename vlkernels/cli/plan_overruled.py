@@ -1,0 +1,36 @@
+"""The arguments of `vlkernels plan` that do nothing for a run, and the defaults that its trainer overrules."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from vlkernels.planner.run import Run
+from vlkernels.planner.trainers import TRAINERS
+
+
+def overruled_flags(options: Namespace, run: Run) -> Iterator[str]:
+    trainer, is_one_turn = run.trainer, run.turns == 1
+    capping = ", ".join(name for name, other in TRAINERS.items() if other.caps_packs)
+    idle = [
+        ("--pack-samples", options.pack_samples and not run.packed, "with --stock, which makes no packs"),
+        (
+            "--pack-samples",
+            options.pack_samples and run.packed and not trainer.caps_packs,
+            f"with --trainer {trainer.name}; it serves {capping}",
+        ),
+        ("--activation-budget", options.activation_budget and not run.packed, "with --stock"),
+        ("--recompute", options.recompute != run.recompute, "beside --activation-budget, which decides what is kept"),
+        ("--turn-tokens", options.turn_tokens is not None and is_one_turn, "with one turn; pass --turns"),
+        ("--turn-images", options.turn_images and is_one_turn, "with one turn; pass --turns"),
+        (
+            "--text-tokens",
+            options.text_tokens is not None and options.prompt_tokens and not run.prompt.frames,
+            "beside --prompt-tokens, as all of this prompt is text",
+        ),
+    ]
+    yield from (f"{flag} does nothing {reason}." for flag, is_idle, reason in idle if is_idle)
+    if options.fps and not (options.duration or options.video):
+        yield f"--fps gives no count of frames without --duration or --video, so {run.prompt.frames:,} are planned."
+    if run.train_tower and not options.train_tower:
+        yield f"{trainer.title} cannot freeze the tower in full tuning, so it is planned as trained."
+    if run.engine_share != options.engine_share:
+        yield f"verl colocates its engine, so this is planned: --engine-share {run.engine_share} --engine-sleeps."
