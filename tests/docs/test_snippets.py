@@ -1,0 +1,101 @@
+"""Runs the manual's snippets as they are written, in a folder that has a small model under the hub name."""
+
+import ast
+import os
+import pkgutil
+import re
+import shlex
+import warnings
+from string import Template
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.docs.pages import PAGES, blocks
+from tests.support.processes import ROOT
+from tests.support.ranks import run_ranks
+from vlkernels.cli.main import main
+from vlkernels.cli.workload import write_sample_video
+from vlkernels.integrations.hf.small_models import small_model, small_processor
+
+pytestmark = pytest.mark.slow
+
+FIRST = blocks(ROOT / "docs/models.md", "python")[0]  # the others go on from it
+RANKS = {"context-parallelism.md": 2}
+NEEDS_A_GPU = re.compile(r"^from (vllm|sglang|vlkernels\.integrations\.megatron) import", re.M)
+RUN_UNDER_BRIDGE = "def forward_step("  # by tests/integrations/trainers/test_bridge.py
+
+
+def is_excerpt(block):
+    """Of a file that has tests of its own."""
+    return any(block in path.read_text() for path in [*ROOT.glob("examples/*.py"), *ROOT.glob("vlkernels/**/*.py")])
+
+
+def snippets(page):
+    return [
+        block
+        for block in blocks(page, "python")
+        if not (NEEDS_A_GPU.search(block) or block.startswith(RUN_UNDER_BRIDGE) or is_excerpt(block))
+    ]
+
+
+def commands():
+    script = "".join(block for page in PAGES for block in blocks(page, "bash")).replace("\\\n", " ")
+    variables = dict(re.findall(r'^(\w+)="(.*?)"', script, re.M | re.S))
+    lines = [Template(line).substitute(variables) for line in re.findall(r"^vlkernels (.*)", script, re.M)]
+    return sorted({shlex.join(shlex.split(line, comments=True)) for line in lines})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, processor = tmp_path_factory.mktemp("snippets"), small_processor()
+    for name, recurrent in (("Qwen/Qwen3-VL-2B-Instruct", False), ("Qwen/Qwen3.5-9B", True)):
+        small_model(processor, width=64, recurrent=recurrent).save_pretrained(folder / name)
+        processor.save_pretrained(folder / name)
+    write_sample_video(folder / "clip.mp4", 6)
+    Image.new("RGB", (96, 64), "teal").save(folder / "screen.png")
+    return folder
+
+
+def run_page(_, folder, page):
+    os.chdir(folder)
+    names = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "vlkernels")
+        for block in dict.fromkeys([FIRST, *snippets(page)]):
+            exec(compile(block, page.name, "exec"), names)
+    assert names["logprobs"].requires_grad and torch.isfinite(names["logprobs"]).all()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_python(page, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("VLKERNELS_ACTIVATION_BUDGET")
+    if page.name not in RANKS:
+        run_page(0, folder, page)
+    elif torch.cuda.is_available():
+        pytest.skip("its ranks would share one GPU")
+    else:
+        run_ranks(RANKS[page.name], run_page, folder, page)
+
+
+def test_the_snippets_that_need_a_gpu_import_what_exists():
+    trees = [ast.parse(block) for page in PAGES for block in blocks(page, "python") if NEEDS_A_GPU.search(block)]
+    imports = [node for tree in trees for node in tree.body if isinstance(node, ast.ImportFrom)]
+    ours = [f"{node.module}:{name.name}" for node in imports if "vlkernels" in node.module for name in node.names]
+    assert ours and all(callable(pkgutil.resolve_name(name)) for name in ours)
+
+
+@pytest.mark.parametrize("command", commands())
+def test_commands(command, folder, monkeypatch, capfd, first_use):
+    monkeypatch.chdir(folder)
+    arguments = shlex.split(command)
+    if arguments[0] == "demo":
+        arguments += ["--frames", "4", "--group", "2"]
+    if arguments == ["doctor"]:
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # as a user has it
+    status = main(arguments)
+    out, err = capfd.readouterr()
+    assert out and "vlkernels: error" not in err
+    assert status == 0 or "--host" in arguments  # a host that is not installed here is reported, with status 1
