@@ -10,8 +10,8 @@ from vlkernels.ops.attention.memo import Memo
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW
 from vlkernels.packing.shard import Shard
+from vlkernels.rules import MOST_LIVE_ROWS
 
-_MOST_LIVE = 0.9  # of the rows; beyond it, moving them costs what is saved
 _SHORTEST_RUN = 64  # for each run of dead rows: many short ones would cut attention into slivers
 
 
@@ -25,7 +25,7 @@ def live_rows(shard: Shard, asked: Ints) -> Ints | None:
     # A rank without rows would give its parameters no gradient, and DDP would wait for one.
     ranks, firsts = np.unique(shard.owners, return_index=True)
     is_live[firsts[~np.isin(ranks, shard.owners[is_live])]] = True
-    return np.flatnonzero(is_live) if is_live.sum() < _MOST_LIVE * len(is_live) else None
+    return np.flatnonzero(is_live) if is_live.sum() < MOST_LIVE_ROWS * len(is_live) else None
 
 
 class LiveRows:
