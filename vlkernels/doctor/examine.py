@@ -113,7 +113,7 @@ def _timed(kernel: Kernel, direction: str, case: str, masks: list[Mask], inputs:
     plan_ms = _once(new_shape, device) - long_ms
     ms_per_flop = max(long_ms - short_ms, long_ms / 2) / (long_flops - short_flops)
     cost = Cost(
-        1e-9 / ms_per_flop, max(0.0, short_ms - short_flops * ms_per_flop), plan_ms * (plan_ms > _LEAST_PLAN_MS)
+        1e-9 / ms_per_flop, max(0.0, short_ms - short_flops * ms_per_flop), plan_ms if plan_ms > _LEAST_PLAN_MS else 0.0
     )
     return Result(f"attention/{kernel.name}", case, "ok", milliseconds=long_ms, cost=cost)
 

@@ -32,7 +32,8 @@ MIXED = [("seq-mean-token-sum-norm", BY_TOKENS), ("token-mean", {})]
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     kinds = {"video": {}, "text": {"text": True}, "moe": {"experts": 4, "moe_intermediate_size": 48}}
-    kinds["qwen3.5"] = {"recurrent": True}
+    # At the usual epsilon the gated norm magnifies fp32's rounding, on both sides, to nearly the whole tolerance.
+    kinds["qwen3.5"] = {"recurrent": True, "rms_norm_eps": 1e-3}
     return {name: save_model(tmp_path_factory.mktemp("verl"), **options) for name, options in kinds.items()}
 
 
