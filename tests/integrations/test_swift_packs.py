@@ -30,5 +30,5 @@ def test_each_group_is_a_pack_of_its_own():
 def test_the_plugin_file_names_the_hosts_that_it_needs(capsys, monkeypatch):
     assert main(["plugin-path", "swift"]) == 0
     monkeypatch.setitem(sys.modules, "megatron", None)
-    with pytest.raises(ImportError, match=r"megatron-core that work are 0\.19"):
+    with pytest.raises(ImportError, match=r"megatron-core that work are 0\.16, 0\.19, 0\.20, 0\.21"):
         runpy.run_path(capsys.readouterr().out.strip())

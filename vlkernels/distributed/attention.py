@@ -25,7 +25,12 @@ class ShardedAttention:
     """One rank's part of the attention over one pack. Built once and used by every layer."""
 
     def __init__(
-        self, partition: Partition, comm: Communicator, ulysses_size: int, device: torch.device, queries: Ints | None
+        self,
+        partition: Partition,
+        comm: Communicator,
+        ulysses_size: int,
+        device: torch.device,
+        queries: Ints | None = None,
     ) -> None:
         owners = owners_of(partition)
         members = range(comm.rank % ulysses_size, comm.size, ulysses_size)
