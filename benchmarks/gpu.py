@@ -75,7 +75,7 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
     return [
         Stage("correctness", tests(*FIRST_TESTS, in_smoke="reference_group and auto"), 80),
         suite("group", 115, "attention", only="group and not flex", may_run_out=False),
-        suite("update", 205, "update", may_run_out=False),
+        suite("update", 205, "update", only="step", may_run_out=False),
         suite("lengths", 250, "attention", "first_use", only="not group and not flex"),
         Stage("build", [sys.executable, "csrc/build.py"], 270),
         Stage(

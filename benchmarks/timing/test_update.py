@@ -41,6 +41,6 @@ def test_update(work, size, workload, compare, sized):
         "vlkernels": lambda: lambda: patched(vlk.patch(model), group.first(size)),
         "stock": lambda: lambda: stock(vlk.unpatch(model), group.first(samples)),
     }
-    rounds = sized(smoke=1, cpu=3 if size > 1 else 7, gpu=2)
+    rounds = sized(smoke=1, cpu=3 if size > 1 else 7, gpu=2 if work == "update" else 1)
     scales = {"stock": size // samples} if samples < size else {}
     compare(f"{work}, {group.prompt_tokens:,} prompt tokens, G = {size}", entries, "stock", rounds, scales)

@@ -83,7 +83,7 @@ def test_demo_on_the_interpreted_triton_kernels(saved, tmp_path):
     assert result.returncode == 0, result.stderr
     print(report := json.loads(result.stdout))
     ops = "attention", "add_layer_norm", "gelu", "logprob", "norm_rotary", "place_rows", "rotary"
-    assert report["kernels"] == dict.fromkeys(ops, "triton")
+    assert report["kernels"] == dict.fromkeys((*ops, "rms_norm", "swiglu"), "triton")
     assert max(report["max_logprob_error"], report["max_gradient_error"]) < 1e-3
 
 

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from tests.docs.pages import PAGES, blocks
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
@@ -93,9 +93,10 @@ def test_commands(command, folder, monkeypatch, capfd, first_use):
     arguments = shlex.split(command)
     if arguments[0] == "demo":
         arguments += ["--frames", "4", "--group", "2"]
-    if arguments == ["doctor"]:
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # as a user has it
-    status = main(arguments)
-    out, err = capfd.readouterr()
+    if arguments == ["doctor"]:  # in a process of its own, since a user has no interpreter switched on
+        result = run("-m", "vlkernels", "doctor")
+        status, out, err = result.returncode, result.stdout, result.stderr
+    else:
+        status, (out, err) = main(arguments), capfd.readouterr()
     assert out and "vlkernels: error" not in err
     assert status == 0 or "--host" in arguments  # a host that is not installed here is reported, with status 1

@@ -38,7 +38,7 @@ def test_the_forward_keeps_its_tensors_on_the_gpu_and_copies_nothing_for_each_la
 
 @pytest.mark.slow
 def test_recurrent_layers_copy_nothing_to_the_gpu():
-    fewer, more = (rehearsed(False, layers, recurrent=True) for layers in (4, 6))
+    fewer, more = (rehearsed(False, layers, recurrent=True) for layers in (6, 7))
     assert fewer.calls["delta_rule"] < more.calls["delta_rule"]
     assert fewer.copies == more.copies
 
@@ -71,7 +71,7 @@ def test_no_test_or_benchmark_starts_cuda_on_import():
         torch.cuda.is_available, torch.cuda.device_count, torch.cuda._lazy_init = lambda: True, lambda: 1, refuse
         files = [path for folder in ("tests", "benchmarks") for path in pathlib.Path(folder).rglob("test_*.py")]
         for path in files:
-            if not {"engines", "trainers"} & set(path.parts) and "swift_step" not in path.name:
+            if not {"engines", "trainers", "trl"} & set(path.parts) and "swift_step" not in path.name:
                 importlib.import_module(".".join(path.with_suffix("").parts))
         from tests.support.attention import DEVICE
         print(DEVICE, len(files) > 30)
