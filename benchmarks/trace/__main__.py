@@ -36,7 +36,7 @@ def tower_table() -> None:
 def ranks_table() -> None:
     model = lora_model(torch.float32)
     header("Frames", "Tokens a sample", "Ranks", "`all_to_all`", "Peak (GiB)", "Sent per layer (MiB)")
-    for frames in (180, 768, 1096):
+    for frames in (180, 768):
         group = reference_group(frames, "meta")
         for world_size, ulysses_sizes in ((2, (1, 2)), (8, (1, 4, 8)), (16, (8,))):
             for size in ulysses_sizes:
