@@ -61,6 +61,8 @@ def run_ranks(world_size, function, *arguments, check=True):
 
 
 def _main(folder, rank, world_size, function, arguments):
+    # PyTorch makes its thread pool anew after a fork. Left to autograd's threads, two can race, and abort the rank.
+    torch.set_num_threads(torch.get_num_threads())
     torch.manual_seed(0)
     warnings.filterwarnings("error", "vlkernels")
     store = f"file://{folder}/store"
