@@ -86,7 +86,8 @@ def test_the_norms_and_swiglu_as_kernels(new):
     with Calls() as calls:
         fused_calls(model, expected, backend="triton")
     layers = model.config.num_hidden_layers
-    assert [calls.count[name] for name in ("rms_norm", "add_rms_norm", "swiglu_backward")] == [layers] * 3
+    gated = layers + model.config.layer_types.count("linear_attention")  # a recurrent layer's norm is one of each
+    assert [calls.count[name] for name in ("rms_norm", "add_rms_norm", "swiglu_backward")] == [gated, layers, gated]
 
 
 def test_every_product_is_counted_and_the_last_is_not_run_again():

@@ -24,6 +24,7 @@ from tests.support.models import (
     video,
     with_lora,
 )
+from vlkernels.integrations.hf import releases
 
 
 def attributes(model):
@@ -189,10 +190,10 @@ def test_a_failed_patch_changes_nothing(spoil, options, message):
 
 
 def test_transformers_version_is_checked(monkeypatch):
-    model = new_model()
-    monkeypatch.setattr("transformers.__version__", "5.4.1")
+    model, module = new_model(), releases.transformers  # Transformers may have replaced itself in sys.modules since
+    monkeypatch.setattr(module, "__version__", "5.4.1")
     with pytest.raises(ValueError, match=r"5\.5 or later, but 5\.4\.1"):
         vlk.patch(model)
-    monkeypatch.setattr("transformers.__version__", "6.0.0")
+    monkeypatch.setattr(module, "__version__", "6.0.0")
     with pytest.warns(UserWarning, match="newest that was tested"):
         vlk.patch(model)
