@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.footprint import RECURRENT_VALUES, LayerSizes, Setup, Sizing, gathered_bytes, tower_bytes
@@ -32,7 +31,7 @@ def retention_for(job: Job, model: nn.Module, parts: ModelParts, settings: Patch
     request, scored = job.request, job.request.targets is not None
     sizing = _sizing(model, parts, settings, request.router_logits)
     sizes = sizing.of(len(job.shard.rows), job.selection.count + request.rows.size * (not scored), scored)
-    start = len(sizes.layers) if checkpoint_wrappers(parts) else 0
+    start = len(sizes.layers) if parts.checkpoint_wrappers else 0
     return Retention(sizes, budget.step_for(sizes, settings.offload, start), settings.offload)
 
 
@@ -63,11 +62,6 @@ def checkpointing(layer: Any, on: bool, hidden: Tensor) -> Iterator[None]:
         vars(layer).update(before)
 
 
-def checkpoint_wrappers(parts: ModelParts) -> int:
-    """PyTorch's, in the layer that has most. They cannot be switched off for a call."""
-    return max(sum(isinstance(m, CheckpointWrapper) for m in layer.modules()) for layer in parts.decoder.layers)
-
-
 def free_cache_after_backward(hidden: Tensor) -> None:
     """An engine that sleeps in this process has lent its memory, and cannot wake while PyTorch's cache holds that."""
     if hidden.is_cuda and hidden.requires_grad and any(name in sys.modules for name in _SLEEP_MODES):
@@ -90,7 +84,7 @@ def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router
         kernels and is_fused_norm(last.input_layernorm),
         settings.tile_mlp and not router_logits and not gathers_per_call(last.mlp),
         settings.cp_size,
-        checkpoints=max(1, checkpoint_wrappers(parts)),
+        checkpoints=max(1, parts.checkpoint_wrappers),
     )
     sizes = [_layer_sizes(layer, config, dtype, backend, kernels) for layer in layers]
     fixed: float = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)

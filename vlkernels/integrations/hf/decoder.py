@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.integrations.hf.attention import attention_forward as attention_forward  # pickles name it here
-from vlkernels.integrations.hf.budget import checkpoint_wrappers, checkpointing, free_cache_after_backward
+from vlkernels.integrations.hf.budget import checkpointing, free_cache_after_backward
 from vlkernels.integrations.hf.fused import add_normed, feed_forward, is_fused_mlp, normed
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
 from vlkernels.integrations.hf.releases import CHECKPOINTS_IN_FORWARD
@@ -37,7 +37,7 @@ def run_decoder(decoder: Any, job: ModelJob | DecodeStep, features: tuple[Tensor
     hidden = job.embed(lambda ids: decoder.embed_tokens(ids).squeeze(0), features)[None]
     rotation, choice = _rotation(decoder, hidden, job.positions), job.retention.choice
     offloaded = choice.offloaded if choice else len(decoder.layers) * job.settings.offload
-    offload, switches = Offload(offloaded), choice is not None and not checkpoint_wrappers(job.parts)
+    offload, switches = Offload(offloaded), choice is not None and not job.parts.checkpoint_wrappers
 
     with recording_routers(job.request.router_logits) as router_logits:
         for index, layer in enumerate(decoder.layers):

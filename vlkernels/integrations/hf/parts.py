@@ -1,8 +1,10 @@
 """Finding a supported language model inside whatever wraps it, and its parts."""
 
+from functools import cached_property
 from typing import Any
 
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
 from vlkernels.families import FAMILIES, architecture_of, family_of, unknown_layers_of
 
@@ -15,6 +17,11 @@ class ModelParts:
         self.config = base.config.get_text_config()
         self.decoder = getattr(base, self.family.decoder) if self.family.decoder else base
         self.tower = getattr(base, self.family.tower) if self.family.tower else None
+
+    @cached_property
+    def checkpoint_wrappers(self) -> int:
+        """PyTorch's, in the layer that has most. They cannot be switched off for a call."""
+        return max(sum(isinstance(m, CheckpointWrapper) for m in layer.modules()) for layer in self.decoder.layers)
 
 
 def find_lm(model: Any) -> Any:

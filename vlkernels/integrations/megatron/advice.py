@@ -25,13 +25,19 @@ _MUST_BE_OFF = (
 )
 
 
+def balances(settings: Mapping[str, Any]) -> bool:
+    """Whether a MoE's balance loss joins the backward pass."""
+    is_on = settings.get("moe_router_load_balancing_type") not in (None, "none")
+    return bool(is_on and settings.get("num_moe_experts") and settings.get("moe_aux_loss_coeff"))
+
+
 def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined: bool = False) -> list[str]:
     """Settings whose result a pack cannot reproduce. `joined` if it stands for several micro-batches."""
     reasons = [f"{prefix}{name} is set" for name in _MUST_BE_OFF if settings.get(name)]
     if (positions := settings.get("position_embedding_type")) not in (None, "rope", "mrope"):
         reasons.append(f"{prefix}position_embedding_type is {positions}")
-    if settings.get("moe_aux_loss_coeff") and settings.get("num_moe_experts"):
-        if settings.get("moe_router_load_balancing_type") not in (None, "none", "aux_loss"):
+    if balances(settings):
+        if settings["moe_router_load_balancing_type"] != "aux_loss":
             reasons.append(f"{prefix}moe_router_load_balancing_type is not aux_loss")
         if settings["recompute_granularity"] == "selective" and "moe" in settings["recompute_modules"]:
             reasons.append(f"{prefix}recompute_modules has moe while {prefix}moe_aux_loss_coeff is set")

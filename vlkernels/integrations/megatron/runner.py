@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.integrations.megatron import budget
+from vlkernels.integrations.megatron.advice import balances
 from vlkernels.integrations.megatron.balance import Balance, balanced_forward, routers_of
 from vlkernels.integrations.megatron.fusion import unfuse_weight_gradients
 from vlkernels.integrations.megatron.partitioned import rope_angles
@@ -108,7 +109,7 @@ class Runner:
         # These reach each layer as an argument, so a recomputed layer gets its own pack's.
         params = self.packed_seq_params(job)
         params.vlk_job = job
-        if trains and gpt.config.num_moe_experts and gpt.config.moe_aux_loss_coeff:
+        if trains and balances(vars(gpt.config)):
             params.vlk_balance = Balance(job.shard, vlk_uses, vlk_weight)
 
         hidden, deepstack = self._embed(job) if gpt.pre_process else (None, {})

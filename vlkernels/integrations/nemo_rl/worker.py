@@ -86,8 +86,7 @@ class Worker(WorkerImpl):
 
 def _with_runner(setup: Callable[..., Any], policy: Any, megatron: Any, *args: Any, **kwargs: Any) -> Any:
     provider = megatron.model
-    balances = provider.moe_router_load_balancing_type not in (None, "none")
-    if reasons := reasons_not_to_pack(vars(provider), prefix="", joined=balances):
+    if reasons := reasons_not_to_pack(vars(provider), prefix="", joined=True):
         raise ValueError(f"a pack cannot run, because {' and '.join(reasons)}; change that in policy.megatron_cfg")
     provider.variable_seq_lengths |= provider.pipeline_model_parallel_size > 1
     patch_provider(provider, environment.vision_chunk())

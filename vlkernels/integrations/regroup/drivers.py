@@ -6,6 +6,7 @@ from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.megatron import logprobs as megatron
+from vlkernels.integrations.megatron.advice import balances
 from vlkernels.integrations.megatron.micro_batches import row_multiple
 from vlkernels.integrations.megatron.runner import Runner, runner_of
 from vlkernels.runtime.job import Job
@@ -23,10 +24,7 @@ class MegatronDriver:
         self.stages = self._runner.gpt.config.pipeline_model_parallel_size
 
     def balances(self) -> bool:
-        """Whether a MoE's balance loss joins the backward pass."""
-        config = self._runner.gpt.config
-        is_on = config.moe_router_load_balancing_type not in (None, "none")
-        return bool(is_on and config.num_moe_experts and config.moe_aux_loss_coeff)
+        return balances(vars(self._runner.gpt.config))
 
     def plan(self, scoring: Scoring) -> Job:
         return megatron.plan_scoring(self._model, scoring)

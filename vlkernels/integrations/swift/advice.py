@@ -11,7 +11,11 @@ _TEACHERS = ("teacher_model", "teacher_model_server", "_teacher_use_disable_adap
 
 
 def settings_of(args: Any) -> dict[str, Any]:
-    return vars(args) | {"num_moe_experts": args.model_info.is_moe_model} | (args.megatron_extra_kwargs or {})
+    implied = {
+        "num_moe_experts": args.model_info.is_moe_model,
+        "moe_router_load_balancing_type": args.moe_router_load_balancing_type or "aux_loss",  # None keeps the default
+    }
+    return vars(args) | implied | (args.megatron_extra_kwargs or {})
 
 
 def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:

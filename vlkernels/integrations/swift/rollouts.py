@@ -1,6 +1,7 @@
 """ms-swift's GRPO trainer, with each video of a generation decoded once and the engine's prompts checked."""
 
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.rlhf_trainers.utils import encode_sample
 
 from vlkernels.integrations.swift import advice
-from vlkernels.integrations.swift.samples import Media, replaced
+from vlkernels.integrations.swift.samples import Media
 from vlkernels.integrations.swift.template import decode_side_by_side
 from vlkernels.integrations.swift.videos import keeping_videos
 from vlkernels.rollout_check import check_prompt_ids
@@ -26,7 +27,7 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
         if self.unwrapped_models[0].training:
             self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
         media = Media(self.template, self.config.params_dtype)
-        with replaced(self, _media=media), keeping_videos():
+        with mock.patch.multiple(self, _media=media), keeping_videos():
             decode_side_by_side(media.template, inputs)
             return super()._generate_and_score_completions(inputs)
 

@@ -1,7 +1,6 @@
 """ms-swift's samples as token ids and shared clips, with each distinct video kept once, as uint8."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
@@ -13,16 +12,6 @@ from vlkernels.packing.processors import FramesProcessor
 from vlkernels.packing.sample import Sample
 
 _IGNORED_LABEL = -100
-
-
-@contextmanager
-def replaced(holder: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(holder, name) for name in values}
-    vars(holder).update(values)
-    try:
-        yield
-    finally:
-        vars(holder).update(before)
 
 
 class Media:

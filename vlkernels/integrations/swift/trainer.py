@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,7 +24,6 @@ from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.integrations.stacks import require_stack
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
-from vlkernels.integrations.swift.samples import replaced
 from vlkernels.packing.sample import Sample
 from vlkernels.transfers import to_device
 
@@ -64,7 +64,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         hooks = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
         self._frames.clear()
         serving = self._frames.serving(self.unwrapped_models[0])
-        with replaced(self, _samples=[], _packs=[]), replaced(grpo_trainer, **hooks), serving:
+        with mock.patch.multiple(self, _samples=[], _packs=[]), mock.patch.multiple(grpo_trainer, **hooks), serving:
             return super()._generate_and_score_completions(inputs)
 
     def _encode(self, sample: Any, template: Any) -> dict[str, Any]:

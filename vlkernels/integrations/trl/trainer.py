@@ -4,7 +4,7 @@ import inspect
 import warnings
 from functools import partial
 from typing import Any
-from unittest.mock import patch as replaced
+from unittest import mock
 
 import torch
 import transformers
@@ -70,7 +70,7 @@ class GRPOTrainer(StockTrainer):
             vllm.enable(vision_chunk)
 
         # The patch takes the place of TRL's own head: on the policy and the reference, before either is wrapped.
-        with replaced("trl.trainer.grpo_trainer.add_fused_lm_head", lambda lm, **_: self._patch(lm, options)):
+        with mock.patch("trl.trainer.grpo_trainer.add_fused_lm_head", lambda lm, **_: self._patch(lm, options)):
             super().__init__(**given)
         self._is_tower_frozen = freeze_tower
         self._freeze_tower()

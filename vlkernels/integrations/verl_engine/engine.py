@@ -5,11 +5,12 @@ joins the results. But its loop goes over packs, and each pack calls the loss on
 """
 
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
+from unittest import mock
 from weakref import WeakSet
 
 import torch
@@ -139,10 +140,10 @@ class SharedEngine:
             assert self.current
             return postprocess_batch_func(self.current.results(), indices, data)
 
-        names = vars(sys.modules[stock.__module__])
+        module = sys.modules[stock.__module__]
         reuse = _frames().serving(self.model) if any(actor.freezes_tower for actor in _actors) else nullcontext()
         try:
-            with reuse, replaced(names, prepare_micro_batches=packs, postprocess_batch_func=results):
+            with reuse, mock.patch.multiple(module, prepare_micro_batches=packs, postprocess_batch_func=results):
                 return stock(data, loss_function, forward_only)
         finally:
             self.current = None
@@ -172,16 +173,6 @@ def actor_shares() -> bool:
 def actor_repeats_itself() -> bool:
     """Whether the update's forward gives what a pass without gradients would."""
     return any(actor.shares and not actor.has_dropout for actor in _actors)
-
-
-@contextmanager
-def replaced(names: MutableMapping[str, Any], **values: Any) -> Iterator[None]:
-    before = {name: names[name] for name in values}
-    names.update(values)
-    try:
-        yield
-    finally:
-        names.update(before)
 
 
 def _reason_not_to_share(data: Any) -> str | None:

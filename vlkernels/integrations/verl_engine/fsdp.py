@@ -1,8 +1,10 @@
 """verl's FSDP2 engine on a patched model. Its Ulysses group is the context-parallel group."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from verl.workers.engine.fsdp import transformer_impl
 
 from vlkernels import environment
 from vlkernels.integrations.hf.patching import patch, unpatch
-from vlkernels.integrations.verl_engine.engine import Pass, SharedEngine, replaced
+from vlkernels.integrations.verl_engine.engine import Pass, SharedEngine
 
 
 class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
@@ -23,7 +25,8 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
         build = super()._build_module
         if not self.shares:
             return build()
-        stock_patches = build.__globals__["apply_monkey_patch"]  # Trinity-RFT has its own of both
+        home = sys.modules[build.__globals__["__name__"]]  # Trinity-RFT has a builder and patches of its own
+        stock_patches = home.apply_monkey_patch
 
         def hold_back(model: nn.Module, **options: Any) -> None:
             def apply() -> None:
@@ -32,7 +35,7 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
 
             self._apply_stock_patches = apply
 
-        with replaced(build.__globals__, apply_monkey_patch=hold_back):
+        with mock.patch.object(home, "apply_monkey_patch", hold_back):
             module = build()
         options = {"vision_chunk": environment.vision_chunk(), "offload": self.model_config.enable_activation_offload}
         try:
@@ -43,8 +46,9 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
 
     def _build_fsdp_module(self, module: nn.Module) -> nn.Module:
         """verl's offloading counts on one call of each layer, which a chunked tower does not make. Ours stands in."""
-        ours = {"enable_activation_offloading": lambda *_: None} if self.shares else {}
-        with replaced(vars(transformer_impl), **ours):
+        if not self.shares:
+            return super()._build_fsdp_module(module)
+        with mock.patch.object(transformer_impl, "enable_activation_offloading", lambda *_: None):
             return super()._build_fsdp_module(module)
 
     def stop_sharing(self, reason: str) -> None:

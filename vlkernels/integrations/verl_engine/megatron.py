@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from verl.workers.engine.megatron import transformer_impl
 
 from vlkernels import environment
-from vlkernels.integrations.megatron.advice import reasons_not_to_pack
+from vlkernels.integrations.megatron.advice import balances, reasons_not_to_pack
 from vlkernels.integrations.megatron.attention import check_config
 from vlkernels.integrations.megatron.bridge import patch_provider
 from vlkernels.integrations.regroup import RowPack
@@ -28,7 +28,7 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
 
     @property
     def may_rescore(self) -> bool:
-        return super().may_rescore and not _balances(self.tf_config)
+        return super().may_rescore and not balances(vars(self.tf_config))
 
     def _build_tf_config(self) -> None:
         super()._build_tf_config()
@@ -40,8 +40,6 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
             self.stop_sharing(f"linear attention runs on a pack only under Transformers; {self.trainer.use_fsdp2}")
         elif self.shares:
             settings = vars(self.provider) | {"use_megatron_fsdp": self.engine_config.use_megatron_fsdp}
-            if not _balances(self.provider):
-                settings["moe_aux_loss_coeff"] = 0
             try:
                 if reasons := reasons_not_to_pack(settings, prefix="", joined=True):
                     raise ValueError(" and ".join(reasons))
@@ -93,9 +91,3 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
 
         total = current.loss(pack, output, loss)
         return (total, tokens, {}) if self.tf_config.calculate_per_token_loss else (total, {})
-
-
-def _balances(config: Any) -> bool:
-    return bool(
-        config.num_moe_experts and config.moe_aux_loss_coeff and config.moe_router_load_balancing_type != "none"
-    )
