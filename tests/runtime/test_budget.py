@@ -198,8 +198,18 @@ def test_the_default_on_a_gpu_leaves_a_margin_and_refuses_nothing(free, cached, 
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=cpu * GIB))
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     assert Budget.of("auto", torch.ones(1), torch.device("cuda")).step_for(SIZES) == step
+
+
+@pytest.mark.parametrize(
+    ("local", "world", "gpus", "ranks"), [("", "", 8, 1), ("4", "4", 0, 4), ("1", "16", 8, 8), ("", "2", 8, 2)]
+)
+def test_the_ranks_of_a_node_share_its_cpu_memory_also_under_ray(local, world, gpus, ranks, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    monkeypatch.setattr("vlkernels.runtime.retention.glob", lambda _: [f"/dev/nvidia{n}" for n in range(gpus)])
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
+    monkeypatch.setenv("WORLD_SIZE", world)
+    assert Budget.of(GIB, torch.ones(1), torch.device("cpu")).cpu_bytes == 32 * GIB / ranks
 
 
 def on_ranks(rank, steps, all_to_all, sharded):

@@ -4,6 +4,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from glob import glob
 
 import psutil
 import torch
@@ -103,4 +104,6 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def _ranks_on_this_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or max(1, torch.cuda.device_count())
+    """Under Ray a worker sees one GPU, and verl sets `LOCAL_WORLD_SIZE` to 1. The device files show them all."""
+    local, world = (int(os.environ.get(name) or 1) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
+    return max(local, min(world, len(glob("/dev/nvidia[0-9]*"))))
