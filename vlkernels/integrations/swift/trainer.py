@@ -61,7 +61,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
             _logger.warning(f"vlkernels: {message}")
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        hooks = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
+        hooks: dict[str, Any] = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
         self._frames.clear()
         serving = self._frames.serving(self.unwrapped_models[0])
         with mock.patch.multiple(self, _samples=[], _packs=[]), mock.patch.multiple(grpo_trainer, **hooks), serving:
