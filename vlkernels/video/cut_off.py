@@ -26,9 +26,9 @@ def check_length(file: File, end: float, stated: float, fps: float) -> None:
     if end >= stated - 1.5 / fps:
         return
     with open_container(file) as container:
-        kind, size = container.format.name, container.metadata.get("filesize", "")
+        kind = container.format.name
     with file.reading() as stream:
-        stated_bytes = int(size) if kind == "flv" and size.isdigit() and int(size) else _stated_bytes(kind, stream)
+        stated_bytes = _flv_bytes(file) if kind == "flv" else _stated_bytes(kind, stream)
         length = stream.seek(0, os.SEEK_END)
         stream.seek(max(0, length - 256))
         unfilled = not any(stream.read())  # a download that reserved its space
@@ -38,6 +38,12 @@ def check_length(file: File, end: float, stated: float, fps: float) -> None:
             end = max((float((p.pts + (p.duration or 0)) * p.time_base) for p in timed), default=end)
     if end < stated - max(_SLACK_SECONDS, 2 / fps) if stated_bytes is None else stated_bytes > length or unfilled:
         raise damaged(file, f"it ends after {end:.1f} of {stated:.1f} seconds")
+
+
+def _flv_bytes(file: File) -> int | None:
+    with open_container(file, flv_full_metadata="1") as container:  # PyAV warns of this option on any other format
+        size = container.metadata.get("filesize", "")
+    return int(size) if size.isdigit() and int(size) else None
 
 
 def _stated_bytes(kind: str, stream: IO[bytes]) -> int | None:

@@ -21,12 +21,12 @@ def damaged(file: File, sign: object) -> ValueError:
 
 
 @contextmanager
-def open_container(file: File) -> Iterator[Any]:
+def open_container(file: File, **options: str) -> Iterator[Any]:
     with ExitStack() as stack:
         # An absolute path cannot be taken for a URL. A playlist on disk may name local files, and one in memory none.
         on_disk = isinstance(file.content, Path)
         target = str(file.content.absolute()) if isinstance(file.content, Path) else stack.enter_context(file.reading())
-        options = {"protocol_whitelist": "file" if on_disk else "none", "flv_full_metadata": "1"}
+        options["protocol_whitelist"] = "file" if on_disk else "none"
         yield stack.enter_context(av.open(target, "r", container_options=options, **_ANY_TAGS))
 
 
@@ -39,8 +39,9 @@ def open_stream(file: File) -> Iterator[Any]:
             raise ValueError(f"{file.name} has no video stream that can be decoded; pass a video file")
         for other in container.streams:
             other.discard = Discard.default if other is stream else Discard.all
-        small = stream.codec_context.height * stream.codec_context.width <= _THREADED_ABOVE
-        stream.thread_type, stream.thread_count = "AUTO", 1 if small else 0  # 0: as FFmpeg sees fit
+        decoder = stream.codec_context
+        small = decoder.height * decoder.width <= _THREADED_ABOVE
+        decoder.thread_type, decoder.thread_count = "AUTO", 1 if small else 0  # 0: as FFmpeg sees fit
         yield stream
 
 
