@@ -1,6 +1,6 @@
 """Compile every shipped Triton kernel for a GPU architecture and report on its machine code. No GPU is needed.
 
-Run: python -m benchmarks.compile_report --arch sm_90 [--json] [--tuned]
+Run: python -m benchmarks.compile_report --arch sm_90 [--json] [--tuned] [--brief]
 It fails if a tuned configuration spills, or if tuned attention or decoding has lost wgmma.
 """
 
@@ -17,22 +17,18 @@ from instruments.launches import launches
 from instruments.offline_compiler import SHARED_MEMORY, compiling_for, describe, has_atomics
 
 
-def report(architecture: int, tuned_only: bool = False) -> list[dict[str, Any]]:
+def report(architecture: int, tuned_only: bool = False, brief: bool = False) -> list[dict[str, Any]]:
     rows = []
     for launch in launches(architecture):
         if launch.tuned or not tuned_only:
             with compiling_for(architecture) as driver:
                 launch.run()
             about = {"op": launch.op, "configuration": launch.configuration, "tuned": launch.tuned}
-            rows += [
-                {
-                    "kernel": b.name + " with dQ" * has_atomics(b.cubin),
-                    **about,
-                    "shared_bytes": b.shared_bytes,
-                    **describe(b.cubin),
-                }
-                for b in driver.loaded
-            ]
+            for binary in driver.loaded:
+                row = {"kernel": binary.name, **about, "shared_bytes": binary.shared_bytes}
+                if launch.tuned or not brief:
+                    row |= {"kernel": binary.name + " with dQ" * has_atomics(binary.cubin), **describe(binary.cubin)}
+                rows.append(row)
     return rows
 
 
@@ -49,8 +45,9 @@ def main() -> None:
     parser.add_argument("--arch", choices=[f"sm_{arch}" for arch in SHARED_MEMORY], default="sm_90")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--tuned", action="store_true", help="only the tuned configurations")
+    parser.add_argument("--brief", action="store_true", help="disassemble only the tuned configurations")
     options = parser.parse_args()
-    rows = report(int(options.arch.removeprefix("sm_")), options.tuned)
+    rows = report(int(options.arch.removeprefix("sm_")), options.tuned, options.brief)
     if options.json:
         print(json.dumps(rows, indent=2))
     elif rows:
