@@ -22,7 +22,7 @@ jobs:
   cpu:
     if: ${{ !inputs.gpu }}
     runs-on: ubuntu-latest
-    timeout-minutes: 75
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
