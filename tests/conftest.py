@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a device would spoil the forked ranks
-# Small models fit whole, so by default nothing would be run again in backward. The budget's own tests give one.
-os.environ.setdefault("VLKERNELS_ACTIVATION_BUDGET", "off")
+# The shipped budget holds. Small models fit whole in it, so a test of recomputation has to give another.
+os.environ.pop("VLKERNELS_ACTIVATION_BUDGET", None)
 
 _cache = tempfile.TemporaryDirectory()  # the findings of a developer's own `doctor` run must not steer the tests
 os.environ["VLKERNELS_CACHE_DIR"] = _cache.name

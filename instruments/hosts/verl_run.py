@@ -32,7 +32,7 @@ def save_model(folder, text=False, width=64, **options):
 
 def switch_on():
     """As `VLKERNELS_ENABLE=1` would have, in a process that has already imported verl."""
-    os.environ.update(VLKERNELS_ENABLE="1", VLKERNELS_ACTIVATION_BUDGET="auto")
+    os.environ["VLKERNELS_ENABLE"] = "1"
     importlib.reload(importlib.import_module("vlkernels.integrations.verl"))
 
 

@@ -71,7 +71,6 @@ def run_page(_, folder, page):
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_python(page, folder, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.delenv("VLKERNELS_ACTIVATION_BUDGET")
     if page.name not in RANKS:
         run_page(0, folder, page)
     elif torch.cuda.is_available():

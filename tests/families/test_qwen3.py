@@ -47,7 +47,8 @@ def test_logprobs_and_gradients_with_each_token_run_once(moe, setup):
         model = with_lora(with_checkpointing(model), r".*\.(q|v|o)_proj").train()
     expected = values_and_gradients(model, stock_group_logprobs(model, PROMPTS, GROUPS))
     rows = record_rows(layer)
-    logprobs = vlk.completion_logprobs(vlk.patch(model), PROMPTS, GROUPS)
+    vlk.patch(model, activation_budget="auto" if setup == "full" else "off")
+    logprobs = vlk.completion_logprobs(model, PROMPTS, GROUPS)
     assert rows == [DISTINCT]
     assert_same(values_and_gradients(model, logprobs), expected)
 

@@ -101,7 +101,8 @@ def test_the_comparison_notices_a_detached_past(function, place, monkeypatch):
 
 
 def _on_a_rank(rank, moe, setup):
-    model = vlk.patch(new_recurrent_model(moe, "cpu"), dist.group.WORLD)
+    budget = "auto" if setup == "bare" else "off"
+    model = vlk.patch(new_recurrent_model(moe, "cpu"), dist.group.WORLD, activation_budget=budget)
     if setup == "checkpointed under FSDP2":
         mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*with_checkpointing(model).train().model.language_model.layers, model):
@@ -145,7 +146,7 @@ def test_checkpointed_lora_on_the_recurrent_layers(moe, tower):
     model = with_lora(model, r".*\.(in_proj_[a-z]+|out_proj|q_proj|v_proj)").train()
     prompts = [prompt(video()) if tower else {"input_ids": completions(40)[0][None]}]
     expected = values_and_gradients(model, stock_group_logprobs(model, prompts, [completions(5, 1)]))
-    logprobs = vlk.completion_logprobs(vlk.patch(model), prompts, [completions(5, 1)])
+    logprobs = vlk.completion_logprobs(vlk.patch(model, activation_budget="off"), prompts, [completions(5, 1)])
     assert_same(values_and_gradients(model, logprobs), expected)
 
 

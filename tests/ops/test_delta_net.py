@@ -161,7 +161,8 @@ def test_a_model_checks_the_library_inside_a_checkpoint_and_then_trains_on_it(fl
     batch = [{"input_ids": completions(20)[0][None]}], [completions(5, 2)]
     exact = values_and_gradients(model, stock_group_logprobs(model.bfloat16().float(), *batch))
     plain = values_and_gradients(model, stock_group_logprobs(model.bfloat16(), *batch))
-    ours = values_and_gradients(model, vlk.completion_logprobs(vlk.patch(with_checkpointing(model).train()), *batch))
+    vlk.patch(with_checkpointing(model).train(), activation_budget="off")
+    ours = values_and_gradients(model, vlk.completion_logprobs(model, *batch))
     assert [name for name, x in exact.items() if not (ours[name] - x).norm() <= 2 * (plain[name] - x).norm()] == []
     assert served == {"convolution": {"fla"}, "delta_rule": {"fla"}}
     assert {"fla/convolution", "fla/delta_rule"} <= {check["kernel"] for check in first_use.stored()}

@@ -39,7 +39,8 @@ def test_stock_gradients_for_two_runs_of_each_row(kind, checkpointing):
     expected = values_and_gradients(model, stock_group_logprobs(model, *mixed_groups()))
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    layer = next(module for module in vlk.patch(model).modules() if hasattr(module, "self_attn"))
+    vlk.patch(model, activation_budget="off" if checkpointing else "auto")
+    layer = next(module for module in model.modules() if hasattr(module, "self_attn"))
     tokens, tiles = record_rows(layer.input_layernorm), record_rows(layer.mlp)
     assert_same(values_and_gradients(model, vlk.completion_logprobs(model, *mixed_groups())), expected)
     assert max(tiles) < tokens[0] / 2

@@ -60,7 +60,9 @@ def recomputing(model, site, monkeypatch):
     if site == "wrapped layers":
         layers = model.base_model.model.model.language_model.layers
         layers[1] = checkpoint_wrapper(layers[1])
-    return vlk.patch(model, vision_chunk=16 if site == "chunks" else None)
+    # Under the default budget a small model's layers are not checkpointed.
+    budget = "off" if site in ("layers", "reentrant layers") else "auto"
+    return vlk.patch(model, vision_chunk=16 if site == "chunks" else None, activation_budget=budget)
 
 
 def gradients_after(change, model, score, hooked):

@@ -67,7 +67,7 @@ def bare(rank, moe, batch, options):
     [
         (2, False, "mixed", {"all_to_all": 2}),
         (3, False, "mixed", {"vision_chunk": 30}),
-        (4, True, "mixed", {"all_to_all": 2, "offload": True}),
+        (4, True, "mixed", {"all_to_all": 2, "offload": True, "activation_budget": "off"}),
         (8, False, "long video", {}),
         (3, True, "one image", {}),
         (2, False, "text", {}),
@@ -142,7 +142,7 @@ def shard(model, mesh, fine, **options):
 def wrapped(rank, wrapper, lora, moe, context, batches):
     rules._HEAD_CHUNK_ROWS, rules._MLP_TILE_VALUES = 4, 192 * 64
     mesh = init_device_mesh("cpu", (len(batches), context), mesh_dim_names=("data", "context"))
-    model = vlk.patch(trainable(lora, moe), mesh["context"], vision_chunk=24)
+    model = vlk.patch(trainable(lora, moe), mesh["context"], vision_chunk=24, activation_budget="off" if lora else None)
     if lora:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if wrapper == "ddp":

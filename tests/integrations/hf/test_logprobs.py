@@ -41,15 +41,15 @@ def test_full_tuning(moe, vision_chunk):
     assert_matches_stock(new_model(moe), *mixed_groups(), temperature=0.7, vision_chunk=vision_chunk)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("reentrant", "budget"), [(False, "off"), (True, "off"), (True, "auto")])
 @pytest.mark.parametrize("targets", [r".*language_model.*_proj", "all-linear", ["proj", "lm_head", "embed_tokens"]])
-def test_lora_with_checkpointing(targets, reentrant):
+def test_lora_with_checkpointing(targets, reentrant, budget):
     model = with_lora(new_model(), targets)
     # Before checkpointing is on: in its reentrant form the stock model loses the tower's gradients.
     expected = values_and_gradients(model, stock_group_logprobs(model, *mixed_groups()))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
-    vlk.patch(model, vision_chunk=50, offload=True)
+    vlk.patch(model, vision_chunk=50, offload=True, activation_budget=budget)
     assert_same(values_and_gradients(model, vlk.completion_logprobs(model, *mixed_groups())), expected)
 
 
@@ -205,7 +205,7 @@ def test_pixels_changed_before_backward_are_refused():
 
 
 def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient():
-    model = vlk.patch(new_model())
+    model = vlk.patch(new_model(), activation_budget="off")
     model.gradient_checkpointing_enable({"use_reentrant": True})
     logprobs = vlk.completion_logprobs(model, [prompt()], [completions(3, 3)])
     vlk.unpatch(model)

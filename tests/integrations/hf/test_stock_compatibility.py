@@ -56,7 +56,8 @@ def test_peft_saves_parts_whole(saved, patch_first):
             reference = score(model, *group())
         return values_and_gradients(model, score(model, *group())) | {"reference": reference}
 
-    model = vlk.patch(wrapped(vlk.patch(new_model()) if patch_first else new_model()), vision_chunk=16)
+    model = wrapped(vlk.patch(new_model()) if patch_first else new_model())
+    vlk.patch(model, vision_chunk=16, activation_budget="off")
     expected = results(wrapped(new_model()), stock_group_logprobs)
     patches = record_rows(model.base_model.model.model.visual.patch_embed)
     assert_same(results(model, vlk.completion_logprobs), expected)

@@ -1,6 +1,5 @@
 """What slime and NeMo-RL import or call beside their training step, for a machine with no GPU and no Ray cluster."""
 
-import os
 import pickle
 import sys
 import tempfile
@@ -53,7 +52,6 @@ def need(host, *unused):
 
     import ray
 
-    os.environ["VLKERNELS_ACTIVATION_BUDGET"] = "auto"  # as for users
     ray.init = MagicMock(side_effect=AssertionError("the tests start no Ray"))
     ray.put, ray.get, ray.get_gpu_ids = _put, _get, lambda: [0]
     torch.cuda.mem_get_info = lambda *_: (psutil.virtual_memory().total,) * 2

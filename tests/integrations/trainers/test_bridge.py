@@ -1,5 +1,6 @@
 """Megatron-Bridge's real Qwen3-VL from a patched provider, against unpatched Transformers; and verl's entry point."""
 
+import os
 import re
 from copy import deepcopy
 
@@ -181,12 +182,22 @@ def group_as_one_pack(_, folder, tp, cp, as_trajectories):
     return errors | {"scores": (got - wanted).abs().max().item()}, encoded
 
 
+def group_within(rank, budget, *arguments):
+    os.environ["VLKERNELS_ACTIVATION_BUDGET"] = budget  # when it is off, Megatron's own full recomputation holds
+    return group_as_one_pack(rank, *arguments)
+
+
 @pytest.mark.parametrize(
-    ("model", "tp", "cp", "as_trajectories"),
-    [("dense", 2, 2, False), ("moe", 1, 1, True), ("text-dense", 2, 2, True), ("text-moe", 2, 2, False)],
+    ("model", "tp", "cp", "as_trajectories", "budget"),
+    [
+        ("dense", 2, 2, False, "off"),
+        ("moe", 1, 1, True, "auto"),
+        ("text-dense", 2, 2, True, "auto"),
+        ("text-moe", 2, 2, False, "off"),
+    ],
 )
-def test_a_group_runs_as_one_pack(checkpoints, model, tp, cp, as_trajectories, record_property):
-    results = run_ranks(tp * cp, group_as_one_pack, checkpoints / model, tp, cp, as_trajectories)
+def test_a_group_runs_as_one_pack(checkpoints, model, tp, cp, as_trajectories, budget, record_property):
+    results = run_ranks(tp * cp, group_within, budget, checkpoints / model, tp, cp, as_trajectories)
     assert sum(encoded for _, encoded in results[::tp]) == (0 if "text" in model else 5 * PAIR_PATCHES)
     for errors, _ in results:
         assert_small(errors, record_property)

@@ -1,5 +1,7 @@
 """ms-swift's GRPO trainer with the plugin, against unpatched Transformers and against itself without the plugin."""
 
+import os
+
 import pytest
 import torch
 
@@ -17,6 +19,12 @@ APEX = {"gradient_accumulation_fusion": True, "overlap_grad_reduce": True}
 def layout(tp=1, cp=1, pp=1, sp=True):
     sizes = {"tensor_model": tp, "context": cp, "pipeline_model": pp}
     return {f"{name}_parallel_size": size for name, size in sizes.items()} | {"sequence_parallel": sp}
+
+
+def keep_megatrons_recomputation(flags):
+    """Under the default budget a small model would recompute nothing, whatever the flags say."""
+    if "recompute_granularity" in flags:
+        os.environ["VLKERNELS_ACTIVATION_BUDGET"] = "off"
 
 
 def transformers_gradients(model_folder, samples, advantages, temperature):
@@ -37,6 +45,7 @@ def first_step(rank, folder, flags):
     """From the last rank: the samples as ms-swift encodes them, their micro-batches, and each weight's gradient."""
     if flags.get("gradient_accumulation_fusion"):
         install_apex()
+    keep_megatrons_recomputation(flags)
     run = Run(folder, plugin=True, **flags)
     assert run.trainer.config.gradient_accumulation_fusion == ("gradient_accumulation_fusion" in flags)
     samples = run.recording_samples()
@@ -89,6 +98,7 @@ def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data,
 
 def two_steps(_, folder, plugin, flags):
     """The second is off-policy if a generation has two, and its adapters are no longer zero."""
+    keep_megatrons_recomputation(flags)
     run = Run(folder, plugin, **flags)
     assert ("vlkernels" in type(run.trainer).__module__) == plugin
     for name, parameter in run.trainer.unwrapped_models[0].named_parameters():

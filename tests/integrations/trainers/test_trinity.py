@@ -46,7 +46,7 @@ def models(tmp_path_factory):
 
 def switch_on():
     """What `trinity run --plugin-dir` does."""
-    os.environ.update(TRINITY_PLUGIN_DIRS=str(plugin_path("trinity")), VLKERNELS_ACTIVATION_BUDGET="auto")
+    os.environ["TRINITY_PLUGIN_DIRS"] = str(plugin_path("trinity"))
     load_plugins()
 
 

@@ -74,7 +74,6 @@ def launch(folder, inputs, switch):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": f"{ROOT}{os.pathsep}{folder}",
         "VLKERNELS_ENABLE": switch,
-        "VLKERNELS_ACTIVATION_BUDGET": "",
         "VERL_USE_EXTERNAL_MODULES": "instruments.hosts.verl_on_ray",
         "VERL_EVENTS": str(events),
         "HF_DATASETS_CACHE": str(folder / "datasets"),

@@ -12,11 +12,6 @@ def pytest_collection_finish(session):
         ranks.preload("tests.conftest", *sorted(modules))
 
 
-@pytest.fixture(autouse=True)
-def default_budget(monkeypatch):
-    monkeypatch.setenv("VLKERNELS_ACTIVATION_BUDGET", "auto")
-
-
 @pytest.fixture(scope="session")
 def files(tmp_path_factory):
     from tests.integrations.trl.runs import save_files
