@@ -1,33 +1,119 @@
 """A reward for questions with one short answer, in the forms that trainers call."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
+from fractions import Fraction
+
+Completion = str | Sequence[Mapping[str, object]]
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL | re.IGNORECASE)
+_PUNCTUATION = str.maketrans(
+    dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("“”„«»「」『』", '"')
+    | dict.fromkeys("\u2010\u2013\u2212", "-")
+    | {"。": ".", "।": ".", "【": "[", "】": "]", "\u2044": "/"}
+)
+# NFKC would turn 2² into 22.
+_MEANINGFUL_FORMS = ("<super>", "<sub>", "<circle>", "<font>")
+# Each matches an answer inside something that is no part of it.
+_WRAPPINGS = [
+    re.compile(pattern)
+    for pattern in (
+        r"""(?P<quote>["'`*])(?P<inner>.+)(?P=quote)""",
+        r"\((?P<inner>[^,]+)\)",  # with a comma it is an interval or a tuple
+        r"\[(?P<inner>[^,]+)\]",
+        r"(?P<inner>[^\W\d])\)",  # an option's letter
+        r"(?P<inner>.*[^\d.])\.+",
+        r"(?P<inner>.*\d)\.",  # more dots would continue the digits
+        r"(?P<inner>.*[^\d)!])(?<!\b[a-z])!+",  # but not a factorial
+    )
+]
+_LIST = re.compile(r"([(\[{])(.*,.*)([)\]}])")
+_DIGITS = r"\d{1,100}"
+_NUMBER = re.compile(
+    rf"[-+]?({_DIGITS}/[1-9]\d{{0,99}}|[1-9]\d{{0,2}}(,\d{{3}}){{1,30}}(\.{_DIGITS})?"
+    rf"|({_DIGITS}|({_DIGITS})?\.{_DIGITS})(e[-+]?\d\d?)?)"
+)
 
 
-def answer_reward(completions: Sequence[Any], solution: Sequence[Any] | None = None, **_: Any) -> list[float | None]:
-    """1 if a completion's answer is the row's `solution`, and else 0. A row without a solution is not scored.
+def answer_reward(
+    completions: Sequence[Completion],
+    solution: Sequence[object] | None = None,
+    prompts: Sequence[Completion] | None = None,
+    **_: object,
+) -> list[float | None]:
+    """Gives 1 if a completion's answer is the row's `solution`, and else 0. A row without a solution is not scored.
 
-    The answer is in the last `<answer>` tags, or is all that follows any `</think>`. Case, spacing, and the quotes,
-    brackets and full stop around it do not count.
+    The answer is in the last `<answer>` tags outside any thought, or is all that follows the last thought. Case,
+    spacing, Unicode's variant forms, and the quotes, brackets and full stop around it do not count. The brackets of
+    an interval or a tuple do. Numbers count by value, so `1,000`, `1e3` and `2000/2` are equal.
     """
     if solution is None:
         raise ValueError("answer_reward needs a dataset column named solution; add it, or use a reward of your own")
-    texts = [one if isinstance(one, str) else one[-1].get("content") or "" for one in completions]
-    return [
-        None if right is None else float(_answer(text) == _answer(str(right)))
-        for text, right in zip(texts, solution, strict=True)
-    ]
+    rows = zip(prompts or [""] * len(completions), completions, solution, strict=True)
+    return [_score(_reply(prompt, completion), right) for prompt, completion, right in rows]
 
 
-def compute_score(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """The same for verl, as `reward.custom_reward_function.path=pkg://vlkernels.integrations.rewards`."""
-    return float(_answer(solution_str) == _answer(str(ground_truth)))
+def compute_score(solution_str: str, ground_truth: object, **_: object) -> float:
+    """Gives the same for verl, as `reward.custom_reward_function.path=pkg://vlkernels.integrations.rewards`."""
+    return _score(solution_str, ground_truth) or 0.0
 
 
-def _answer(text: str) -> str | float:
-    answer = (_TAGGED.findall(text) or [text.rpartition("</think>")[2]])[-1]
-    answer = " ".join(answer.casefold().split()).lstrip("\"'`*([ ").rstrip("\"'`*)].! ")
-    return float(answer) if re.fullmatch(r"[-+]?\d*\.?\d+", answer) else answer
+def _reply(prompt: Completion, completion: Completion) -> str:
+    """Gives the model's last words, with the opening of its thought if the prompt supplied that."""
+    if not isinstance(completion, str):
+        is_tools_turn = completion[-1].get("role", "assistant") != "assistant"
+        return "" if is_tools_turn else str(completion[-1].get("content") or "")
+    return "<think>" * (isinstance(prompt, str) and prompt.rstrip().endswith("<think>")) + completion
+
+
+def _score(reply: str, solution: object) -> float | None:
+    if solution is None or (isinstance(solution, float) and solution != solution):  # a table's empty cell is NaN
+        return None
+    if isinstance(solution, list | tuple) and len(solution) == 1:
+        return _score(reply, solution[0])
+    is_texts = isinstance(solution, list | tuple) and any(isinstance(item, str) for item in solution)
+    if is_texts or isinstance(solution, Mapping):
+        raise ValueError(
+            f"a solution must be one text, one number or a list of numbers, got {solution!r}; "
+            "keep one answer, or use a reward of your own"
+        )
+    right = _value(_answer(str(solution)))
+    return None if right == "" else float(_value(_answer(reply)) == right)
+
+
+def _answer(text: str) -> str:
+    """A thought may have been opened by the chat template, or cut off before its end."""
+    *closed, last = text.split("</think>")
+    spoken = [part.partition("<think>")[0] for part in closed if "<think>" in part] + [last.partition("<think>")[0]]
+    tagged = [answer for part in spoken for answer in _TAGGED.findall(part)]
+    return tagged[-1] if tagged else "" if "<think>" in last else last
+
+
+def _value(answer: str) -> Hashable:
+    """Gives equal values for answers that differ only in how they are written."""
+    text = " ".join("".join(map(_plain_form, re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", answer))).split())
+    while wrapped := next(filter(None, (wrapping.fullmatch(text) for wrapping in _WRAPPINGS)), None):
+        text = wrapped["inner"].strip()
+    text = unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
+    if items := _LIST.fullmatch(text):
+        return items[1], *(_number_or_text(item.strip()) for item in items[2].split(",")), items[3]
+    return _number_or_text(text)
+
+
+def _plain_form(character: str) -> str:
+    if unicodedata.category(character) == "Cf":  # invisible, like a zero-width space
+        return ""
+    if unicodedata.decomposition(character).startswith(_MEANINGFUL_FORMS):
+        return character
+    return unicodedata.normalize("NFKC", character).translate(_PUNCTUATION)
+
+
+def _number_or_text(text: str) -> int | float | str:
+    """Whole numbers stay exact. The others are rounded as a dataset's floats are."""
+    digits = text.removesuffix("%").rstrip()
+    if not _NUMBER.fullmatch(digits):
+        return re.sub(r" (?=\W)|(?<=\W) ", "", text)
+    number = Fraction(digits.replace(",", "")) / (100 if text.endswith("%") else 1)
+    return int(number) if number.denominator == 1 else float(number)
