@@ -123,55 +123,72 @@ def unpatch(model: AnyModel) -> AnyModel:
 
 
 def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = False) -> Any:
-    """What the processor gives for one text and one video, with the pixels left as uint8 frames.
+    """What the processor gives for one text and one video. With Qwen3-VL's, the pixels are left as uint8 frames.
 
-    They take a quarter of the memory, and are not copied if their size stays. A patched model expands them on its
+    Those take a quarter of the memory, and are not copied if their size stays. A patched model expands them on its
     device, a chunk at a time; on a GPU the copy has its own stream. An unpatched model expands them all at once, with
-    the same result. A literal `<video>` or `<image>` in the text gets a warning, since the model reads it as words.
+    the same result. A literal `<video>` or `<image>` in the text gets a warning if the model reads it as words.
+
+    Any other processor gives its own output, and resizes the frames itself. It refuses frames that `load_video`'s
+    `max_pixels` has shrunk, which it would resize a second time.
 
     Args:
-        processor: a Qwen3VLProcessor.
+        processor: any Transformers processor that takes videos.
         text: a chat that has been through the template and holds one video placeholder, or a bare question.
         video: from `load_video`.
-        keep_size: only round the frames to multiples of 32, and ignore the processor's pixel budget for the clip.
+        keep_size: only round the frames to whole tokens, and ignore the processor's pixel budget for the clip.
             Otherwise that applies, with a warning if it shrinks frames that were loaded with `max_pixels`.
     """
-    from vlkernels.integrations.hf import prompts
+    from vlkernels.integrations.hf import chats
 
-    return prompts.video_prompt(processor, text, video, keep_size)
+    return chats.video_prompt(processor, text, video, keep_size)
 
 
 def chat_prompt(
-    processor: Any, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, keep_size: bool = False
+    processor: Any,
+    messages: Sequence[Mapping[str, Any]],
+    add_generation_prompt: bool = True,
+    keep_size: bool = False,
+    *,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """What the processor gives for one conversation with any number of videos and images, with the pixels left uint8.
+    """What the processor gives for one conversation with any number of videos and images.
 
-    A part may have these keys of qwen-vl-utils. The defaults are the processor's.
+    With Qwen3-VL's processor the pixels are left as uint8. Any other processor, or a tokenizer, gives the output of its
+    own `apply_chat_template`, with the videos decoded as by `load_video`.
+
+    A part may have these keys, which but for `resample_fps` are qwen-vl-utils'. The defaults are the processor's.
 
     | Key | Meaning |
     |---|---|
-    | `fps`, `min_frames`, `max_frames` | Of a file: frames a second, and limits on their number; 2, 4 and 768 |
-    | `nframes` | That many frames, in place of a rate. An odd number is kept. |
+    | `fps`, `min_frames`, `max_frames` | Of a file: frames a second, and limits on their number; Qwen's are 2, 4, 768 |
+    | `nframes` or `num_frames` | That many frames, in place of a rate. An odd number is kept. |
     | `video_start`, `video_end` | As `load_video`'s `start` and `end` |
     | `fps`, `sample_fps` or `raw_fps` | Of a folder, list or array: its rate, 2 by default. All its frames are taken. |
+    | `resample_fps` | Of any video: frames a second to take, as `load_video`'s `sample_fps` |
     | `max_pixels`, `min_pixels` | The area of an image, or of one frame |
     | `total_pixels` | The area of a whole video, where a pair of frames counts once |
-    | `resized_height`, `resized_width` | The size, rounded to multiples of 32 |
+    | `resized_height`, `resized_width` | The size, rounded to whole tokens. It overrides those limits. |
 
-    A `load_video` result keeps its frames unless a key says otherwise. A key that is None counts as absent. An unknown
-    one gets a warning, and so does a literal `<video>` or `<image>` in the text.
+    A processor with a fixed size or with tiles, such as SmolVLM's, keeps its size, and a key that it would not meet is
+    refused. A `load_video` result keeps its frames unless a key says otherwise. A key that is None counts as absent. An
+    unknown key about frames or sizes is refused. Any other gets a warning, as does a literal `<video>` or `<image>`.
 
     Args:
-        processor: a Qwen3VLProcessor.
+        processor: any Transformers processor, or a tokenizer.
         messages: dicts of `role` and `content`, which is a string or a list of parts, such as `{"type": "video",
             "video": "clip.mp4", "fps": 1}`. A video is a `load_video` result or anything that it reads. An image
             is a file in any of those forms, a Pillow image or a uint8 array.
         add_generation_prompt: end with the start of the assistant's turn.
-        keep_size: only round the sides to multiples of 32, and ignore the processor's pixel budgets.
+        keep_size: only round the sides to whole tokens, and ignore the processor's pixel budgets.
+        tools: JSON schemas or functions, for the chat template.
+        chat_template_kwargs: other arguments of the template, such as `enable_thinking`.
     """
     from vlkernels.integrations.hf import chats
 
-    return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size)
+    template = {**(chat_template_kwargs or {}), **({"tools": list(tools)} if tools else {})}
+    return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size, template)
 
 
 def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:

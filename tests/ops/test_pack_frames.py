@@ -163,7 +163,7 @@ def test_generate_from_a_video_prompt():
         ({"text": "<|im_start|>user\nNo video"}, ValueError, "holds 0"),
         ({"text": ["Why?"]}, TypeError, "one string"),
         ({"video": random_frames()}, TypeError, "load_video"),
-        ({"processor": None}, TypeError, "Qwen3VLProcessor"),
+        ({"processor": None}, TypeError, "processor or tokenizer"),
     ],
 )
 def test_bad_video_prompt(arguments, error, message):

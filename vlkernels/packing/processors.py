@@ -15,7 +15,8 @@ _PLAIN_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "v
 
 def check_processor(processor: Any, kind: str = "video") -> None:
     videos = getattr(processor, "video_processor", None)
-    if not hasattr(processor, "video_token") or not type(videos).__name__.startswith("Qwen3VL"):
+    is_qwen = any(base.__name__.startswith("Qwen3VL") for base in type(processor).__mro__)
+    if not is_qwen or not type(videos).__name__.startswith("Qwen3VL"):
         raise TypeError(f"processor must be a Qwen3VLProcessor, got {type(processor).__name__}")
     settings = getattr(processor, f"{kind}_processor")
     published = {"patch_size": PATCH, "merge_size": MERGE, "temporal_patch_size": PAIR}
@@ -47,7 +48,7 @@ class FramesProcessor:
 
     def _process(self, videos: list[torch.Tensor], kwargs: dict[str, Any]) -> dict[str, Any]:
         settings = self._processor.video_processor
-        if kwargs.keys() <= _PLAIN_KEYWORDS and _is_as_published(self._processor):
+        if kwargs.keys() <= _PLAIN_KEYWORDS and keeps_frames(self._processor):
             shapes = [frames.to("meta") for frames in videos]  # the ids and grids need no pixel
             output = dict(self._processor(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
             mean, std = (np.broadcast_to(values, 3).tolist() for values in (settings.image_mean, settings.image_std))
@@ -57,9 +58,10 @@ class FramesProcessor:
         return output | {"pixel_values_videos": rows.split(output["video_grid_thw"].prod(1).tolist())}
 
 
-def _is_as_published(processor: Any) -> bool:
+def keeps_frames(processor: Any, kind: str = "video") -> bool:
+    """Tell whether this is Qwen3-VL's processor as published, whose videos or images can stay uint8."""
     try:
-        check_processor(processor)
+        check_processor(processor, kind)
     except (TypeError, ValueError):
         return False
     return True

@@ -60,7 +60,8 @@ def load_video(
         source: a video file as a path, a `file://` or base64 `data:` URL, bytes or a binary file object; a folder of
             images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last.
         frames: how many to take, evenly by number; at most 100,000. A shorter clip gives all its frames, once each.
-        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, and smaller ones stay.
+        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, as Qwen3-VL wants, and
+            smaller ones stay. For another processor, leave it out or give it to `chat_prompt`.
         sample_fps: take the seconds times this, rounded down, and at most `frames`. They are spread evenly in time, as
             the processor spreads them.
         start: the earliest time to sample, in seconds from the first frame. The timestamps stay the whole clip's.
@@ -86,8 +87,14 @@ def load_video(
             f"to take {rate:g} frames a second, pass sample_fps={rate:g}",
             stacklevel=2,
         )
-    video = read_clip(found, lambda clip: (sampling.numbers(clip), fitted_size(*clip.size, max_pixels)), fps=rate)
-    return replace(video, max_pixels=max_pixels)
+    sizes = []
+
+    def choose(clip: Outline) -> tuple[list[int], tuple[int, int]]:
+        sizes.append(clip.size)
+        return sampling.numbers(clip), fitted_size(*clip.size, max_pixels)
+
+    video = read_clip(found, choose, fps=rate)
+    return replace(video, max_pixels=max_pixels, is_shrunk=video.frames.shape[2:] != sizes[-1])
 
 
 def read_clip(source: Any, choose: Choose, *, fps: float = IMAGES_FPS, resize: Resize | None = None) -> Video:

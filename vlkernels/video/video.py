@@ -26,17 +26,21 @@ class Video:
         timestamps: each frame's own time, in seconds from the clip's first frame.
         metadata: the processor's `video_metadata`. At a variable frame rate its indices are fractions, so that index
             over `fps` is the true time. Its `duration` runs to the end of the last frame.
+        max_pixels: `load_video`'s argument.
+        is_shrunk: whether that made the frames smaller.
     """
 
     frames: Tensor
     timestamps: list[float]
     metadata: dict[str, Any]
     max_pixels: int | None = None
+    is_shrunk: bool = False
 
     def processor_inputs(self) -> dict[str, Any]:
         """Keywords for the stock processor, so that it keeps these frames, their times and `max_pixels`.
 
-        They are `videos`, `video_metadata`, `do_sample_frames=False` and, if `max_pixels` was set, a `size`.
+        They are `videos`, `video_metadata`, `do_sample_frames=False` and, if `max_pixels` was set, a `size`. They are
+        meant for Qwen3-VL's processor; `video_prompt` takes any.
         """
         frames, metadata = self.frames, deepcopy(self.metadata)  # the processor edits the metadata
         if len(frames) == 1:  # it repeats an odd last frame, but refuses a single one

@@ -62,6 +62,8 @@ def test_text_alone():
         ({"fps": 0.1}, {"frames": 4}),
         ({"fps": 3, "max_frames": 6}, {"frames": 6}),
         ({"nframes": 7.0, "fps": None}, {"frames": 7}),
+        ({"num_frames": 6}, {"frames": 6}),
+        ({"resample_fps": 1}, {"sample_fps": 1}),
         ({"fps": 4, "video_start": 1, "video_end": 3}, {"sample_fps": 4, "start": 1, "end": 3}),
         ({"nframes": 4, "max_pixels": 4096}, {"frames": 4, "max_pixels": 4096}),
         ({"nframes": 4, "total_pixels": 8192}, {"frames": 4, "max_pixels": 4096}),
@@ -93,6 +95,27 @@ def test_sizes_that_a_part_asks_for(path):
     assert prompt["video_grid_thw"].tolist() == [[5, 4, 2]]
     tiny = user({"image": image.resize((30, 30))})
     assert vlk.chat_prompt(processor(), tiny, keep_size=True)["image_grid_thw"].tolist() == [[1, 2, 2]]
+
+
+@pytest.mark.parametrize("kind", ["image", "video"])
+def test_a_given_size_overrides_the_limits(kind, path):
+    data = {"image": Image.new("RGB", (200, 100)), "video": path}[kind]
+    part = {kind: data, "resized_height": 128, "resized_width": 96, "max_pixels": 2048, "min_pixels": 1024}
+    assert vlk.chat_prompt(processor(), user(part))[f"{kind}_grid_thw"][0, 1:].tolist() == [8, 6]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_frames": 8, "fps": None}, {"fps": None, "max_frames": 12}, {"fps": 3}, {"do_sample_frames": False}],
+    ids=str,
+)
+def test_a_file_is_sampled_as_the_processor_is_set_to(settings, path):
+    own, whole = copy.deepcopy(processor()), vlk.load_video(path)
+    vars(own.video_processor).update(settings)
+    messages = user({"type": "video", "video": path})
+    text = own.apply_chat_template(messages, add_generation_prompt=True)
+    expected = own(text=[text], videos=[whole.frames], video_metadata=[whole.metadata], return_tensors="pt")
+    assert_same(vlk.chat_prompt(own, messages), expected)
 
 
 def test_an_image_as_datasets_and_clients_hold_it(tmp_path):
@@ -169,8 +192,8 @@ def test_a_literal_video_tag_gets_a_warning(call):
 
 
 def test_an_unknown_key_gets_a_warning():
-    with pytest.warns(UserWarning, match="num_frames does nothing.*nframes"):
-        vlk.chat_prompt(processor(), user({"video": generated_video(2), "num_frames": 2}))
+    with pytest.warns(UserWarning, match="caption does nothing.*nframes"):
+        vlk.chat_prompt(processor(), user({"video": generated_video(2), "caption": "A cat"}))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +206,7 @@ def test_an_unknown_key_gets_a_warning():
         (user({"text": "<|video_pad|>"}), ValueError, "0 video parts"),
         (user({"image": "missing.png"}), FileNotFoundError, "missing.png"),
         (user({"video": b"data", "fps": 1, "nframes": 2}), ValueError, "both fps and nframes"),
+        (user({"video": b"data", "start": 1}), ValueError, "start would do nothing.*video_start"),
         (user({"video": b"data", "video_start": "0:10"}), ValueError, "video_start must be a number of seconds"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The stock processor's ids and grids, without its fp32 pixels."""
+"""The Qwen3-VL processor's ids and grids, without its fp32 pixels."""
 
 import re
 import warnings
@@ -15,17 +15,9 @@ from transformers.video_processing_utils import BaseVideoProcessor
 from vlkernels.integrations.hf.releases import uncapped_frames
 from vlkernels.ops.pack_frames import MERGE, PAIR, PATCH
 from vlkernels.packing.frames import Frames
-from vlkernels.packing.processors import check_processor
 from vlkernels.video.video import Video
 
 _RESIZE_FRAMES = 8  # at a time
-
-
-def video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> Any:
-    check_processor(processor)
-    if not isinstance(video, Video):
-        raise TypeError(f"video must be the result of vlkernels.load_video, got {type(video).__name__}")
-    return media_prompt(processor, video_chat(processor, text), [sized_video(processor, video, keep_size)], [])
 
 
 def media_prompt(processor: Any, text: str, videos: Sequence[Video], images: Sequence[Tensor]) -> Any:
@@ -76,9 +68,10 @@ def sized_video(processor: Any, video: Video, keep_size: bool) -> Video:
     return replace(video, frames=resized(video.frames, (height, width), processor.video_processor))
 
 
-def check_text(text: str) -> None:
+def check_text(text: str, processor: Any) -> None:
     """Datasets for other trainers mark a medium's place with a tag, which this processor takes as plain words."""
-    if tag := re.search("<(video|image)>", text):
+    placeholders = [getattr(processor, name, None) for name in ("video_token", "image_token")]
+    if (tag := re.search("<(video|image)>", text)) and tag[0] not in placeholders:
         warnings.warn(
             f"vlkernels: the text holds a literal {tag[0]}, which the model reads as words and not as the {tag[1]}; "
             f"remove it, and to place a {tag[1]} inside the text, give chat_prompt a part of its own for each",
@@ -88,9 +81,7 @@ def check_text(text: str) -> None:
 
 def video_chat(processor: Any, text: str) -> str:
     """A chat with one video placeholder, from such a chat or from a bare question."""
-    if not isinstance(text, str):
-        raise TypeError(f"text must be one string, got {type(text).__name__}; call video_prompt once for each prompt")
-    check_text(text)
+    check_text(text, processor)
     if processor.video_token not in text and "<|im_start|>" not in text:
         text = chat_text(processor, text)
     if (count := text.count(processor.video_token)) != 1 or processor.image_token in text:
@@ -107,7 +98,7 @@ def chat_text(processor: Any, question: str) -> str:
 
 
 def resized(frames: Tensor, size: tuple[int, int], videos: Any) -> Tensor:
-    """As the video processor `videos` scales them, but a few at a time."""
+    """As the video or image processor `videos` scales them, but a few at a time."""
     if frames.shape[2:] == size:
         return frames
     scaled = frames.new_empty((len(frames), 3, *size))

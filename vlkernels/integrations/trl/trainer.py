@@ -12,9 +12,10 @@ import trl
 from torch import Tensor
 from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
 
-from vlkernels.families import family_of
+from vlkernels.families import architecture_of
 from vlkernels.integrations import vllm
 from vlkernels.integrations.hf import chats, patching
+from vlkernels.integrations.hf.chat_parts import Videos
 from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.regroup import EncodedFrames, Scores, SharingLog, score_rows
 from vlkernels.integrations.trl import messages, refusals, rollouts
@@ -22,6 +23,7 @@ from vlkernels.integrations.trl.generation import Generation, Prompt
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.stack import HOOKS, TRL
 from vlkernels.integrations.trl.update import PROMPT_INDEX, Batch, Scored, Update
+from vlkernels.packing.processors import keeps_frames
 
 _CURE = (
     "make per_device_train_batch_size x gradient_accumulation_steps x cp_size a multiple of num_generations, and keep "
@@ -57,7 +59,7 @@ class GRPOTrainer(StockTrainer):
         TRL.check(*HOOKS)
         given = dict(inspect.signature(StockTrainer).bind(*arguments, **keywords).arguments)
         config = _config_of(given["model"], given.get("args"))
-        has_tower = family_of(config).tower is not None
+        architecture = architecture_of(config)
         if given.get("args") is None:
             given["args"] = trl.GRPOConfig(f"{config.name_or_path.split('/')[-1]}-GRPO")
         refusals.check_options(args := given["args"], given)
@@ -66,7 +68,7 @@ class GRPOTrainer(StockTrainer):
         given |= {name: messages.undecoded(given.get(name)) for name in ("train_dataset", "eval_dataset")}
         options = {"activation_budget": activation_budget, "offload": offload, "vision_chunk": vision_chunk}
         options["backend"] = backend
-        if has_tower and args.use_vllm and args.vllm_mode == "colocate":
+        if architecture.has_media and not architecture.is_generic and args.use_vllm and args.vllm_mode == "colocate":
             vllm.enable(vision_chunk)
 
         # The patch takes the place of TRL's own head: on the policy and the reference, before either is wrapped.
@@ -146,13 +148,14 @@ class GRPOTrainer(StockTrainer):
 
     @property
     def _keep_size(self) -> bool:
-        return self._frame_options.max_pixels is not None
+        """Tell whether `max_pixels` replaces the processor's budget for a clip, as it does Qwen3-VL's."""
+        return self._frame_options.max_pixels is not None and keeps_frames(self.processing_class)
 
     def _read(self, conversations: list[Any]) -> None:
         read = partial(self._prompt, videos={})
         self._generations[self.model.training] = Generation(conversations, read, self._ranks, self.model.config)
 
-    def _prompt(self, conversation: Any, videos: chats.Videos) -> Prompt:
+    def _prompt(self, conversation: Any, videos: Videos) -> Prompt:
         """From messages, plain text, or the ids that a rollout_func gave."""
         if isinstance(conversation, tuple):
             return {"input_ids": torch.tensor([conversation])}
@@ -162,6 +165,11 @@ class GRPOTrainer(StockTrainer):
             raise ValueError("a prompt has a video or an image, which needs a model with a tower and its processor")
         if self.use_vllm and self.vllm_mode == "server" and self.rollout_func is None:
             raise ValueError("vlkernels cannot serve vllm_mode='server' with videos or images; set it to 'colocate'")
+        if self.use_vllm and self.rollout_func is None and not keeps_frames(self.processing_class):
+            raise ValueError(
+                f"vlkernels can give vLLM the videos and images of Qwen3-VL's processor only, not those of "
+                f"{type(self.processing_class).__name__}; set use_vllm=False, or sample in a rollout_func"
+            )
         template = self.chat_template_kwargs
         return dict(chats.chat_prompt(self.processing_class, conversation, True, self._keep_size, template, videos))
 
@@ -217,8 +225,9 @@ class GRPOTrainer(StockTrainer):
 
 
 def _config_of(model: Any, args: Any) -> Any:
-    """So that a model of another family is refused before it is loaded, or wrapped by PEFT."""
+    """Read the config first, so that an unsupported model is refused before it is loaded or wrapped by PEFT."""
     if not isinstance(model, str):
         return find_lm(model).config
     options = getattr(args, "model_init_kwargs", None) or {}
-    return transformers.AutoConfig.from_pretrained(model, revision=options.get("revision"))
+    trusted = options.get("trust_remote_code", getattr(args, "trust_remote_code", False))
+    return transformers.AutoConfig.from_pretrained(model, revision=options.get("revision"), trust_remote_code=trusted)
