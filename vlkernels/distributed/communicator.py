@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.dtypes import sum_dtype
 
 
@@ -119,6 +120,7 @@ class _ExchangeRows(torch.autograd.Function):
         return comm.swap(rows.contiguous().split(send_counts), receive_counts)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _ExchangeRows.apply(grad, *ctx.reverse), None, None, None
 
@@ -130,6 +132,7 @@ class _GatherRows(torch.autograd.Function):
         return comm.swap([rows.contiguous()] * comm.size, counts)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         comm, mine = ctx.comm, ctx.counts[ctx.comm.rank]
         shares = exchange_rows(grad, ctx.counts, [mine] * comm.size, comm).unflatten(0, (comm.size, mine))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from vlkernels.distributed.communicator import Communicator, Transfer
 from vlkernels.layout.partition import spans_between, spans_within
@@ -14,6 +13,7 @@ from vlkernels.layout.spans import Ints, visible_pairs
 from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
 from vlkernels.ops.attention.memo import Memo, attention_with_memo, recalled
 from vlkernels.ops.attention.registered import attention_backward_into, attention_forward_into
+from vlkernels.ops.derivatives import first_order
 from vlkernels.transfers import cpu_table, usable_beside
 
 
@@ -84,7 +84,7 @@ class _RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         dout, dq = dout.contiguous(), zero_gradient(q)

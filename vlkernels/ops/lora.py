@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from vlkernels.ops.derivatives import first_order
 
 
 class Projection(NamedTuple):
@@ -81,7 +82,7 @@ class _Project(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
         with torch.autocast("cuda" if douts[0].is_cuda else "cpu", enabled=False):
             x, lows, *tensors = ctx.saved_tensors

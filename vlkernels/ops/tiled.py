@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.module_state import ModuleState
 
 
@@ -45,6 +45,7 @@ class _Compute(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, dout
 
@@ -60,7 +61,7 @@ class _SaveAndDifferentiate(torch.autograd.Function):
         return x.new_zeros(()).expand_as(x)  # only its gradient matters
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         dx = x.new_empty(x.shape)

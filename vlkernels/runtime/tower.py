@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import Chunk, Piece, patches_in
 from vlkernels.packing.clips import Clip, Geometry
@@ -106,5 +107,6 @@ class _WriteRows(torch.autograd.Function):
         return buffer
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, grad[ctx.rows], None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vlkernels.ops.add_layer_norm import naive
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 
 
@@ -20,7 +21,7 @@ def add_layer_norm(
     return total, torch.nn.functional.layer_norm(total, weight.shape, weight, bias, eps)
 
 
-@torch.library.custom_op("vlkernels::add_layer_norm", mutates_args=())
+@registered_op("add_layer_norm")
 @checked("add_layer_norm", "forward", naive.forward)
 def _forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlkernels.ops.add_layer_norm import kernel
@@ -28,7 +29,7 @@ def _forward(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: flo
     return kernel.forward(x, residual, weight, bias, eps)
 
 
-@torch.library.custom_op("vlkernels::add_layer_norm_backward", mutates_args=())
+@registered_op("add_layer_norm_backward")
 @checked("add_layer_norm", "backward", naive.backward)
 def _backward(dtotal: Tensor, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlkernels.ops.add_layer_norm import kernel
@@ -41,6 +42,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.eps = inputs[4]
 
 
+@first_order
 def _differentiate(ctx: Any, dtotal: Tensor, dnormed: Tensor) -> tuple[Tensor | None, ...]:
     total, weight = ctx.saved_tensors
     dx, dparameters = _backward(dtotal, dnormed, total, weight, ctx.eps)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from vlkernels.ops.attention.registered import attention_backward, attention_forward
+from vlkernels.ops.derivatives import first_order
 from vlkernels.transfers import usable_beside
 
 Softmax = tuple[Tensor, Tensor]  # the output and the log-sum-exp
@@ -52,7 +52,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse = ctx.saved_tensors
         return *attention_backward(q, k, v, *ctx.settings, dout, out, lse), None, None

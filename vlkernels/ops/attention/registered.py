@@ -10,11 +10,12 @@ from torch.utils.flop_counter import register_flop_formula
 from vlkernels.layout.spans import visible_pairs
 from vlkernels.ops.attention.choice import attention_backend
 from vlkernels.ops.attention.costs import PRODUCTS
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.transfers import to_numpy
 
 
-@torch.library.custom_op("vlkernels::attention_forward", mutates_args=())
+@registered_op("attention_forward")
 def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
@@ -22,7 +23,7 @@ def attention_forward(
     return attention_backend(backend, "forward", (q, k, v), table, False).forward(q, k, v, table, scale)
 
 
-@torch.library.custom_op("vlkernels::attention_backward", mutates_args=())
+@registered_op("attention_backward")
 def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str, dout: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,7 +32,7 @@ def attention_backward(
     return chosen.backward(dout, q, k, v, out, lse, table, scale)
 
 
-@torch.library.custom_op("vlkernels::attention_forward_into", mutates_args=("out", "lse"))
+@registered_op("attention_forward_into", mutates=("out", "lse"))
 def attention_forward_into(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, backend: str, out: Tensor, lse: Tensor
 ) -> None:
@@ -40,7 +41,7 @@ def attention_forward_into(
     attention_backend(backend, "forward", (q, k, v), table, True).forward(q, k, v, table, scale, (out, lse))
 
 
-@torch.library.custom_op("vlkernels::attention_backward_into", mutates_args=("dq", "dk", "dv"))
+@registered_op("attention_backward_into", mutates=("dq", "dk", "dv"))
 def attention_backward_into(
     q: Tensor,
     k: Tensor,
@@ -77,6 +78,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.mark_non_differentiable(output[1])
 
 
+@first_order
 def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, out, lse = ctx.saved_tensors
     return *attention_backward(q, k, v, *ctx.settings, dout, out, lse), None, None, None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from vlkernels.ops.delta_net import library, naive
+from vlkernels.ops.derivatives import first_order, registered_op
 
 
 def convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int], backend: str) -> Tensor:
@@ -38,18 +39,18 @@ def delta_rule(
     return _delta_rule(q, k, v, g, beta, state, lengths)
 
 
-@torch.library.custom_op("vlkernels::convolve", mutates_args=())
+@registered_op("convolve")
 def _convolve(x: Tensor, weight: Tensor, history: Tensor, lengths: Sequence[int]) -> Tensor:
     return naive.convolve(x, weight, history, lengths)
 
 
-@torch.library.custom_op("vlkernels::convolve_backward", mutates_args=())
+@registered_op("convolve_backward")
 def _convolve_backward(douts: Sequence[Tensor], inputs: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
     (dout,), (x, weight, history) = douts, inputs
     return list(naive.convolve_backward(dout, x, weight, history, lengths))
 
 
-@torch.library.custom_op("vlkernels::delta_rule", mutates_args=())
+@registered_op("delta_rule")
 def _delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, lengths: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
@@ -57,7 +58,7 @@ def _delta_rule(
         return naive.delta_rule(q, k, v, g, beta, state, lengths)
 
 
-@torch.library.custom_op("vlkernels::delta_rule_backward", mutates_args=())
+@registered_op("delta_rule_backward")
 def _delta_rule_backward(douts: Sequence[Tensor], inputs: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
     (dout, dfinal), (q, k, v, g, beta, state) = douts, inputs
     with torch.autocast(q.device.type, enabled=False):
@@ -69,6 +70,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*tensors)
 
 
+@first_order
 def _differentiate(backward: Any, ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
     return *backward(douts, ctx.saved_tensors, ctx.lengths), None
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.gelu import naive
 
 
@@ -23,7 +23,7 @@ def _kernel(x: Tensor, dout: Tensor | None) -> Tensor:
 _forward, _backward = (checked("gelu", direction, naive.gelu)(_kernel) for direction in ("forward", "backward"))
 
 
-@torch.library.custom_op("vlkernels::gelu", mutates_args=())
+@registered_op("gelu")
 def _gelu(x: Tensor, dout: Tensor | None) -> Tensor:
     return (_forward if dout is None else _backward)(x, dout)
 
@@ -32,7 +32,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0])
 
 
-@torch.autograd.function.once_differentiable
+@first_order
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
     return _gelu(*ctx.saved_tensors, dout), None
 

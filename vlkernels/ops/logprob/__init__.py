@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.examples import random_like
 from vlkernels.ops.logprob import naive
@@ -31,7 +32,7 @@ def _example_backward(generator: np.random.Generator, dresults: Tensor, logits: 
     return random_like(dresults, len(logits), generator), logits, targets, results, temperature
 
 
-@torch.library.custom_op("vlkernels::logprob", mutates_args=())
+@registered_op("logprob")
 @checked("logprob", "forward", naive.forward, _example)
 def _forward(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     from vlkernels.ops.logprob import kernel
@@ -39,7 +40,7 @@ def _forward(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return kernel.forward(logits, targets, temperature)
 
 
-@torch.library.custom_op("vlkernels::logprob_backward", mutates_args=())
+@registered_op("logprob_backward")
 @checked("logprob", "backward", naive.backward, _example_backward)
 def _backward(dresults: Tensor, logits: Tensor, targets: Tensor, results: Tensor, temperature: float) -> Tensor:
     from vlkernels.ops.logprob import kernel
@@ -52,6 +53,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.temperature = inputs[2]
 
 
+@first_order
 def _differentiate(ctx: Any, dresults: Tensor) -> tuple[Tensor | None, ...]:
     return _backward(dresults, *ctx.saved_tensors, ctx.temperature), None, None
 

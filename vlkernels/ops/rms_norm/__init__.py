@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.rms_norm import naive
 
 
@@ -19,7 +20,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, backen
     return (_add_norm if uses_kernel("rms_norm", backend, x) else naive.add_norm)(x, residual, weight, eps)
 
 
-@torch.library.custom_op("vlkernels::rms_norm", mutates_args=())
+@registered_op("rms_norm")
 @checked("rms_norm", "forward", naive.norm)
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     from vlkernels.ops.add_layer_norm import kernel
@@ -27,7 +28,7 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return kernel.forward(x, None, weight, None, eps)[1]
 
 
-@torch.library.custom_op("vlkernels::add_rms_norm", mutates_args=())
+@registered_op("add_rms_norm")
 @checked("rms_norm", "forward", naive.add_norm)
 def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     from vlkernels.ops.add_layer_norm import kernel
@@ -35,7 +36,7 @@ def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[
     return kernel.forward(x, residual, weight, None, eps)
 
 
-@torch.library.custom_op("vlkernels::rms_norm_backward", mutates_args=())
+@registered_op("rms_norm_backward")
 @checked("rms_norm", "backward", naive.backward)
 def _backward(
     dtotal: Tensor | None, dnormed: Tensor, total: Tensor, weight: Tensor, eps: float
@@ -50,6 +51,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.eps = inputs[-1]
 
 
+@first_order
 def _differentiate(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
     """There are as many summands as outputs."""
     total, weight = ctx.saved_tensors

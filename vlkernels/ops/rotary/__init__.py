@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vlkernels.ops.attention.backend import Triple
 from vlkernels.ops.choice import checked, random_rows, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.rotary import naive
 
@@ -48,6 +49,7 @@ class _RotateQKV(torch.autograd.Function):
         return q, k, qkv[:, 2]
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
         return _rotate_qkv_backward(dq, dk, dv, *ctx.saved_tensors), None, None
 
@@ -60,7 +62,7 @@ def _example(generator: np.random.Generator, *arguments: Any) -> list[Any]:
     return small
 
 
-@torch.library.custom_op("vlkernels::rotate_qk", mutates_args=())
+@registered_op("rotate_qk")
 @checked("rotary", "forward", naive.rotate_qk, _example)
 def _rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from vlkernels.ops.rotary import kernel
@@ -68,7 +70,7 @@ def _rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return kernel.forward(qkv.flatten(1, 2)[:, : 2 * qkv.shape[2]], cos, sin)
 
 
-@torch.library.custom_op("vlkernels::rotate_qkv_backward", mutates_args=())
+@registered_op("rotate_qkv_backward")
 @checked("rotary", "backward", naive.rotate_qkv_backward, _example)
 def _rotate_qkv_backward(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     from vlkernels.ops.rotary import kernel
@@ -80,7 +82,7 @@ def _rotate_qkv_backward(dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: T
     return dqkv
 
 
-@torch.library.custom_op("vlkernels::norm_rotate", mutates_args=())
+@registered_op("norm_rotate")
 @checked("norm_rotary", "forward", naive.norm_rotate, _example)
 def _norm_rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float) -> Tensor:
     from vlkernels.ops.rotary import kernel
@@ -88,7 +90,7 @@ def _norm_rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float
     return kernel.forward(x, cos, sin, weight, eps)
 
 
-@torch.library.custom_op("vlkernels::norm_rotate_backward", mutates_args=())
+@registered_op("norm_rotate_backward")
 @checked("norm_rotary", "backward", naive.norm_rotate_backward, _example)
 def _norm_rotate_backward(
     dout: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float
@@ -108,6 +110,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.eps = inputs[4]
 
 
+@first_order
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     dx, dweight = _norm_rotate_backward(dout, *ctx.saved_tensors, ctx.eps)
     return dx, None, None, dweight, None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.ops.choice import EXAMPLE_ROWS, checked, random_rows, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.rows import naive
 from vlkernels.transfers import to_device
@@ -47,6 +48,7 @@ class _PlaceRows(torch.autograd.Function):
         return _place(source, rows.index, base, None if base_rows is None else base_rows.index, backend)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         def gradient(rows: RowMap | None) -> Tensor:
             return dout if rows is None else _sum_back(dout, rows.user_offsets, rows.users, ctx.backend)
@@ -56,13 +58,13 @@ class _PlaceRows(torch.autograd.Function):
         return dsource, None, dbase, None, None
 
 
-@torch.library.custom_op("vlkernels::place_rows", mutates_args=())
+@registered_op("place_rows")
 def _place(source: Tensor, index: Tensor, base: Tensor | None, base_index: Tensor | None, backend: str) -> Tensor:
     run = _place_kernel if uses_kernel("place_rows", backend, source) else naive.place_rows
     return run(source, index, base, base_index)
 
 
-@torch.library.custom_op("vlkernels::place_rows_backward", mutates_args=())
+@registered_op("place_rows_backward")
 def _sum_back(dout: Tensor, user_offsets: Tensor, users: Tensor, backend: str) -> Tensor:
     run = _sum_back_kernel if uses_kernel("place_rows", backend, dout) else naive.sum_back
     return run(dout, user_offsets, users)

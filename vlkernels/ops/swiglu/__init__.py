@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vlkernels.ops.choice import checked, uses_kernel
+from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.swiglu import naive
 
 
@@ -15,7 +15,7 @@ def swiglu(gate: Tensor, up: Tensor, backend: str) -> Tensor:
     return (_forward if fused else naive.forward)(gate, up)
 
 
-@torch.library.custom_op("vlkernels::swiglu", mutates_args=())
+@registered_op("swiglu")
 @checked("swiglu", "forward", naive.forward)
 def _forward(gate: Tensor, up: Tensor) -> Tensor:
     from vlkernels.ops.swiglu import kernel
@@ -23,7 +23,7 @@ def _forward(gate: Tensor, up: Tensor) -> Tensor:
     return kernel.forward(gate, up)
 
 
-@torch.library.custom_op("vlkernels::swiglu_backward", mutates_args=())
+@registered_op("swiglu_backward")
 @checked("swiglu", "backward", naive.backward)
 def _backward(gate: Tensor, up: Tensor, dout: Tensor) -> tuple[Tensor, Tensor]:
     from vlkernels.ops.swiglu import kernel
@@ -35,6 +35,11 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
+@first_order
+def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
+    return _backward(*ctx.saved_tensors, dout)
+
+
 _forward.register_fake(lambda gate, up: gate.new_empty(gate.shape))
 _backward.register_fake(lambda gate, up, dout: (gate.new_empty(gate.shape), up.new_empty(up.shape)))
-_forward.register_autograd(lambda ctx, dout: _backward(*ctx.saved_tensors, dout), setup_context=_save)
+_forward.register_autograd(_differentiate, setup_context=_save)
