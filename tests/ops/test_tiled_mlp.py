@@ -22,6 +22,7 @@ from vlkernels.ops.tiled import tiled
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 192 * 64)
+    monkeypatch.setenv("VLKERNELS_ACTIVATION_BUDGET", "off")  # a layer that the budget keeps whole is not tiled
 
 
 MODELS = {
@@ -39,8 +40,7 @@ def test_stock_gradients_for_two_runs_of_each_row(kind, checkpointing):
     expected = values_and_gradients(model, stock_group_logprobs(model, *mixed_groups()))
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    vlk.patch(model, activation_budget="off" if checkpointing else "auto")
-    layer = next(module for module in model.modules() if hasattr(module, "self_attn"))
+    layer = next(module for module in vlk.patch(model).modules() if hasattr(module, "self_attn"))
     tokens, tiles = record_rows(layer.input_layernorm), record_rows(layer.mlp)
     assert_same(values_and_gradients(model, vlk.completion_logprobs(model, *mixed_groups())), expected)
     assert max(tiles) < tokens[0] / 2

@@ -60,8 +60,8 @@ def recomputing(model, site, monkeypatch):
     if site == "wrapped layers":
         layers = model.base_model.model.model.language_model.layers
         layers[1] = checkpoint_wrapper(layers[1])
-    # Under the default budget a small model's layers are not checkpointed.
-    budget = "off" if site in ("layers", "reentrant layers") else "auto"
+    # Under the default budget a small model's layers are neither checkpointed nor tiled.
+    budget = "off" if site in ("tiles", "layers", "reentrant layers") else "auto"
     return vlk.patch(model, vision_chunk=16 if site == "chunks" else None, activation_budget=budget)
 
 
@@ -134,7 +134,7 @@ def test_a_reference_pass_may_come_before_backward(monkeypatch):
     monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 128 * 32)
     model = with_lora(new_model(moe=True), "all-linear", target_parameters=["mlp.experts.down_proj"])
     expected = values_and_gradients(model, stock_group_logprobs(model, *batch()))
-    logprobs = vlk.completion_logprobs(vlk.patch(model, vision_chunk=16), *batch())
+    logprobs = vlk.completion_logprobs(vlk.patch(model, vision_chunk=16, activation_budget="off"), *batch())
     with torch.no_grad():
         vlk.completion_logprobs(model, *batch())
         with model.disable_adapter():
