@@ -9,8 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vlkernels as vlk
+from instruments.cudnn_plans import count_plans
 from tests.support.attention import Case, assert_all_close, cases, dense_results, our_results, random_inputs
 from tests.support.fake_gpu import DeviceRules, fake_h100
 from vlkernels.layout.mask import spans_of
@@ -78,8 +80,9 @@ def times_seen(spans, slices, queries, keys):
 
 TREE = vlk.Mask([5, 90, 30, 7, 9, 41, 3, 70], [255, 185, 141, 132, 141, 185, 185, 255], causal=True)
 PRICES = st.builds(
-    Prices, st.just(1.0), st.sampled_from([0, 9]), st.sampled_from([0, 400]), st.booleans(), st.integers(1, 24)
-)
+    Prices, st.just(1.0), st.sampled_from([0, 9]), st.sampled_from([0, 400]), st.booleans(), st.integers(1, 24),
+    st.booleans(),
+)  # fmt: skip
 
 
 @settings(max_examples=150)
@@ -131,6 +134,15 @@ def test_the_split_is_within_twice_pytorchs_error(dtype, prompt, lengths, dim):
     for ours, plain, exact in zip(*results, strict=True):
         assert ours.dtype == dtype
         assert (ours - exact).abs().max() <= 2 * (plain - exact).abs().max()
+
+
+def test_a_rectangle_that_is_narrower_than_its_triangle_leaves_the_other_keys_to_the_rest():
+    case = Case("shared_prefix", [(91, [9, 20, 5])])
+    inputs = random_inputs(len(case.mask), heads=2, kv_heads=1, dim=16)
+    with splitting_here():
+        backend = attention_backend("auto", "forward", inputs[:3], spans_of(case.mask).tobytes(), False)
+        assert [(piece.q_length, piece.k_length) for piece in slices_in(backend)] == [(80, 80), (32, 64)]
+        assert_all_close(our_results(case, inputs), dense_results(case, inputs))
 
 
 def test_the_split_of_a_tree_merges_slices_that_share_queries():
@@ -223,13 +235,81 @@ def test_the_size_of_a_call_decides():
         assert chosen(vlk.Mask.causal([600])) == TritonBackend()
         assert chosen(vlk.Mask.causal([100, 300] * 100), "backward") == TritonBackend(atomic=True)
         assert chosen(REFERENCE, dtype=torch.float32).library is library_torch
-        whole = chosen(vlk.Mask.causal([8001]))
-        assert (whole.library, whole.rest, [piece.q_length for piece in slices_in(whole)]) == (
-            library_cudnn,
-            None,
-            [8001],
-        )
         assert len(slices_in(chosen(vlk.Mask.shared_prefix([(20, [9001, 8002, 7003, 9004, 8005])])))) == 5
+
+
+@pytest.mark.parametrize(
+    ("mask", "flash", "shape", "has_rest"),
+    [
+        (vlk.Mask.causal([8001]), [FLASH], (1, 8001), False),
+        (vlk.Mask.causal([8001]), [], (1, 7680), True),
+        (vlk.Mask.causal([4096] * 40), [], (40, 4096), False),
+        (vlk.Mask.bidirectional([1856] * 90), [], (90, 1856), False),
+    ],
+)
+def test_equal_sequences_are_one_call_unless_each_length_would_cost_a_plan(mask, flash, shape, has_rest):
+    with fake_h100(flash):
+        backend = chosen(mask)
+    assert backend.library is (FLASH if flash else library_cudnn)
+    assert [(piece.count, piece.q_length) for piece in slices_in(backend)] == [shape]
+    assert (backend.rest is not None) == has_rest
+
+
+def test_a_run_soon_stops_building_cudnn_plans():
+    count = count_plans(longest=512)
+    assert count.late_plans <= 10
+    assert count.pairs_on_cudnn >= 0.9 * count.pairs
+
+
+SWITCHES = {
+    "sdp": lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+    "enabled": lambda: torch.backends.cudnn.flags(enabled=False),
+    "variable": lambda: mock.patch.dict("os.environ", TORCH_CUDNN_SDPA_DEPRIORITIZED="1"),
+}
+
+
+@DIRECTIONS
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_cudnn_is_not_chosen_while_it_is_switched_off(switch, direction):
+    with fake_h100():
+        assert chosen(REFERENCE, direction).library is chosen(REFERENCE, direction, "cudnn").library is library_cudnn
+        with SWITCHES[switch]():
+            assert chosen(REFERENCE, direction).library is library_torch
+            with pytest.raises(ValueError, match=r"'cudnn' back end .* is switched off"):
+                chosen(REFERENCE, direction, "cudnn")
+        assert chosen(REFERENCE, direction).library is library_cudnn
+
+
+@pytest.mark.parametrize("version", [None, 91_002, 91_500])
+def test_cudnn_is_not_chosen_at_a_version_that_pytorch_distrusts(version):
+    with fake_h100(cudnn=version):
+        assert chosen(REFERENCE).library is library_torch
+        with pytest.raises(ValueError, match=r"needs cuDNN 9\.15\.1 or later"):
+            chosen(REFERENCE, name="cudnn")
+    with fake_h100(cudnn=91_501):
+        assert chosen(REFERENCE).library is library_cudnn
+
+
+@pytest.mark.usefixtures("first_use")
+@pytest.mark.parametrize("plan_ms", [0, 150])
+@pytest.mark.parametrize("name", ["auto", "cudnn"])
+def test_cudnns_backward_never_gets_half_a_tile_of_keys_where_that_gives_nan(name, plan_ms):
+    """Lengths are not rounded at all if `doctor` finds that plans cost nothing."""
+    tower = vlk.Mask.bidirectional([1856] * 90)
+    masks = [tower, vlk.Mask.bidirectional([16_448] * 2), vlk.Mask.causal([8256])]
+    masks += [vlk.Mask.shared_prefix([(prompt, [3000, 20_032])]) for prompt in (8256, 42_560)]
+
+    def keys_on_cudnn(mask, direction="backward", **machine):
+        with fake_h100(**machine):
+            costs = {"bfloat16/128/backward": {"cudnn": Cost(515, 0.08, plan_ms)}}
+            findings.save(Findings(costs=costs), torch.device("cuda", 0))
+            backend = chosen(mask, direction, name)
+        return [piece.k_length for piece in slices_in(backend) if backend.library is library_cudnn]
+
+    lengths = [keys for mask in masks for keys in keys_on_cudnn(mask, cudnn=92_501)]
+    assert len(lengths) >= 8 and all(keys % 128 != 64 for keys in lengths)
+    assert keys_on_cudnn(tower, cudnn=92_600) == keys_on_cudnn(tower, capability=(10, 0)) == [1856]
+    assert keys_on_cudnn(tower, "forward") == [1856]
 
 
 @DIRECTIONS
@@ -240,7 +320,8 @@ def test_head_size_256_goes_to_a_library_that_takes_it(direction):
 
     third = FlashLibrary(3, None, None)
     assert library() is library_cudnn
-    assert library(cudnn=90_800) is library(capability=(8, 0)) is library(capability=(10, 0)) is library_torch
+    assert library(192) is library_torch
+    assert library(cudnn=92_200) is library(capability=(8, 0)) is library(capability=(10, 0)) is library_torch
     assert library(flash=[FLASH]) is library(flash=[FLASH], capability=(10, 0)) is FLASH
     assert library(192, flash=[FLASH], capability=(10, 0)) is library_torch
     assert library(name="flash", flash=[third]) is third

@@ -1,6 +1,6 @@
 """Which kernels serve an attention call. The choice follows from the call and the device, never from earlier calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -67,8 +67,7 @@ def why_unsupported(name: str, q: Tensor) -> str | None:
     if not q.is_cuda or q.element_size() != 2:
         return f"needs bfloat16 or float16 on a CUDA device, got {q.dtype} on {q.device}"
     if name == "cudnn":
-        widest = library_cudnn.widest_head(q.device)
-        return None if q.shape[-1] <= widest else f"needs a head size of at most {widest} on this GPU and cuDNN"
+        return library_cudnn.why_unsupported(q)
     wanted = f"flash-attn 2, 3 or 4 for this GPU and head size {q.shape[-1]}"
     return None if _flash_for(q) else f"needs {wanted} (pip install --pre flash-attn-4)"
 
@@ -90,7 +89,7 @@ def attention_backend(name: str, direction: str, qkv: Triple, spans: bytes, accu
     if prefers_pytorch and _PYTORCH.passes(direction, qkv, None):  # so that Triton is not imported
         served["attention"].add(_PYTORCH.name)
         return _PYTORCH.backend
-    conditions = torch.are_deterministic_algorithms_enabled(), findings.load(q.device)
+    conditions = torch.are_deterministic_algorithms_enabled(), library_cudnn.is_switched_on(), findings.load(q.device)
     for route in _routes(name, direction, q.shape, q.dtype, q.device, spans, accumulating, *conditions):
         if all(kernel.passes(direction, qkv, into) for kernel, into in route.kernels):
             served["attention"].update(kernel.name for kernel, _ in route.kernels)
@@ -110,6 +109,7 @@ def _routes(
     spans: bytes,
     accumulating: bool,
     deterministic: bool,
+    cudnn_is_on: bool,  # only a key of the cache
     stored: findings.Findings,
 ) -> list[_Route]:
     """Every way to serve a call, best first. All the layers of a step ask for the same."""
@@ -157,6 +157,8 @@ def _splits(
             prices = prices_of(cost, cost_of(ours[0].name, direction, q), direction, q)
         else:
             prices = Prices(pair=1.0, rounded=cost.plan_ms > 0)
+        if library.name == "cudnn" and library_cudnn.fails_on_half_tiles(direction, q.device):
+            prices = replace(prices, avoids_half_tiles=True)
         if (split := split_spans(spans, queries, prices, accumulating)).slices:
             found.append((library, split))
 

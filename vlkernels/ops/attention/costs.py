@@ -24,7 +24,9 @@ _ASSUMED_RATES = {
     ATOMIC: (300, 250),
 }
 _ASSUMED_CALL_MS, _ASSUMED_PLAN_MS = 0.08, 150.0
-_CALLS_PER_PLAN = 2000  # a plan lasts as long as the process, and a step alone makes about 100 calls of each shape
+# A plan lasts as long as the process. A step makes about 100 calls of each of its shapes, and rounding leaves so few
+# shapes that a run of 1,000 steps meets each in about 20 of them.
+_CALLS_PER_PLAN = 2000
 _MERGE_BYTES, _BYTES_PER_SECOND = 10, 2.5e12  # moved for each value of a slice's result
 
 

@@ -1,5 +1,7 @@
 """The "cudnn" back end's library: cuDNN's fused attention, through PyTorch."""
 
+import os
+
 import torch
 from torch import Tensor
 from torch.backends import cudnn
@@ -10,9 +12,34 @@ from vlkernels.ops.attention.sliced import aligned
 aten = torch.ops.aten
 
 
-def widest_head(device: torch.device) -> int:
-    """The limit that PyTorch's SDPA sets, which the ops below do not check."""
-    return 256 if torch.cuda.get_device_capability(device) == (9, 0) and (cudnn.version() or 0) >= 91_000 else 128
+def is_switched_on() -> bool:
+    """Whether all of PyTorch's switches allow cuDNN's attention. The ops below look at none of them."""
+    deprioritized = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    return bool(cudnn.enabled) and torch.backends.cuda.cudnn_sdp_enabled() and not deprioritized
+
+
+def why_unsupported(q: Tensor) -> str | None:
+    """The limits that PyTorch's SDPA sets, which the ops below do not check."""
+    version, dim = cudnn.version() or 0, q.shape[-1]
+    if not is_switched_on():
+        return (
+            "needs cuDNN's attention, which is switched off by torch.backends.cudnn.enabled, "
+            "TORCH_CUDNN_SDPA_DEPRIORITIZED or torch.backends.cuda.enable_cudnn_sdp (as vLLM does when it is imported)"
+        )
+    if version < 91_501:  # earlier ones are wrong at some lengths that 128 does not divide
+        return "needs cuDNN 9.15.1 or later"
+    if torch.cuda.get_device_capability(q.device) == (9, 0) and version > 92_200:
+        return None if dim <= 128 or dim == 256 else "needs a head size of at most 128, or of 256"
+    return None if dim <= 128 else "needs a head size of at most 128 on this GPU and cuDNN"
+
+
+def fails_on_half_tiles(direction: str, device: torch.device) -> bool:
+    """Whether dQ is NaN for a row whose log-sum-exp is under -88.7, where the number of keys is 64 modulo 128.
+
+    The kernel leaves the empty half of its last tile unmasked. A check on random inputs cannot see that.
+    """
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+    return direction == "backward" and is_hopper and (cudnn.version() or 0) < 92_600
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,15 @@
 
 A prompt of 42,610 tokens with 16 completions of 124, for a library that plans each shape:
 
-    keys          0              41,984   42,610   44,594
-    queries    0  | triangle     |
-          41,984  | rest         | rest   |
-          42,546  | rectangle    | rest   | rest   |
+    keys          0           40,960   41,984   42,610   44,594
+    queries    0  | triangle           |
+          41,984  | rest      | rest   | rest   |
+          42,546  | rectangle | rest   | rest   | rest   |
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,20 @@ from vlkernels.ops.attention.slices import Slice, marking_first_writers, slices_
 
 _MOST_SPANS = 32  # a span with less than this part of the pairs is not worth a call of its own
 _MOST_COMPLETIONS = 4  # the same for a completion, so that a ragged group costs no call for each
-_LENGTH_BITS = 6  # a rounded length keeps this many leading bits: 32 lengths in each doubling
+_KEY_TILE = 128  # of cuDNN's backward on sm_90
+
+
+class _Grid(NamedTuple):
+    """The lengths that have at most `bits` significant bits, or that are multiples of `widest_step`."""
+
+    bits: int
+    widest_step: int
+
+
+_TRIANGLES = _Grid(4, 1024)
+# A rectangle has a grid for its queries and one for its keys. The two lengths vary apart, so the grids must be coarse
+# for shapes to repeat. A ring's are finer, since nearly all its work is in rectangles.
+_RECTANGLES, _RING_RECTANGLES = (_Grid(1, 8192), _Grid(2, 8192)), (_Grid(4, 8192), _Grid(3, 8192))
 
 
 @dataclass(frozen=True)
@@ -31,14 +45,25 @@ class Prices:
     call: float = 0.0  # spent on each call
     rounded: bool = False  # cut lengths down to a few values, as each new shape costs a plan
     shortest: int = 128  # the fewest queries or keys of a slice, and the finest step of rounded lengths
+    avoids_half_tiles: bool = False  # the library is wrong where the keys end halfway through a tile
 
     def saving(self, piece: Slice, merged: bool = True) -> float:
-        if min(piece.q_length, piece.k_length) < self.shortest:
+        if min(piece.q_length, piece.k_length) < self.shortest or self._is_unsafe(piece.k_length):
             return 0.0
         return piece.pairs * self.pair - merged * piece.count * piece.q_length * self.row - self.call
 
-    def step(self, length: int) -> int:
-        return max(self.shortest, 1 << max(0, length.bit_length() - _LENGTH_BITS)) if self.rounded else 1
+    def rows_within(self, length: int, grid: _Grid) -> int:
+        """The most of so many queries that the library should take."""
+        step = max(self.shortest, min(grid.widest_step, 1 << max(0, length.bit_length() - grid.bits)))
+        return length - length % step if self.rounded else length
+
+    def keys_within(self, length: int, grid: _Grid) -> int:
+        """The most of so many keys that the library should take."""
+        keys = self.rows_within(length, grid)
+        return keys - _KEY_TILE // 2 if self._is_unsafe(keys) else keys
+
+    def _is_unsafe(self, keys: int) -> bool:
+        return self.avoids_half_tiles and keys % _KEY_TILE == _KEY_TILE // 2
 
 
 @dataclass(frozen=True)
@@ -65,12 +90,12 @@ def split_spans(table: bytes, queries: int, prices: Prices, accumulating: bool) 
     # What stock attention runs as one call stays one call, with nothing to merge. A ring step's length never repeats.
     if not accumulating and _is_one_batch(spans):
         (whole,) = only_slices(table, queries).slices
-        if (saving := prices.saving(whole, merged=False)) > 0:
+        if _shape_repeats(whole, prices) and (saving := prices.saving(whole, merged=False)) > 0:
             return Split([whole], b"", saving)
 
     slices, rest = [], spans.tolist()
     for index in np.flatnonzero(_is_bulk(spans, queries, prices.shortest))[::-1]:
-        taken, rest[index : index + 1] = _cut(rest[index], prices)
+        taken, rest[index : index + 1] = _cut(rest[index], prices, _RING_RECTANGLES if accumulating else _RECTANGLES)
         slices += taken
     left = np.array(rest, dtype=np.int64).reshape(-1, spans.shape[1])
     slices = marking_first_writers(sorted(slices, key=lambda piece: not piece.causal), queries)
@@ -84,6 +109,12 @@ def _is_one_batch(spans: Ints) -> bool:
     return alike and len(spans) <= Slice.MAX_BATCH and np.array_equal(spans[:, :2], spans[:, 2:4])
 
 
+def _shape_repeats(whole: Slice, prices: Prices) -> bool:
+    """Whether it is worth a plan. A video's frames have one size in every chunk, but each prompt has its own length."""
+    are_frames = not whole.causal and whole.count > 1
+    return are_frames or prices.rows_within(whole.q_length, _TRIANGLES) == whole.q_length
+
+
 def _is_bulk(spans: Ints, queries: int, shortest: int) -> NDArray[np.bool_]:
     k_start, k_stop, q_start, q_stop, causal = spans.T
     is_leaf = (causal == 1) & (q_stop - q_start == k_stop - k_start)
@@ -92,18 +123,26 @@ def _is_bulk(spans: Ints, queries: int, shortest: int) -> NDArray[np.bool_]:
     return pairs_per_span(spans) * np.where(is_completion, _MOST_COMPLETIONS, _MOST_SPANS) >= visible_pairs(spans)
 
 
-def _cut(span: list[int], prices: Prices) -> tuple[list[Slice], list[list[int]]]:
-    """One span as its slices and the two spans that are left: of the slices' keys, and of the keys after those."""
+def _cut(span: list[int], prices: Prices, grids: tuple[_Grid, _Grid]) -> tuple[list[Slice], list[list[int]]]:
+    """One span as its slices and the three spans that are left.
+
+    Those hold the rectangle's keys, the triangle's other keys, and the keys after both.
+    """
     k_start, k_stop, q_start, q_stop, causal = span
-    keys = (k_stop - k_start) - (k_stop - k_start) % prices.step(k_stop - k_start)
+    keys = prices.keys_within(k_stop - k_start, _TRIANGLES) if causal else k_stop - k_start
     below = q_start + causal * keys  # from here on, queries see all of those keys
-    rows = (q_stop - below) - (q_stop - below) % prices.step(q_stop - q_start)
+    is_square = causal and q_stop - q_start == k_stop - k_start  # what rounding leaves of it is not worth more plans
+    rows = 0 if is_square else prices.rows_within(q_stop - below, grids[0])
     # The rectangle takes the last queries. They are the ragged completions, which would fill our tiles badly.
     triangle = Slice(q_start, causal * keys, k_start, keys, causal=True)
-    rectangle = Slice(q_stop - rows, rows, k_start, keys, causal=False)
+    rectangle = Slice(q_stop - rows, rows, k_start, prices.keys_within(keys, grids[1]), causal=False)
     taken = [piece for piece in (triangle, rectangle) if prices.saving(piece) > 0]
     if not taken:
         return [], [span]
     first, diagonal = (below, 0) if triangle in taken else (q_start, causal)
-    last = q_stop - rows * (rectangle in taken)
-    return taken, [[k_start, k_start + keys, first, last, diagonal], [k_start + keys, k_stop, below, q_stop, causal]]
+    last, narrow = (q_stop - rows, rectangle.k_length) if rectangle in taken else (q_stop, keys)
+    return taken, [
+        [k_start, k_start + narrow, first, last, diagonal],
+        [k_start + narrow, k_start + keys, first + diagonal * narrow, q_stop, diagonal],
+        [k_start + keys, k_stop, below, q_stop, causal],
+    ]
