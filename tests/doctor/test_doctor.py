@@ -1,6 +1,7 @@
 """`vlkernels doctor`, and how its findings steer "auto"."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import vlkernels as vlk
 from tests.support.attention import DEVICE, HERE, random_inputs
 from vlkernels.cli.main import main
 from vlkernels.doctor import examine
+from vlkernels.doctor.cases import fused_cases
 from vlkernels.doctor.examine import Result, conclude
 from vlkernels.ops import findings
+from vlkernels.ops.choice import served
 from vlkernels.ops.findings import Cost, Findings
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.gelu import kernel as gelu_kernel
@@ -51,6 +54,24 @@ def test_a_wrong_kernel_is_reported_set_aside_and_taken_back_once_mended(monkeyp
     assert main(["doctor"]) == 0
     assert findings.load(HERE).failed == []
     assert gelu(x.requires_grad_(), "triton").sum().backward() is None  # a warning would raise
+
+
+def test_a_kernel_that_could_not_run_is_reported_but_not_set_aside(first_use, monkeypatch, capsys):
+    monkeypatch.setattr(examine, "BACKENDS", [])
+    monkeypatch.setattr(examine, "ATOMIC", "cudnn")
+    monkeypatch.setattr(examine, "fused_cases", lambda *sizes: {"gelu": fused_cases(*sizes)["gelu"]})
+    with mock.patch.object(gelu_kernel, "gelu", side_effect=RuntimeError("Failed to find C compiler")):
+        assert main(["doctor"]) == 1
+    assert "COULD NOT RUN, and each run will try again: gelu\n" in capsys.readouterr().out
+    first_use.restart()
+    served.clear()
+    gelu(torch.randn(3, 8, device=DEVICE), "triton")
+    assert (findings.load(HERE).failed, served["gelu"]) == ([], {"triton"})
+
+
+def test_a_wrong_kernel_stays_aside_while_it_cannot_run():
+    results = [Result("gelu", "forward", "ok"), Result("gelu", "backward", "failed", raised=True)]
+    assert conclude(results, Findings(failed=["gelu"])).failed == ["gelu"]
 
 
 def test_an_interrupted_run_keeps_its_results_and_the_earlier_ones(monkeypatch):

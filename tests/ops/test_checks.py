@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import warnings
 from importlib import import_module
 from unittest import mock
@@ -156,14 +157,57 @@ def test_each_variant_is_checked_once_and_a_later_process_remembers(first_use, m
     assert launches(3, 8) == 2
 
 
-@pytest.mark.parametrize(("error", "remembered"), [(RuntimeError, True), (OSError, False)])
-def test_a_failure_is_remembered_unless_it_was_the_machines(error, remembered, first_use):
-    with mock.patch.object(gelu_kernel, "gelu", side_effect=error("no room")), pytest.warns(UserWarning):
+def test_a_wrong_result_is_remembered(first_use):
+    with mock.patch.object(gelu_kernel, "gelu", spoiled(gelu_kernel.gelu, "wrong")), pytest.warns(UserWarning):
         small_gelu()
     first_use.restart()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(UserWarning, match="times plain PyTorch's"):
         small_gelu()
-    assert ["no room" in str(warning.message) for warning in caught] == [True] * remembered
+
+
+MEMORY_FAULTS = [
+    RuntimeError("Triton Error [CUDA]: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+]
+OTHER_FAULTS = [
+    RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
+    subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"]),
+    AssertionError("libcuda.so cannot found!"),
+    OSError("No space left on device"),
+    MemoryError(),
+]
+
+
+@pytest.mark.parametrize("error", MEMORY_FAULTS + OTHER_FAULTS, ids=lambda error: repr(error)[:40])
+def test_a_kernel_that_could_not_run_serves_the_next_process(error, first_use):
+    with mock.patch.object(gelu_kernel, "gelu", side_effect=error), pytest.warns(UserWarning, match="gelu failed"):
+        small_gelu()
+    assert first_use.stored() == []
+    first_use.restart()
+    with mock.patch.object(gelu_kernel, "gelu", wraps=gelu_kernel.gelu) as launcher:
+        small_gelu()
+    assert launcher.call_count == 2
+
+
+@pytest.mark.parametrize("error", MEMORY_FAULTS, ids=["triton", "cublas", "cudnn"])
+def test_memory_that_pytorchs_cache_holds_does_not_cost_a_run_its_kernel(error, first_use, monkeypatch):
+    right = gelu_kernel.gelu
+    monkeypatch.setattr(gelu_kernel, "gelu", mock.Mock(side_effect=error))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: monkeypatch.setattr(gelu_kernel, "gelu", right))
+    small_gelu()
+    assert [check["failure"] for check in first_use.stored()] == [""]
+
+
+@pytest.mark.parametrize("cause", ["CUDA error: uncorrectable ECC error encountered", "CUDA error: out of memory"])
+def test_a_device_that_fails_by_itself_is_not_held_against_a_kernel(cause, first_use):
+    with (
+        mock.patch.object(gelu_kernel, "gelu", side_effect=RuntimeError(cause)),
+        mock.patch.object(checks, "_wait_for", side_effect=[None, RuntimeError(cause)]),
+        pytest.raises(RuntimeError, match=f"^{cause}"),
+    ):
+        small_gelu()
+    assert first_use.stored() == []
 
 
 def test_running_out_of_memory_is_not_held_against_a_kernel():

@@ -42,7 +42,7 @@ def run_doctor(options: Namespace) -> int:
     if unsaved:
         raise OSError(f"cannot save the findings ({unsaved}); set VLKERNELS_CACHE_DIR to a writable folder")
     progress.print(f"Saved in {findings.path_for(device)}", markup=False, highlight=False, soft_wrap=True)
-    return 1 if found.failed else 0
+    return 1 if found.failed or any(result.status == "failed" for result in results) else 0
 
 
 def _show(device: str, versions: dict[str, str], results: list[Result], found: findings.Findings) -> None:
@@ -67,5 +67,7 @@ def _show(device: str, versions: dict[str, str], results: list[Result], found: f
         for name, cost in costs.items():
             prices = f"{cost.tflops:.3g} TFLOP/s, {cost.call_ms:.2f} ms a call, {cost.plan_ms:.0f} ms a new shape"
             console.print(f"{case}, {name}: {prices}")
+    if raised := sorted({result.kernel for result in results if result.raised} - set(found.failed)):
+        console.print(f"COULD NOT RUN, and each run will try again: {', '.join(raised)}", style="bold red")
     if found.failed:
         console.print(f"FAILED, and will not be used: {', '.join(found.failed)}", style="bold red")

@@ -38,6 +38,7 @@ class Result:
     milliseconds: float | None = None
     reference_milliseconds: float | None = None
     cost: Cost | None = None
+    raised: bool = False  # it failed because it could not run, which may be the machine's fault
 
 
 def examine(device: torch.device) -> Iterator[Result]:
@@ -55,9 +56,10 @@ def examine(device: torch.device) -> Iterator[Result]:
 
 
 def conclude(results: list[Result], earlier: Findings) -> Findings:
-    """What has not been examined yet stays as it was."""
-    failed = {result.kernel for result in results if result.status == "failed"}
-    failed |= set(earlier.failed) - {result.kernel for result in results}
+    """What has not been examined yet, or could not run, stays as it was."""
+    failed = {result.kernel for result in results if result.status == "failed" and not result.raised}
+    examined = {result.kernel for result in results} - {result.kernel for result in results if result.raised}
+    failed |= set(earlier.failed) - examined
     costs: dict[str, dict[str, Cost]] = {}
     for result in sorted(results, key=lambda result: result.milliseconds or 0):
         if result.cost and result.kernel not in failed:
@@ -88,7 +90,7 @@ def _attention(
         if is_sound:
             break
     for result in _drained(done):  # a generation of flash-attn that fails leaves the back end to the next
-        yield replace(result, status="unavailable") if is_sound and result.status == "failed" else result
+        yield replace(result, status="unavailable", raised=False) if is_sound and result.status == "failed" else result
     if is_sound and (on_gpu or kernel.library is not None):  # the interpreter's time means nothing
         longest = 16_384 if on_gpu else 1024
         lengths = (longest, longest // 8, longest - 128)
@@ -153,10 +155,12 @@ def _pack_frames(device: torch.device, done: list[Check]) -> Iterator[Result]:
 
 def _drained(done: list[Check]) -> list[Result]:
     """The checks that have run since the last call."""
-    results = [
-        Result(check.kernel, check.summary, "failed" if check.failure else "ok", check.failure, check.error_ratio)
-        for check in done
-    ]
+    results = []
+    for check in done:
+        status = "failed" if check.failure else "ok"
+        results.append(
+            Result(check.kernel, check.summary, status, check.failure, check.error_ratio, raised=check.raised)
+        )
     done.clear()
     return results
 

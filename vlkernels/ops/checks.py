@@ -2,11 +2,15 @@
 
 A check compares the kernel with its reference on a small input. It runs inside the registered op, where autograd,
 dispatch modes and tracers see nothing of it. It uses no collective and no global random generator.
+
+Later processes are told only what a check proves: that a kernel is right, is wrong, or crashes the device. An exception
+proves none of these. A full disk, a missing compiler or a GPU without free memory may be gone by the next run.
 """
 
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +25,8 @@ from vlkernels.ops import findings
 from vlkernels.transfers import has_values
 
 ALLOWED_ERROR_RATIO = 2.0
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)  # of Triton, cuBLAS and cuDNN
+_HARDWARE_FAULT = re.compile(r"uncorrectable|NVLink|busy or unavailable", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Check:
     error_ratio: float | None = None
     failure: str = ""
     crashed: bool = False  # it left the device unusable, so it is never tried again
+    raised: bool = False  # it could not run, so only this process goes without it
 
     @property
     def summary(self) -> str:
@@ -107,7 +114,7 @@ def _run(kernel: str, variant: str, device: torch.device, measure: Callable[[], 
     _wait_for(device)  # an earlier kernel's fault is not this one's
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            ratio = measure()
+            ratio = _with_room(measure)
         if ratio <= ALLOWED_ERROR_RATIO:
             return _remember(Check(kernel, variant, ratio), device)
         return _remember(Check(kernel, variant, failure=f"its error is {ratio:.3g} times plain PyTorch's"), device)
@@ -117,17 +124,28 @@ def _run(kernel: str, variant: str, device: torch.device, measure: Callable[[], 
         lines = str(error).strip().splitlines() or [""]
         # A compiler's message starts with the place and ends with the cause.
         failure = f"{type(error).__name__}: {' ... '.join(dict.fromkeys((lines[0][:200], lines[-1][:200])))}"
-        this_machines_fault = isinstance(error, OSError)  # such as a full disk, which the next run may not have
     try:
         _wait_for(device)
     except RuntimeError as error:
+        if _OUT_OF_MEMORY.search(str(error)) or _HARDWARE_FAULT.search(str(error)):
+            raise  # no kernel causes these
         _remember(Check(kernel, variant, failure=f"it crashed the device with {failure}", crashed=True), device)
         raise RuntimeError(
             f"{kernel} crashed the device in its first check ({failure}); start the program again, and another "
             f"kernel serves in its place, provided that {findings.cache_folder()} is writable"
         ) from error
-    check = Check(kernel, variant, failure=failure)
-    return check if this_machines_fault else _remember(check, device)
+    return Check(kernel, variant, failure=failure, raised=True)
+
+
+def _with_room(measure: Callable[[], float]) -> float:
+    """Triton, cuBLAS and cuDNN allocate outside PyTorch, whose cache may hold all the memory that is free."""
+    try:
+        return measure()
+    except RuntimeError as error:
+        if not _OUT_OF_MEMORY.search(str(error)):
+            raise
+    torch.cuda.empty_cache()
+    return measure()
 
 
 def _wait_for(device: torch.device) -> None:
