@@ -11,19 +11,28 @@ def table(rows: list[dict[str, Any]]) -> str:
     lines = ["| Case | Implementation | Median (ms) | Speed-up | 20th to 80th percentile |", "|---|---|---|---|---|"]
     skipped = defaultdict(dict)
     for row in rows:
-        if "seconds" not in row:
+        if "skipped" in row or "failed" in row:
             skipped[row["name"]][row.get("skipped") or f"FAILED: {row['failed']}"] = None
+        if "seconds" not in row or "failed" in row:
             continue
         name = row["name"] + (f" ({row['note']})" if "note" in row else "")
         speedup = "{median:.2f}x | {q20:.2f} to {q80:.2f}".format(**row["speedup"]) if "speedup" in row else " | "
         lines.append(f"| {row['case']} | {name} | {1e3 * row['seconds']['median']:,.1f} | {speedup} |")
-    return "\n".join([*lines, "", *(f"Skipped {name}: {'; '.join(reasons)}" for name, reasons in skipped.items())])
+    notes = [f"Skipped {name}: {'; '.join(reasons)}" for name, reasons in skipped.items()]
+    return "\n".join([*lines, "", *notes, memory_table(rows)])
+
+
+def memory_table(rows: list[dict[str, Any]]) -> str:
+    lines = [
+        f"| {row['case']} | {row['name']} | {row['peak_bytes'] / 2**20:,.1f} |" for row in rows if "peak_bytes" in row
+    ]
+    return "\n".join(["| Case | Implementation | Peak memory (MiB) |", "|---|---|---|", *lines]) if lines else ""
 
 
 def headline(rows: list[dict[str, Any]]) -> str:
     """For each case, the default against its baseline, and against the fastest peer."""
     lines = ["| Case | vlkernels (ms) | TFLOP/s | Against | Speed-up | Fastest peer | Speed-up |", "|---" * 7 + "|"]
-    timed = [row for row in rows if "seconds" in row]
+    timed = [row for row in rows if "seconds" in row and "failed" not in row]
     for row in timed:
         if row["name"] in ("vlkernels", "vlkernels auto") and "speedup" in row and not row["case"].endswith("forward"):
             seconds = row["seconds"]["median"]
@@ -44,7 +53,7 @@ def draw(rows: list[dict[str, Any]], device: str, path: Path) -> None:
     from matplotlib import pyplot
 
     ours = ("vlkernels", "vlkernels auto", "vlkernels ring")
-    shown = [row for row in rows if "speedup" in row and row["name"] in ours]
+    shown = [row for row in rows if "speedup" in row and "failed" not in row and row["name"] in ours]
     bars = {f"{row['case']}\nagainst {row['baseline']}": row["speedup"]["median"] for row in shown}
     labels = sorted(bars, key=bars.__getitem__)
     figure, axes = pyplot.subplots(figsize=(9, 0.5 * len(bars) + 1), layout="constrained")

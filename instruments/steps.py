@@ -5,23 +5,28 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import vlkernels as vlk
 from vlkernels.cli.workload import Group, patched_update, stock_update
 from vlkernels.integrations.hf.reference import stock_logprobs
 
 
-def patched_step(model: Any, group: Group) -> None:
+def patched_step(model: Any, group: Group) -> Tensor:
     group = replace(group, prompt=vlk.encode_prompt(model, group.prompt))
     for policy in (nullcontext, model.disable_adapter):
         with torch.no_grad(), policy():
             vlk.completion_logprobs(model, [group.prompt], [group.completions])
-    patched_update(model, group)
+    return patched_update(model, group)
 
 
-def stock_step(model: Any, group: Group) -> None:
+def stock_step(model: Any, group: Group) -> Tensor:
     for policy in (nullcontext, model.disable_adapter):
         with torch.no_grad(), policy():
             for completion in group.completions:
                 stock_logprobs(model, group.prompt, completion)
-    stock_update(model, group)
+    return stock_update(model, group)
+
+
+def flat_gradients(model: Any) -> Tensor:
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])

@@ -2,6 +2,8 @@
 
 import json
 import platform
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from numpy.typing import ArrayLike
 from vlkernels.ops.findings import device_name, versions
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+TOLERANCES = {"smoke": 1e-4, "cpu": 1e-4, "gpu": 0.03}  # against a peer: in fp32 on a CPU, and in bf16 on a GPU
 
 
 def hardware() -> str:
@@ -30,6 +33,12 @@ def quantiles(samples: ArrayLike) -> dict[str, float]:
     }
 
 
+def relative_errors(got: Mapping[str, ArrayLike], wanted: Mapping[str, ArrayLike]) -> dict[str, float]:
+    """An error is NaN if both sides are zero, so that a comparison of nothing cannot pass."""
+    pairs = {name: [torch.as_tensor(side[name]).double().cpu() for side in (got, wanted)] for name in wanted}
+    return {name: float(f"{(ours - theirs).norm() / theirs.norm():.3g}") for name, (ours, theirs) in pairs.items()}
+
+
 class Results:
     def __init__(self, path: Path | None, smoke: bool) -> None:
         self._path = path
@@ -43,6 +52,18 @@ class Results:
 
     def add(self, **row: Any) -> None:
         self.rows.append(row)
+        self._write()
+
+    def started(self, **row: Any) -> Callable[..., None]:
+        """Writes a row, and gives a function that writes more fields into it as they become known."""
+        self.add(**row)
+        return partial(self._update, self.rows[-1])
+
+    def _update(self, row: dict[str, Any], **fields: Any) -> None:
+        row.update(fields)
+        self._write()
+
+    def _write(self) -> None:
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             draft = self._path.with_suffix(".draft")

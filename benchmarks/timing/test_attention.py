@@ -51,7 +51,7 @@ def test_attention(shapes, direction, peers, compare, sized):
     if (shape := sized(**SHAPES[shapes])) is None:
         pytest.skip("a size for GPUs")
     tower, backward, mask = shape.kind == "bidirectional", direction != "forward", shape.mask
-    wide = shapes.startswith("wide")
+    wide, is_smoke = shapes.startswith("wide"), sized(smoke=True, cpu=False, gpu=False)
     heads, dim = sized(smoke=4, cpu=4, gpu=16 if tower or wide else 32), 72 if tower else 256 if wide else 128
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     q, k, v = inputs = [
@@ -62,7 +62,11 @@ def test_attention(shapes, direction, peers, compare, sized):
     def prepare(implementation):
         attend = implementation(shape, q, k)
         out = attend(q, k, v).detach()
-        torch.testing.assert_close(out, vlk.attention(q, k, v, mask, backend="torch")[: len(out)], atol=0.02, rtol=0.02)
+        expected = vlk.attention(q, k, v, mask, backend="torch")[: len(out)]
+        torch.testing.assert_close(out, expected, atol=0.02, rtol=0.02)
+        if backward and is_smoke:  # at a GPU's sizes the reference's backward would take the stage's time
+            got, wanted = (torch.autograd.grad(result, inputs, out) for result in (attend(q, k, v), expected))
+            torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
         return lambda: torch.autograd.grad(attend(q, k, v), inputs, out) if backward else attend(q, k, v)
 
     flops = (14 if backward else 4) * visible_pairs(spans_of(mask)) * heads * dim

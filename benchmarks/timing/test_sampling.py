@@ -1,4 +1,4 @@
-"""`sample_group` against stock `generate` with `num_return_sequences`, on the demo's small model."""
+"""`sample_group` against stock `generate` with `num_return_sequences`, on the demo's small model and the 8B."""
 
 from copy import deepcopy
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import vlkernels as vlk
-from benchmarks.timing.results import DEVICE
-from instruments.reference_workload import COMPLETION_TOKENS, GROUP, reference_group
+from benchmarks.timing.results import DEVICE, TOLERANCES, relative_errors
+from instruments.reference_workload import COMPLETION_TOKENS, GROUP, config_8b, random_model, reference_group
+from vlkernels.integrations.hf.reference import stock_logprobs
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.runtime.group_cache import GroupCache
 
@@ -44,3 +45,29 @@ def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch
 
     greedy = stock.generate(**prompt, max_new_tokens=tokens, do_sample=False)[0, -tokens:]
     assert all(torch.equal(row, greedy) for row in vlk.sample_group(patched, prompt, 2, tokens, temperature=0).tokens)
+
+
+def test_8b(compare, sized):
+    """Stock samples a quarter of the group, since 16 copies of the prompt's KV take 94 GiB. A smoke run is small."""
+    if sized(smoke=False, cpu=True, gpu=False):
+        pytest.skip("a size for GPUs")
+    if sized(smoke=False, gpu=True):
+        model, prompt = random_model(config_8b(), "cuda").eval(), reference_group(180, "cpu").prompt
+    else:
+        model = small_model(small_processor()).to(DEVICE).eval()
+        prompt = reference_group(4, "cpu", grid=(10, 18), config=model.config).prompt
+    prompt, tokens = {name: value.to(DEVICE) for name, value in prompt.items()}, sized(smoke=2, gpu=COMPLETION_TOKENS)
+    options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP // 4, "max_new_tokens": tokens}
+    groups = []
+    entries = {
+        "vlkernels": lambda: lambda: groups.append(vlk.sample_group(vlk.patch(model), prompt, GROUP, tokens, seed=0)),
+        "stock": lambda: lambda: vlk.unpatch(model).generate(**prompt, **options),
+    }
+    case = f"sampling, {sized(smoke='small model', gpu='8B')}, {prompt['input_ids'].numel():,} prompt tokens"
+    compare(f"{case}, {GROUP} x {tokens} new", entries, "stock", rounds=1, scales={"stock": 4})
+
+    # In bf16 two greedy runs part at the first near tie, so the stock model scores what was sampled.
+    with torch.no_grad():
+        wanted = stock_logprobs(vlk.unpatch(model), prompt, groups[-1].tokens[0])
+    (error,) = relative_errors({"": groups[-1].logprobs[0]}, {"": wanted}).values()
+    assert error <= sized(**TOLERANCES)

@@ -5,7 +5,7 @@ from copy import deepcopy
 import torch
 
 import vlkernels as vlk
-from benchmarks.timing.results import DEVICE
+from benchmarks.timing.results import DEVICE, TOLERANCES
 from instruments.reference_workload import GRID, config_8b, random_model, reference_group
 
 
@@ -18,7 +18,9 @@ def test_frozen_tower(compare, sized):
     inputs = prompt["pixel_values_videos"], prompt["video_grid_thw"].to(DEVICE)
 
     def encoding(model):
-        return torch.no_grad()(lambda: model.model.visual(*inputs))
+        return torch.no_grad()(lambda: {"features": model.model.visual(*inputs).pooler_output})
 
     entries = {"vlkernels": lambda: encoding(vlk.patch(deepcopy(stock))), "stock": lambda: encoding(stock)}
-    compare(f"tower, {blocks} blocks, {frames} frames, forward", entries, "stock", rounds=5)
+    compare(
+        f"tower, {blocks} blocks, {frames} frames, forward", entries, "stock", rounds=5, tolerance=sized(**TOLERANCES)
+    )
