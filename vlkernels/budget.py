@@ -52,6 +52,10 @@ class PackBytes:
                 total += layer.attention * (index >= choice.without_attention)
         return total
 
+    def offloaded(self, step: int, offload: bool = False) -> float:
+        """The bytes that wait in CPU memory."""
+        return sum(layer.input for layer in self.layers[: Choice.at(step, len(self.layers), offload).offloaded])
+
     def first_step_within(self, budget: float, offload: bool = False, start: int = 0) -> int | None:
         step = bisect_left(range(self.lowest + 1), True, start, key=lambda step: self.peak(step, offload) <= budget)
         return step if step <= self.lowest else None

@@ -1,8 +1,8 @@
 """At every step of the budget's ladder the gradients are the stock model's, and only what was not kept runs again."""
 
 import re
+from contextlib import nullcontext
 from functools import cache, partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ import vlkernels as vlk
 from instruments.budgets import budget_for_step
 from tests.support import models
 from tests.support.calls import Calls
+from tests.support.fake_gpu import fake_memory
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, weighted_sum, with_lora
 from tests.support.ranks import run_ranks
 from vlkernels import rules
@@ -193,19 +194,44 @@ def test_no_step_needs_more_than_the_one_before():
     ("free", "cached", "cpu", "step"), [(30, 10, 99, 9), (20, 0, 99, 20), (9, 0, 99, 30), (9, 0, 8, 24)]
 )
 def test_the_default_on_a_gpu_leaves_a_margin_and_refuses_nothing(free, cached, cpu, step, monkeypatch):
-    answers = {"mem_get_info": (free * GIB, 80 * GIB), "memory_reserved": (16 + cached) * GIB}
-    answers |= {"memory_allocated": 16 * GIB, "get_per_process_memory_fraction": 1.0}
-    for name, answer in answers.items():
-        monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=cpu * GIB))
-    assert Budget.of("auto", torch.ones(1), torch.device("cuda")).step_for(SIZES) == step
+    fake_memory(monkeypatch, free=free, reserved=16 + cached, allocated=16, cpu=cpu)
+    is_over = SIZES.peak(step) > (budget := gpu_budget()).device_bytes
+    assert is_over == (free == 9)
+    with pytest.warns(UserWarning, match="It runs all the same") if is_over else nullcontext():
+        assert budget.step_for(SIZES) == step
+    assert budget.step_for(SIZES) == step  # a second warning would raise
+
+
+def gpu_budget(setting="auto"):
+    return Budget.of(setting, torch.ones(1), torch.device("cuda"))
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 0.5, 0.7, 0.8, 0.9])
+def test_an_engine_that_sleeps_takes_nothing_from_the_default(share, monkeypatch):
+    """Its memory is free on the device, but PyTorch still counts it as reserved and allocated."""
+    fake_memory(monkeypatch, free=62, reserved=17 + 80 * share, allocated=17 + 80 * share)
+    assert gpu_budget().device_bytes == pytest.approx((62 * 0.85 - 2) * GIB)
+
+
+def test_the_default_stays_within_a_memory_fraction(monkeypatch):
+    fake_memory(monkeypatch, free=62, reserved=17, allocated=16, fraction=0.5)
+    assert gpu_budget().device_bytes == pytest.approx((24 * 0.85 - 2) * GIB)
+
+
+@pytest.mark.parametrize(("setting", "offloads"), [(7 * GIB, False), ("auto", True)])
+def test_offloading_more_than_cpu_memory_holds_is_refused(setting, offloads, monkeypatch):
+    fake_memory(monkeypatch, free=30, cpu=10)
+    assert SIZES.offloaded(gpu_budget(setting).step_for(SIZES, offloads), offloads) == 10 * GIB
+    fake_memory(monkeypatch, free=30, cpu=9)
+    with pytest.raises(ValueError, match=r"would offload 10\.0GiB, but only 9\.0GiB of CPU memory"):
+        gpu_budget(setting).step_for(SIZES, offloads)
 
 
 @pytest.mark.parametrize(
     ("local", "world", "gpus", "ranks"), [("", "", 8, 1), ("4", "4", 0, 4), ("1", "16", 8, 8), ("", "2", 8, 2)]
 )
 def test_the_ranks_of_a_node_share_its_cpu_memory_also_under_ray(local, world, gpus, ranks, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    fake_memory(monkeypatch, cpu=64)
     monkeypatch.setattr("vlkernels.runtime.retention.glob", lambda _: [f"/dev/nvidia{n}" for n in range(gpus)])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
     monkeypatch.setenv("WORLD_SIZE", world)

@@ -1,14 +1,21 @@
 """When offloaded checkpoints travel, and in which blocks."""
 
 import weakref
+from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.attention import DEVICE
-from vlkernels.runtime import offload
+from tests.support.fake_gpu import fake_h100, fake_memory
+from vlkernels.budget import Choice, LayerBytes, PackBytes
+from vlkernels.runtime import offload, retention
 from vlkernels.runtime.offload import Offload, same_storage
+from vlkernels.runtime.retention import Budget
+
+GIB = 2**30
 
 
 class Copies(TorchDispatchMode):
@@ -43,3 +50,56 @@ def test_an_input_is_freed_a_layer_later_and_comes_back_a_layer_early(monkeypatc
     blocks = [64, 64, 32]
     assert log == [*blocks, "layer 2", *blocks, "layer 1", "layer 0"]
     torch.testing.assert_close(first.grad, torch.autograd.grad(first.sin().sin().sin().sum(), first)[0])
+
+
+class Machine:
+    """CPU memory under PyTorch's pinned allocator, which keeps freed blocks until its cache is emptied."""
+
+    def __init__(self, memory, ranks):
+        self.memory, self.ranks, self.pinned, self.active, self.released = memory, ranks, 0, 0, 0
+
+    def empty(self, *args, pin_memory=False, stock=torch.empty, **kwargs):
+        block = stock(*args, **kwargs)
+        if pin_memory:
+            self.active += block.nbytes
+            self.pinned = max(self.pinned, self.active)
+            weakref.finalize(block, lambda size: setattr(self, "active", self.active - size), block.nbytes)
+        return block
+
+    def empty_cache(self):
+        self.released, self.pinned = self.released + self.pinned - self.active, self.active
+
+    def available(self):
+        return self.memory - self.ranks * self.pinned
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.filterwarnings("ignore:vlkernels. a pack may need")
+def test_every_step_offloads_as_much_as_the_first(ranks, monkeypatch):
+    machine, sizes = Machine(ranks * 12 * GIB, ranks), PackBytes([LayerBytes(GIB, GIB, 9 * GIB)] * 10, GIB, GIB)
+    fake_memory(monkeypatch, free=5)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setattr(retention, "available_cpu_bytes", machine.available)
+    monkeypatch.setattr(torch, "empty", machine.empty)
+    monkeypatch.setattr(torch.cuda, "host_memory_stats", lambda: {"allocated_bytes.freed": machine.released})
+    monkeypatch.setattr(offload, "_BLOCK_BYTES", GIB // 2)
+    monkeypatch.setattr(offload, "has_values", lambda _: True)
+    monkeypatch.setattr(offload._Parked, "_copy", lambda *_: None)
+    weight = torch.ones(1)
+
+    def layers_to_offload():
+        return Choice.at(Budget.of("auto", weight, torch.device("cuda")).step_for(sizes), 10).offloaded
+
+    def forward():
+        hooks = Offload(layers_to_offload()).saving(lambda _: True)
+        return [hooks.pack_hook(torch.empty(GIB // 4, device="cuda")) for _ in range(10)]
+
+    with fake_h100(), mock.patch.dict(vars(offload.pinned_cache)):
+        for _ in range(3):
+            saved = forward()
+            assert (machine.active, machine.pinned) == (6 * GIB, 6 * GIB)
+            assert layers_to_offload() == 3  # for a second pack, while the first holds its blocks
+            del saved
+            assert layers_to_offload() == 6
+        machine.empty_cache()
+        assert layers_to_offload() == 6

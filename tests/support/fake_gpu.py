@@ -7,6 +7,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from instruments.fake_gpu import fake_h100 as fake_h100
+from vlkernels.runtime import retention
+
+
+def fake_memory(monkeypatch, free=62, reserved=16, allocated=16, fraction=1.0, cpu=500):
+    """What an H100 and its machine say of their memory, in GiB, in a process that has not been warned yet."""
+    answers = {
+        "mem_get_info": (free * 2**30, 80 * 2**30),
+        "memory_reserved": reserved * 2**30,
+        "memory_allocated": allocated * 2**30,
+        "get_per_process_memory_fraction": fraction,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+    monkeypatch.setattr(retention, "available_cpu_bytes", lambda: cpu * 2**30)
+    monkeypatch.setattr(retention, "_warned", set())
 
 
 class DeviceRules(TorchDispatchMode):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from weakref import ref
+from weakref import finalize, ref
 
 import torch
 from torch import Tensor
@@ -13,6 +13,30 @@ from vlkernels.transfers import copy_stream, has_values
 
 # PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
 _BLOCK_BYTES = 2**24
+
+
+class _PinnedCache:
+    """The bytes of our freed blocks that PyTorch keeps pinned for reuse, and that the system therefore counts as used.
+
+    PyTorch's own count of idle blocks is of no use: a freed block stays active in it until a later allocation.
+    """
+
+    def __init__(self) -> None:
+        self._idle = self._released = 0
+
+    def idle_bytes(self) -> int:
+        released = torch.cuda.host_memory_stats().get("allocated_bytes.freed", 0)  # as by a CUDA graph's capture
+        self._idle, self._released = max(0, self._idle - max(0, released - self._released)), released
+        return self._idle
+
+    def take(self, size: int) -> None:
+        self._idle = max(0, self.idle_bytes() - size)
+
+    def give_back(self, size: int) -> None:
+        self._idle += size
+
+
+pinned_cache = _PinnedCache()
 
 
 class Offload:
@@ -67,6 +91,9 @@ class _Parked:
             torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=self._is_cuda)
             for part in _blocks_of(self._on_device)
         ]
+        if self._is_cuda:
+            pinned_cache.take(tensor.nbytes)
+            finalize(self, pinned_cache.give_back, tensor.nbytes)
         self._copy(self._blocks, _blocks_of(self._on_device))
 
     def settle(self) -> None:

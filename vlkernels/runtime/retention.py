@@ -1,19 +1,23 @@
 """What a job keeps for backward, chosen from its activation budget."""
 
 import os
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from glob import glob
 
-import psutil
 import torch
 from torch import Tensor
 
 from vlkernels.budget import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
 from vlkernels.limits import MAX_TOKENS
 from vlkernels.ops.attention.memo import Memo
+from vlkernels.runtime.cpu_memory import available_cpu_bytes
+from vlkernels.runtime.offload import pinned_cache
 from vlkernels.transfers import has_values
+
+_warned: set[str] = set()
 
 
 @dataclass
@@ -46,31 +50,40 @@ class Budget:
     device_bytes: float
     cpu_bytes: float  # for what is offloaded
     is_given: bool
+    pinnable_bytes: float | None = None  # all the CPU memory that offloading could get; None without a GPU
 
     @classmethod
     def of(cls, setting: int | str | None, weight: Tensor, device: torch.device, packs: int = 1) -> "Budget | None":
         """`packs` are alive at once, as in a pipeline. None if it is off, or if there is no memory to measure."""
         setting = setting or environment_budget()
-        cpu_bytes = psutil.virtual_memory().available / 2 / _ranks_on_this_node() / packs
+        on_gpu = device.type == "cuda" and has_values(weight)
+        available, idle = available_cpu_bytes(), pinned_cache.idle_bytes() if on_gpu else 0
+        # The ranks share half of what was available before any of them pinned a block. Idle blocks cost nothing.
+        cpu_bytes = max(idle, (available / _ranks_on_this_node() + idle) / 2) / packs
+        pinnable = available + idle if on_gpu else None
         if isinstance(setting, int):
-            return cls(setting, cpu_bytes, is_given=True)
+            return cls(setting, cpu_bytes, True, pinnable)
         if setting == OFF or not has_values(weight):
             return None
-        if device.type != "cuda":
-            return cls(cpu_bytes, 0, is_given=False)
-        return cls(default_budget(_free_bytes(device)) / packs, cpu_bytes, is_given=False)
+        if not on_gpu:
+            return cls(cpu_bytes, 0, False)
+        return cls(default_budget(_free_bytes(device)) / packs, cpu_bytes, False, pinnable)
 
     def step_for(self, sizes: PackBytes, offload: bool = False, start: int = 0) -> int:
         """A budget that was given is met or refused. The default comes as near as it can, as the sizes are bounds."""
         step = sizes.first_step_within(self.device_bytes, offload, start)
         if not self.is_given:
-            return min(sizes.lowest if step is None else step, self._lowest_step(sizes))
-        if step is None:
+            step = min(sizes.lowest if step is None else step, self._lowest_step(sizes))
+        elif step is None:
             raise ValueError(
                 f"activation_budget is {size_text(self.device_bytes)}, but this pack needs "
                 f"{size_text(sizes.peak(sizes.lowest))} on each rank, with every checkpoint in CPU memory; give it "
                 "that much, or use more context-parallel ranks, fewer frames or fewer samples in a call"
             )
+        if self.pinnable_bytes is not None:
+            _check_cpu_memory(sizes.offloaded(step, offload), self.pinnable_bytes)
+            if (peak := sizes.peak(step, offload)) > self.device_bytes:
+                _warn_over_budget(peak, self.device_bytes)
         return step
 
     def most_tokens(self, sizes_of: Callable[[int], PackBytes]) -> int:
@@ -92,15 +105,42 @@ def environment_budget() -> int | str:
     return read_budget(os.environ.get(name, "").strip() or AUTO, name)
 
 
+def is_given(setting: int | str | None) -> bool:
+    """Whether the budget is a number of the user's, which no pack may exceed."""
+    return isinstance(setting or environment_budget(), int)
+
+
 def may_choose() -> bool:
     """Not under a checkpoint or an offload of the caller's: its second run would have to choose alike."""
     return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
+def _check_cpu_memory(offloaded: float, pinnable: float) -> None:
+    """The system would end the process without a word."""
+    if offloaded > pinnable:
+        raise ValueError(
+            f"this pack would offload {size_text(offloaded)}, but only {size_text(pinnable)} of CPU memory is "
+            "available; raise the container's memory limit or activation_budget, leave offload off, or use fewer frames"
+        )
+
+
+def _warn_over_budget(peak: float, budget: float) -> None:
+    if "over budget" not in _warned:
+        _warned.add("over budget")
+        warnings.warn(
+            f"vlkernels: a pack may need {size_text(peak)}, but the default activation budget is "
+            f"{size_text(max(budget, 0))}. It runs all the same. If the GPU runs out of memory, use more "
+            "context-parallel ranks or fewer frames, or let a colocated engine sleep.",
+            stacklevel=2,
+        )
+
+
 def _free_bytes(device: torch.device) -> float:
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
-    return allowed - torch.cuda.memory_allocated(device)
+    """A sleeping engine's memory is free, yet still reserved and allocated. So only the difference of those counts."""
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    usable = free + torch.cuda.memory_reserved(device) - allocated
+    fraction = torch.cuda.get_per_process_memory_fraction(device)
+    return usable if fraction >= 1 else min(usable, total * fraction - allocated)  # that limit goes by PyTorch's count
 
 
 def _ranks_on_this_node() -> int:
