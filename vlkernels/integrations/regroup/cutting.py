@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -19,8 +20,44 @@ from vlkernels.runtime.job import is_distributed
 from vlkernels.transfers import to_device, to_numpy
 
 Rows = list[int]
-Fits = Callable[[Rows], bool]
+Joins = Callable[[Sequence[Rows]], bool]
 _FORWARD_SHARE = 1 / 3  # of a forward and backward pass
+_WORTH_CUTTING = 1.25  # a pack must be this many times as long as its longest part for a cut to save much memory
+
+
+@dataclass(frozen=True)
+class _Capacity:
+    """What may go into one pack."""
+
+    prefixes: Prefixes
+    max_tokens: int
+    max_samples: int | None
+    from_budget: bool  # or else the caller set `max_tokens`
+    is_given: bool  # a pack that is over such a budget is refused
+
+    def fits(self, parts: Sequence[Rows]) -> bool:
+        rows = list(chain(*parts))
+        return self._has_room_for(rows) and self.prefixes.pack_rows(rows) <= self.max_tokens
+
+    def joins(self, parts: Sequence[Rows]) -> bool:
+        """Whether the parts fit, or have so much in common that cutting them apart would save little memory.
+
+        Each pack holds its whole prompt. Where that alone fills the budget, a pack for each sample would take nearly
+        as much memory as one for the group, and many times as long.
+        """
+        if self.fits(parts):
+            return True
+        rows, groups = list(chain(*parts)), self.prefixes.groups
+        if not (self.from_budget and self._has_room_for(rows)):
+            return False
+        longest = max(parts, key=self.prefixes.pack_rows)
+        if self.is_given and self.fits([longest]):
+            return False
+        adds_no_prompt = set(groups[rows]) == set(groups[longest])
+        return adds_no_prompt and self.prefixes.pack_rows(rows) <= _WORTH_CUTTING * self.prefixes.pack_rows(longest)
+
+    def _has_room_for(self, rows: Rows) -> bool:
+        return len(rows) <= (self.max_samples or len(rows))
 
 
 def cut_packs(
@@ -37,7 +74,8 @@ def cut_packs(
 ) -> Plan:
     """Join the micro-batches that have a group in common into one pack, or into as few as fit.
 
-    A micro-batch that does not fit by itself is a pack of its own. Ranks with fewer packs than others get empty ones.
+    A micro-batch is never cut. Where one fills the activation budget by itself, others with the same prompts still join
+    it, until the pack is a quarter longer. Ranks with fewer packs than others get empty ones.
 
     Args:
         model: a patched Transformers model or a Megatron one, as the trainer holds it.
@@ -64,30 +102,28 @@ def cut_packs(
         batches = _checked(micro_batches, len(samples))
         prefixes = Prefixes(samples, driver.architecture, groups)
         outcome: Any = [-(sys.maxsize if bound is None else bound), len(batches), -len(batches)]
+        outcome.append(int(most_rows is None and driver.has_given_budget()))
     except Exception as error:
         outcome = error
-    least, most_batches, fewest_batches = np.abs(_largest(comms, outcome)).tolist()
+    least, most_batches, fewest_batches, is_given = np.abs(_largest(comms, outcome)).tolist()
     if same_cuts and most_batches != fewest_batches:
         raise ValueError(
             f"the ranks have from {fewest_batches} to {most_batches} micro-batches, but a loss that communicates needs "
             "equally many on each; give them equal numbers of rows"
         )
-
-    def fits(rows: Rows) -> bool:
-        return len(rows) <= (most_samples or len(rows)) and prefixes.pack_rows(rows) <= least
-
+    capacity = _Capacity(prefixes, least, most_samples, most_rows is None, bool(is_given))
     plan = Plan(samples, batches, prefixes.groups, driver.cp_size)
 
     def pack(rows: Rows, indexes: Rows) -> RowPack:
         return RowPack.of(plan, rows, indexes, driver.architecture, driver.ranks)
 
     if same_cuts:
-        plan.packs = [pack(_rows_of(batches, run), run) for run in _common_runs(batches, prefixes, fits, comms)]
+        plan.packs = [pack(_rows_of(batches, run), run) for run in _common_runs(batches, capacity, comms)]
         return plan
     for linked in _linked(batches, prefixes):
-        whole = _runs(linked, batches, fits)
-        apart = _by_group(_rows_of(batches, linked), prefixes, fits) if rescore else []
-        if len(apart) > 1 and _is_better(apart, [_rows_of(batches, run) for run in whole], prefixes, fits):
+        whole = _runs(linked, batches, capacity.joins)
+        apart = _by_group(_rows_of(batches, linked), capacity) if rescore else []
+        if len(apart) > 1 and _is_better(apart, [_rows_of(batches, run) for run in whole], capacity):
             later = [pack(rows, []) for rows in apart[1:]]
             plan.packs += [pack(apart[0], sorted(linked)), *later]
             plan.ahead += later
@@ -144,43 +180,48 @@ def _linked(batches: Sequence[Rows], prefixes: Prefixes) -> list[Rows]:
     return [sorted(members, key=place) for members in sorted((members for _, members in sets), key=min)]
 
 
-def _runs(indexes: Rows, batches: Sequence[Rows], fits: Fits) -> list[Rows]:
-    """Consecutive ones of `indexes`, as many at a time as fit."""
+def _runs(indexes: Rows, batches: Sequence[Rows], joins: Joins) -> list[Rows]:
+    """Consecutive ones of `indexes`, as many at a time as may be joined."""
     runs: list[Rows] = []
     for index in indexes:
-        if runs and fits(_rows_of(batches, [*runs[-1], index])):
+        if runs and joins([batches[member] for member in (*runs[-1], index)]):
             runs[-1].append(index)
         else:
             runs.append([index])
     return runs
 
 
-def _by_group(rows: Rows, prefixes: Prefixes, fits: Fits) -> list[Rows]:
+def _by_group(rows: Rows, capacity: _Capacity) -> list[Rows]:
     """As many whole groups at a time as fit. The largest pack comes first, since that one is scored only once."""
+    prefixes, pieces = capacity.prefixes, []
     groups: dict[int, list[Rows]] = {}
     for row in sorted(rows, key=prefixes.places.__getitem__):
         groups.setdefault(prefixes.groups[row], []).append([row])
-    pieces = [_rows_of(group, run) for group in groups.values() for run in _runs([*range(len(group))], group, fits)]
-    packs = [_rows_of(pieces, run) for run in _runs([*range(len(pieces))], pieces, fits)]
+    for group in groups.values():
+        pieces += [_rows_of(group, run) for run in _runs([*range(len(group))], group, capacity.joins)]
+    packs = [_rows_of(pieces, run) for run in _runs([*range(len(pieces))], pieces, capacity.fits)]
     return sorted(packs, key=prefixes.pack_rows, reverse=True)
 
 
-def _is_better(apart: list[Rows], whole: list[Rows], prefixes: Prefixes, fits: Fits) -> bool:
-    if all(map(fits, apart)) and not all(map(fits, whole)):
+def _is_better(apart: list[Rows], whole: list[Rows], capacity: _Capacity) -> bool:
+    """Memory decides where `whole` does not fit, and otherwise time."""
+    sizes, whole_sizes = ([capacity.prefixes.pack_rows(rows) for rows in packs] for packs in (apart, whole))
+    apart_fits, whole_fits = (all(capacity.fits([rows]) for rows in packs) for packs in (apart, whole))
+    if not whole_fits and (apart_fits or _WORTH_CUTTING * max(sizes) < max(whole_sizes)):
         return True
-    sizes = [prefixes.pack_rows(rows) for rows in apart]
-    return sum(sizes) + _FORWARD_SHARE * sum(sizes[1:]) < sum(map(prefixes.pack_rows, whole))
+    return sum(sizes) + _FORWARD_SHARE * sum(sizes[1:]) < sum(whole_sizes)
 
 
-def _common_runs(batches: Sequence[Rows], prefixes: Prefixes, fits: Fits, comms: Sequence[Communicator]) -> list[Rows]:
+def _common_runs(batches: Sequence[Rows], capacity: _Capacity, comms: Sequence[Communicator]) -> list[Rows]:
     """Each ends at the first place that parts no group on any rank, or else where it is full on one."""
-    count = len(batches)
+    count, prefixes = len(batches), capacity.prefixes
     last_use = {group: index for index, rows in enumerate(batches) for group in prefixes.groups[rows].tolist()}
     reaches = np.maximum.accumulate([max(map(last_use.__getitem__, prefixes.groups[rows])) for rows in batches] or [0])
     stops, stop = [], 0
     for start in range(count):
-        stop = max(stop, start + 1)
-        while stop < count and fits(_rows_of(batches, range(start, stop + 1))):
+        # The end of a longer run holds for this one only if what is left of it may still be joined.
+        stop = stop if stop > start + 1 and capacity.joins(batches[start:stop]) else start + 1
+        while stop < count and capacity.joins(batches[start : stop + 1]):
             stop += 1
         stops.append(stop)
     table = np.array([stops, reaches[:count] == np.arange(count)], dtype=np.int64)

@@ -10,6 +10,7 @@ from vlkernels.integrations.megatron.advice import balances
 from vlkernels.integrations.megatron.micro_batches import row_multiple
 from vlkernels.integrations.megatron.runner import Runner, runner_of
 from vlkernels.runtime.job import Job
+from vlkernels.runtime.retention import is_given
 from vlkernels.runtime.scoring import Scoring
 
 _CALLER = "a trainer's pack"
@@ -34,6 +35,9 @@ class MegatronDriver:
         rows, multiple = self._runner.most_rows(), row_multiple(self._runner.gpt.config, self._runner.parallelism)
         return rows and rows // multiple * multiple
 
+    def has_given_budget(self) -> bool:
+        return is_given(None)
+
     def pack_groups(self) -> list[Communicator]:
         """Through which, asked in turn, news reaches all the ranks that run one pack."""
         groups = self._runner.gpt.pg_collection
@@ -47,6 +51,7 @@ class TransformersDriver:
         _, parts, settings = logprobs.patched_lm(model, _CALLER)
         self._model, self.architecture, self.cp_size = model, parts.architecture, settings.cp_size
         self.ranks, self.tower, self._cp = settings.cp_size, parts.tower, settings.cp
+        self._budget = settings.activation_budget
 
     def plan(self, scoring: Scoring) -> Job:
         from vlkernels.integrations.hf import logprobs
@@ -57,6 +62,9 @@ class TransformersDriver:
         from vlkernels.integrations.hf import budget
 
         return budget.most_rows(self._model)
+
+    def has_given_budget(self) -> bool:
+        return is_given(self._budget)
 
     def pack_groups(self) -> list[Communicator]:
         return [self._cp] if self._cp else []
