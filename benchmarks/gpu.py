@@ -1,12 +1,14 @@
 """Everything that needs a GPU, offline, from the checkout, within nine minutes.
 
-Run: python -m benchmarks.gpu [--out FOLDER] [--smoke] [--stages NAME ...]
+Run: python -m benchmarks.gpu [--out FOLDER] [--smoke] [--all] [--stages NAME ...]
 The headline comes first. Each stage is a process of its own and writes its results as it goes. Time that a stage
 leaves over passes to the later ones. One whose time no longer fits is left for a second run, with --stages.
+With --all there is no limit on the whole, and every stage runs.
 """
 
 import argparse
 import json
+import math
 import os
 import re
 import shlex
@@ -133,7 +135,9 @@ def run(stage: Stage, out: Path, seconds: float | None, smoke: bool) -> str:
             process.wait()
 
 
-def run_stages(chosen: list[Stage], out: Path, smoke: bool, start: float, earlier: Report | None = None) -> Report:
+def run_stages(
+    chosen: list[Stage], out: Path, smoke: bool, start: float, earlier: Report | None = None, limit: float = TIME_LIMIT
+) -> Report:
     """Gives each stage's status, time, results and log. The report is rewritten after each."""
     report, deadline = dict(earlier or {}), 0.0  # in seconds from the start
     for stage in chosen:
@@ -141,10 +145,10 @@ def run_stages(chosen: list[Stage], out: Path, smoke: bool, start: float, earlie
         for stale in (results, log):
             stale.unlink(missing_ok=True)
         elapsed = began - start
-        if stage.command and not smoke and elapsed + stage.seconds > TIME_LIMIT:
+        if stage.command and not smoke and elapsed + stage.seconds > limit:
             status = LEFT_OVER
         else:
-            deadline = min(max(deadline, elapsed) + stage.seconds, TIME_LIMIT)
+            deadline = min(max(deadline, elapsed) + stage.seconds, limit)
             status = run(stage, out, None if smoke else deadline - elapsed, smoke)
         report[stage.name] = {
             "status": status,
@@ -163,6 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-results")
     parser.add_argument("--smoke", action="store_true", help="run the same stages on the CPU, at tiny sizes")
+    parser.add_argument("--all", action="store_true", help="leave no stage for a second run; up to 13 minutes")
     names = [stage.name for stage in stages(ROOT, smoke=True)]
     parser.add_argument("--stages", nargs="+", choices=names, help="run only these, and add them to the report")
     options = parser.parse_args()
@@ -180,7 +185,7 @@ def main() -> None:
 
     chosen = [stage for stage in stages(out, options.smoke) if stage.name in (options.stages or names)]
     earlier = json.loads((out / REPORT).read_text()) if options.stages and (out / REPORT).exists() else None
-    report = run_stages(chosen, out, options.smoke, start, earlier)
+    report = run_stages(chosen, out, options.smoke, start, earlier, math.inf if options.all else TIME_LIMIT)
     rows = [row for name in HEADLINE_STAGES for row in report.get(name, {}).get("rows", [])]
     print(f"\n{headline(rows)}\n\n{memory_table(rows)}")
     if left := [name for name, stage in report.items() if stage["status"] == LEFT_OVER]:

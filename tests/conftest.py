@@ -3,6 +3,7 @@ import os
 import tempfile
 from types import SimpleNamespace
 
+_OFFLINE_FOR_TRAINED = os.environ.get("HF_HUB_OFFLINE", "0")  # only the tests of trained weights may download
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a device would spoil the forked ranks
 # The shipped budget holds. Small models fit whole in it, so a test of recomputation has to give another.
@@ -13,6 +14,7 @@ os.environ["VLKERNELS_CACHE_DIR"] = _cache.name
 
 import pytest
 import torch
+from huggingface_hub import constants as hub_constants
 from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
@@ -36,6 +38,8 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
+    os.environ["HF_HUB_OFFLINE"] = offline = _OFFLINE_FOR_TRAINED if item.get_closest_marker("trained") else "1"
+    hub_constants.HF_HUB_OFFLINE = offline.upper() in hub_constants.ENV_VARS_TRUE_VALUES
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 2 * * *"
   workflow_dispatch:
     inputs:
       gpu:
@@ -22,7 +24,7 @@ jobs:
   cpu:
     if: ${{ !inputs.gpu }}
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: ${{ github.event_name == 'schedule' && 180 || 60 }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -33,7 +35,7 @@ jobs:
             3.11
       - name: Make room for the hosts' environments
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
-      - run: .ci/run
+      - run: .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}
 
   gpu:
     if: ${{ inputs.gpu }}
@@ -45,7 +47,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/setup test,bench
-      - run: .venv/bin/python -m benchmarks.gpu --out build/gpu-results
+      - run: .venv/bin/python -m benchmarks.gpu --out build/gpu-results --all
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
