@@ -26,7 +26,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import run_ranks
-from vlkernels.families import architecture_of
+from vlkernels.families import family_of
 from vlkernels.integrations.hf.loading import with_checkpointing
 from vlkernels.integrations.hf.reference import sample_inputs
 from vlkernels.ops.choice import served
@@ -254,8 +254,5 @@ def test_an_unknown_kind_of_layer_is_refused_by_name():
 
 @pytest.mark.skipif(not hasattr(transformers, "Qwen4MoeConfig"), reason="this release has no Qwen4")
 def test_qwen4_is_refused_for_its_token_selecting_attention():
-    model = torch.nn.Module()
-    model.config = transformers.Qwen4MoeConfig()
-    for refuse in (lambda: vlk.patch(model), lambda: architecture_of(model.config)):
-        with pytest.raises(TypeError, match="whose indexed_attention layers cannot run on a pack"):
-            refuse()
+    with pytest.raises(TypeError, match="whose indexed_attention layers cannot run on a pack"):
+        family_of(transformers.Qwen4MoeConfig())

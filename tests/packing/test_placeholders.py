@@ -86,16 +86,30 @@ def test_a_partly_masked_video_takes_the_stock_path():
 
 
 @pytest.mark.parametrize("span", [SHOT, PAIR, [START, IMAGE, END]])
-def test_a_whole_span_in_a_completion_is_warned_about(span):
+def test_a_whole_span_without_pixels_is_text_only_where_the_policy_sampled_it(span):
     model, completion = vlk.patch(new_model()), [8, *span, 9]
-    with pytest.warns(UserWarning, match="whole vision span.*trajectory_logprobs"):
-        logprobs = vlk.completion_logprobs(model, [inputs([[3, *SHOT]], images=1)], [[torch.tensor(completion)]])
-    batch = inputs([[3, *SHOT, *completion]], images=1)
-    if len(span) > 3:  # a shorter one cannot be a frame, whatever its types say
-        batch["mm_token_type_ids"][:, 7:] = 0
-    with pytest.warns(UserWarning, match="whole vision span"):
-        logits = model(**batch).logits[0, 6:-1]
-    torch.testing.assert_close(logprobs[0], logits.log_softmax(-1)[range(len(completion)), completion])
+    prompt, whole = inputs([[3, *SHOT]], images=1), inputs([[3, *SHOT, *completion]], images=1)
+    whole["mm_token_type_ids"][:, 7:] = 0
+    sampled = torch.arange(7 + len(completion)) >= 7
+    logprobs = vlk.trajectory_logprobs(model, [whole], [sampled])
+    with pytest.raises(ValueError, match=r"trajectory 0 has a whole vision span.*at token 8 without pixels"):
+        vlk.trajectory_logprobs(
+            model, [whole], [sampled & ~torch.isin(whole["input_ids"][0].cpu(), torch.tensor(span))]
+        )
+
+    # These two calls cannot say who wrote a span. One that is too short for a frame is the policy's.
+    def by_completion():
+        return vlk.completion_logprobs(model, [prompt], [[torch.tensor(completion)]])[0]
+
+    def by_batch():
+        return model(**whole).logits[0, 6:-1].log_softmax(-1)[range(len(completion)), completion]
+
+    for call in (by_completion, by_batch):
+        if len(span) == 3:
+            torch.testing.assert_close(call(), logprobs[0])
+        else:
+            with pytest.raises(ValueError, match=r"whole vision span.*trajectory_logprobs"):
+                call()
 
 
 @pytest.mark.parametrize(

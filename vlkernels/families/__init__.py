@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlkernels.families import qwen3, qwen3_5, qwen3_vl
+from vlkernels.families import generic, qwen3, qwen3_5, qwen3_vl
 from vlkernels.families.family import Family
 from vlkernels.packing.architecture import FULL_ATTENTION, LINEAR_ATTENTION, Architecture
 
@@ -11,14 +11,18 @@ _BY_TYPE = {model_type: family for family in FAMILIES for model_type in family.c
 
 
 def family_of(config: Any) -> Family:
-    """By the `model_type` of a Transformers config, or of a class that it extends."""
-    for holder in (config, *type(config).__mro__):
-        if family := _BY_TYPE.get(getattr(holder, "model_type", "")):
-            return family
+    """The tuned family, by the `model_type` of a Transformers config or of a class that it extends."""
+    if family := _tuned_family(config):
+        return family
     raise TypeError(
-        f"vlkernels does not support {getattr(config, 'model_type', type(config).__name__)} models"
+        f"vlkernels does not support {getattr(config, 'model_type', type(config).__name__)} models here"
         f"{unknown_layers_of(config)}; it supports {', '.join(_BY_TYPE)}"
     )
+
+
+def _tuned_family(config: Any) -> Family | None:
+    model_types = (getattr(holder, "model_type", "") for holder in (config, *type(config).__mro__))
+    return next((_BY_TYPE[model_type] for model_type in model_types if model_type in _BY_TYPE), None)
 
 
 def unknown_layers_of(config: Any) -> str:
@@ -29,8 +33,10 @@ def unknown_layers_of(config: Any) -> str:
 
 
 def architecture_of(config: Any) -> Architecture:
-    """Refuses a kind of layer that the runtime cannot run on a pack."""
-    architecture = family_of(config).architecture(config)
+    """Describe any model. Of a tuned family, a kind of layer that cannot run on a pack is refused."""
+    if (family := _tuned_family(config)) is None:
+        return generic.architecture(config)
+    architecture = family.architecture(config)
     known = [FULL_ATTENTION, LINEAR_ATTENTION] if architecture.delta_net else [FULL_ATTENTION]
     if unknown := [kind for kind in architecture.layers if kind not in known]:
         raise ValueError(

@@ -30,3 +30,9 @@ class Architecture:
     geometry: Geometry | None = None  # None without a tower
     tower_width: int = 0
     delta_net: DeltaNet | None = None  # of the LINEAR_ATTENTION layers
+    is_generic: bool = False  # no tuned family, so its own forward embeds each prompt with media
+
+    @property
+    def has_media(self) -> bool:
+        """Whether the model reads images or videos."""
+        return max(self.vocabulary.image, self.vocabulary.video) >= 0

@@ -48,6 +48,11 @@ class Clip:
         return self._digest if isinstance(self._digest, bytes) else self._digest()
 
     @property
+    def place(self) -> tuple[Any, ...]:
+        """Equal for clips that are known to be one without reading their pixels."""
+        return place_of(self.pixels)
+
+    @property
     def pair_patches(self) -> int:
         return self.grid[1] * self.grid[2]
 
@@ -70,7 +75,7 @@ class Clip:
             return False
         if mine.requires_grad or theirs.requires_grad:  # each copy is owed a gradient of its own
             return False
-        if _place_of(mine) == _place_of(theirs):
+        if self.place == other.place:
             return True
         with unset_fake_temporarily():
             return has_values(mine) and has_values(theirs) and torch.equal(mine, theirs)
@@ -94,7 +99,7 @@ class ClipSet:
             return clip
         origin = clip.features and clip.features.origin
         form = clip.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None)), origin
-        place = form, _place_of(pixels), _version_of(pixels)
+        place = form, clip.place
         if place in self._by_place:
             return self._by_place[place]
         known = self._by_digest.setdefault((form, clip.fingerprint), clip)
@@ -226,8 +231,9 @@ def _checked_grids(grids: Ints, geometry: Geometry, name: str) -> Ints:
     return grids
 
 
-def _place_of(tensor: Tensor) -> tuple[Any, ...]:
-    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    """The memory that a tensor views, and how often it has been written to."""
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), _version_of(tensor)
 
 
 def _version_of(tensor: Tensor) -> int:

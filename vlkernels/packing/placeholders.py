@@ -1,6 +1,5 @@
 """Which placeholder ids take a clip's features, which the policy sampled, and why ids and pixels do not match."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from vlkernels.layout.spans import Ints, enumerate_runs
 from vlkernels.packing.clips import Clip
 
-_SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
+SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
 _TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids
 
 
@@ -108,15 +107,23 @@ def masked_shares(
     return np.zeros(len(media))
 
 
-def warn_of_vision_spans(ids: Ints, is_text: NDArray[np.bool_] | bool, vocabulary: Vocabulary) -> None:
-    """A whole span that is read as text is more likely a later screenshot than something that the policy sampled."""
-    where = np.flatnonzero(((ids == vocabulary.image) | (ids == vocabulary.video)) & is_text)
-    if len(where) and _Runs(where, ids, np.arange(len(ids)) == 0, vocabulary).whole.any():
-        warnings.warn(
-            "vlkernels: a whole vision span (a vision start, placeholders and a vision end) has no pixels, and is "
-            "read as text. If it is a later image, such as a screenshot in a completion, pass the whole conversation "
-            "with its pixels to vlkernels.trajectory_logprobs.",
-            stacklevel=1,  # one place, so that Python shows it once
+def refuse_vision_spans(
+    ids: Ints, suspect: NDArray[np.bool_] | bool, vocabulary: Vocabulary, name: str, shortest: int = SMALLEST_FRAME
+) -> None:
+    """Raise if the `suspect` tokens, which have no features, hold a whole span of `shortest` placeholders or more.
+
+    Such a span is an image whose pixels were left behind, such as a screenshot from the environment.
+    """
+    where = np.flatnonzero(((ids == vocabulary.image) | (ids == vocabulary.video)) & suspect)
+    if not len(where):
+        return
+    runs = _Runs(where, ids, np.arange(len(ids)) == 0, vocabulary)
+    if len(spans := np.flatnonzero(runs.whole & (runs.lengths >= shortest))):
+        raise ValueError(
+            f"{name} has a whole vision span (a vision start, {runs.lengths[spans[0]]} placeholders and a vision end) "
+            f"at token {runs.first[spans[0]] - 1} without pixels, which would be trained on as text. Pass the pixels "
+            "of every turn, as vlkernels.trajectory_logprobs takes them; there, a span that the loss mask scores is "
+            "text that the policy sampled"
         )
 
 
@@ -127,7 +134,7 @@ def _pair_sizes(media: Sequence[Clip], merge: int) -> Ints:
 
 def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
     """Types that are absent, or read off the ids, mark sampled ids too. Those do not look like a frame's span."""
-    like_a_frame = runs.whole & ((runs.lengths >= _SMALLEST_FRAME) | np.isin(runs.lengths, sizes))
+    like_a_frame = runs.whole & ((runs.lengths >= SMALLEST_FRAME) | np.isin(runs.lengths, sizes))
     for chosen in (np.ones_like(runs.whole), like_a_frame, runs.opened):
         if np.array_equal(runs.lengths[chosen], sizes):
             return runs.places(chosen)

@@ -8,8 +8,9 @@ import numpy as np
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip, ClipSet
+from vlkernels.packing.media_prompts import describe_generic
 from vlkernels.packing.pack import NO_ROW, Pack, pack_sequences, padded
-from vlkernels.packing.placeholders import Sequences
+from vlkernels.packing.placeholders import Sequences, refuse_vision_spans
 from vlkernels.packing.tokens import FEATURE, POSITION, TEXT, describe_tokens
 
 
@@ -20,7 +21,7 @@ class Sample:
     ids: Ints
     types: Ints | None  # the processor's mm_token_type_ids: 1 on image placeholders, 2 on video ones
     scored: Ints  # the places of the tokens whose log-probs are wanted, ascending
-    images: Sequence[Clip] = ()
+    images: Sequence[Clip] = ()  # for a generic model, the one `MediaPrompt` with all its media
     videos: Sequence[Clip] = ()
     positions: Ints | None = None  # [tokens, 3], in place of those that the ids and grids give
 
@@ -53,11 +54,18 @@ def sample_tokens(sample: Sample, name: str, architecture: Architecture, clips: 
     """As `describe_tokens`."""
     if not len(sample.ids):
         raise ValueError(f"{name} has no tokens; leave it out")
-    starts = np.arange(len(sample.ids)) == 0
-    sequences = Sequences(name, sample.ids, starts, sample.types, sample.images, sample.videos)
-    tokens = describe_tokens(sequences, architecture.vocabulary, clips)
-    if sample.positions is not None:
-        tokens[:, POSITION] = sample.positions
+    places, vocabulary = np.arange(len(sample.ids)), architecture.vocabulary
+    if architecture.is_generic:
+        tokens = describe_generic(name, sample.ids, sample.images, sample.positions, vocabulary, clips)
+    else:
+        sequences = Sequences(name, sample.ids, places == 0, sample.types, sample.images, sample.videos)
+        tokens = describe_tokens(sequences, vocabulary, clips)
+        if sample.positions is not None:
+            tokens[:, POSITION] = sample.positions
+    if len(sample.scored):  # or it has no gradient, as when a trainer masks a whole completion
+        is_given = (tokens[:, FEATURE] == TEXT) & (places < sample.scored[-1])
+        is_given[sample.scored] = False
+        refuse_vision_spans(sample.ids, is_given, vocabulary, name, shortest=1)
     if 0 in sample.scored[:1]:
         raise ValueError(
             f"{name} scores the first of its {len(tokens)} tokens, which nothing predicts; "

@@ -4,7 +4,7 @@ import numpy as np
 
 from vlkernels.layout.spans import Ints, enumerate_runs
 from vlkernels.packing.clips import ClipSet
-from vlkernels.packing.placeholders import Sequences, Vocabulary, find_placeholders, warn_of_vision_spans
+from vlkernels.packing.placeholders import Sequences, Vocabulary, find_placeholders
 
 # A token is a row of five integers. Two sequences can share a token when all five are equal.
 ID, FEATURE, POSITION = 0, 1, slice(2, 5)
@@ -37,7 +37,6 @@ def describe_tokens(sequences: Sequences, vocabulary: Vocabulary, clips: ClipSet
         tokens[where, FEATURE] = np.array([clips.add(item) for item in media], dtype=np.int64)[clip] + within_clip
         offset[where, 1], offset[where, 2] = np.divmod(within_pair, columns)
         advance[where] = np.where(within_pair == rows * columns - 1, np.maximum(rows, columns), 0)
-    warn_of_vision_spans(sequences.ids, tokens[:, FEATURE] == TEXT, vocabulary)
 
     position = np.cumsum(advance) - advance
     sequence_start = np.maximum.accumulate(np.where(sequences.starts, position, 0))

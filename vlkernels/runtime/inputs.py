@@ -15,9 +15,10 @@ from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip, ClipSet, count_tokens, read_integers, read_media
+from vlkernels.packing.media_prompts import describe_generic, read_media_prompt
 from vlkernels.packing.pack import NO_ROW, Pack, pack_groups, pack_sequences
-from vlkernels.packing.placeholders import Sequences, Vocabulary, masked_shares, warn_of_vision_spans
-from vlkernels.packing.tokens import POSITION, describe_tokens
+from vlkernels.packing.placeholders import Sequences, Vocabulary, masked_shares, refuse_vision_spans
+from vlkernels.packing.tokens import FEATURE, POSITION, TEXT, describe_tokens
 from vlkernels.runtime.planning import NeedsStockPath
 
 Warn = Callable[[str], None]
@@ -97,7 +98,7 @@ def _read_completions(completions: Any, vocabulary: Vocabulary) -> list[list[Int
         groups.append([read_integers(ids, f"completions[{index}]") for ids in parts])
         for number, tokens in enumerate(groups[-1]):
             vocabulary.check(tokens, f"completion {number} of prompt {index}")
-            warn_of_vision_spans(tokens, True, vocabulary)
+            refuse_vision_spans(tokens, True, vocabulary, f"completion {number} of prompt {index}")
     return groups
 
 
@@ -111,8 +112,14 @@ def _read_sequences(
     ids = np.atleast_2d(ids)
     mask, types = (read_like(ids, batch, key) for key in ("attention_mask", "mm_token_type_ids"))
     real = np.ones(ids.shape, dtype=bool) if mask is None else mask != 0
-    positions, text_positions = read_positions(batch, ids.shape, architecture.position_axes)
+    positions, text_positions = read_positions(batch, ids.shape, architecture)
     starts = _sequence_starts(batch, real, positions, text_positions, warn)[real]
+    if architecture.is_generic:
+        if len(ids) > 1 or starts.sum() != 1:
+            raise ValueError(f"{name} holds {starts.sum()} sequences; call the processor once for each prompt")
+        places, given = np.flatnonzero(real), None if positions is None else positions[:, real].T
+        prompts = read_media_prompt(name, batch, places, places[:0], given, architecture.vocabulary)
+        return [describe_generic(name, ids[real], prompts, given, architecture.vocabulary, clips)], real
 
     images, videos = read_media(batch, clips.geometry)
     vocabulary, row_starts = architecture.vocabulary, np.arange(ids.size) % max(ids.shape[1], 1) == 0
@@ -120,6 +127,7 @@ def _read_sequences(
     seen = [_unmasked_clips(padded, real.ravel(), kind, vocabulary, clips) for kind in ("image", "video")]
     sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen)
     tokens = describe_tokens(sequences, vocabulary, clips)
+    refuse_vision_spans(sequences.ids, tokens[:, FEATURE] == TEXT, vocabulary, name)
     if positions is not None:
         tokens[:, POSITION] = positions[:, real].T
     elif not images and not videos:  # without pixels the stock model counts columns, gaps in the mask included
@@ -157,13 +165,13 @@ def read_like(ids: Ints, batch: Mapping[str, Any], key: str) -> Ints | None:
 
 
 def read_positions(
-    batch: Mapping[str, Any], shape: tuple[int, ...], model_axes: int
+    batch: Mapping[str, Any], shape: tuple[int, ...], architecture: Architecture
 ) -> tuple[Ints | None, Ints | None]:
     """The [3, batch, length] M-RoPE positions and the [batch, length] text positions, where given."""
     if batch.get("position_ids") is None:
         return None, None
     given = read_integers(batch["position_ids"], "position_ids")
-    if model_axes == 1 and given.ndim != 2:
+    if architecture.position_axes == 1 and not architecture.is_generic and given.ndim != 2:
         raise ValueError(f"position_ids has shape {given.shape}, but this model takes them as [batch, length]")
     axes = 4 if given.ndim == 2 else len(given)
     if given.ndim not in (2, 3) or axes not in (1, 3, 4) or given.shape[-2:] not in (shape, (1, shape[1])):

@@ -10,6 +10,7 @@ from vlkernels.layout.spans import Ints
 from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import count_tokens, read_integers, read_media
+from vlkernels.packing.media_prompts import read_media_prompt
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.inputs import check_processor_outputs, read_like, read_positions
 
@@ -46,14 +47,13 @@ def read_trajectory(trajectory: Mapping[str, Any], loss_mask: Any, index: int, a
             f"trajectory {index} scores {len(padding)} padding tokens, the first at token {padding[0]} of {ids.size}; "
             "pad the loss mask with False, on the same side as input_ids"
         )
-    positions, _ = read_positions(trajectory, ids.shape, architecture.position_axes)
-    return Sample(
-        ids[0, real],
-        None if types is None else types[0, real],
-        np.searchsorted(real, scored),
-        *read_media(trajectory, architecture.geometry),
-        None if positions is None else positions[:, 0, real].T,
-    )
+    positions, _ = read_positions(trajectory, ids.shape, architecture)
+    scored, given = np.searchsorted(real, scored), None if positions is None else positions[:, 0, real].T
+    if architecture.is_generic:
+        images = read_media_prompt(f"trajectory {index}", trajectory, real, scored, given, architecture.vocabulary)
+        return Sample(ids[0, real], None, scored, images, (), given)
+    images, videos = read_media(trajectory, architecture.geometry)
+    return Sample(ids[0, real], None if types is None else types[0, real], scored, images, videos, given)
 
 
 def _scored(loss_mask: Any, index: int, tokens: int) -> Ints:

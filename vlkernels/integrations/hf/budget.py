@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.footprint import RECURRENT_VALUES, LayerSizes, Setup, Sizing, gathered_bytes, tower_bytes
 from vlkernels.integrations.hf.fused import is_fused_linear, is_fused_mlp, is_fused_norm
-from vlkernels.integrations.hf.parts import ModelParts, find_lm
-from vlkernels.integrations.hf.replacement import PatchSettings, settings_of, unwrapped
+from vlkernels.integrations.hf.generic.parts import GenericParts
+from vlkernels.integrations.hf.parts import Parts, find_lm, parts_of
+from vlkernels.integrations.hf.replacement import PatchSettings, settings_of
 from vlkernels.integrations.hf.wrappers import compute_device, gathers_per_call
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.runtime.job import Job
@@ -25,20 +28,22 @@ _SWITCHES = ("gradient_checkpointing", "_gradient_checkpointing_func", "training
 _SLEEP_MODES = ("vllm.device_allocator.cumem", "torch_memory_saver")  # of vLLM and of SGLang
 
 
-def retention_for(job: Job, model: nn.Module, parts: ModelParts, settings: PatchSettings) -> Retention:
+def retention_for(job: Job, model: nn.Module, parts: Parts, settings: PatchSettings) -> Retention:
     if not may_choose() or (budget := _budget(parts, settings)) is None:
         return Retention()
     request, scored = job.request, job.request.targets is not None
     sizing = _sizing(model, parts, settings, request.router_logits)
     sizes = sizing.of(len(job.shard.rows), job.selection.count + request.rows.size * (not scored), scored)
-    start = len(sizes.layers) if parts.checkpoint_wrappers else 0
+    # What a generic tower keeps for its own backward pass is not known, so the decoder leaves it all the room it can.
+    has_unknown = isinstance(parts, GenericParts) and parts.tower is not None and is_trained(parts.tower)
+    start = len(sizes.layers) if parts.checkpoint_wrappers or has_unknown else 0
     return Retention(sizes, budget.step_for(sizes, settings.offload, start), settings.offload)
 
 
 def most_rows(model: nn.Module) -> int | None:
     """The most tokens of a pack within this rank's activation budget, or None for any."""
     lm = find_lm(model)
-    parts, settings = ModelParts(lm.model), settings_of(lm) or PatchSettings()
+    parts, settings = parts_of(lm), settings_of(lm) or PatchSettings()
     if (budget := _budget(parts, settings)) is None:
         return None
     sizing = _sizing(lm, parts, settings, router_logits=False)
@@ -68,16 +73,22 @@ def free_cache_after_backward(hidden: Tensor) -> None:
         hidden.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(torch.cuda.empty_cache))
 
 
-def _budget(parts: ModelParts, settings: PatchSettings) -> Budget | None:
+def _budget(parts: Parts, settings: PatchSettings) -> Budget | None:
     return Budget.of(settings.activation_budget, next(parts.decoder.parameters()), compute_device(parts.decoder))
 
 
-def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router_logits: bool) -> Sizing:
-    config, backend, layers = parts.config, settings.backend, unwrapped(parts.decoder.layers, "input_layernorm")
+def _sizing(model: nn.Module, parts: Parts, settings: PatchSettings, router_logits: bool) -> Sizing:
+    config, backend, layers = parts.config, settings.backend, parts.layers
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     policy = next(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)), None)
     dtype = policy or next(parts.decoder.parameters()).dtype
     kernels = uses_kernel("rms_norm", backend, torch.empty(0, dtype=dtype, device=compute_device(parts.decoder)))
+    fixed: float = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
+    if isinstance(parts, GenericParts):
+        setup = Setup(dtype.itemsize, False, False, settings.cp_size, checkpoints=max(1, parts.checkpoint_wrappers))
+        sizes = [_generic_layer_sizes(layer, parts, dtype) for layer in layers]
+        levels = 2 * settings.cp_size * (parts.tower is not None)  # each rank has all the features
+        return Sizing(sizes, setup, fixed, levels, config.vocab_size, fused_head=False)
     last = layers[-1]
     setup = Setup(
         dtype.itemsize,
@@ -87,7 +98,6 @@ def _sizing(model: nn.Module, parts: ModelParts, settings: PatchSettings, router
         checkpoints=max(1, parts.checkpoint_wrappers),
     )
     sizes = [_layer_sizes(layer, config, dtype, backend, kernels) for layer in layers]
-    fixed: float = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
     levels = 0
     if (tower := parts.tower) is not None:
         vision, trained = parts.base.config.vision_config, is_trained(tower)
@@ -110,12 +120,40 @@ def _layer_sizes(layer: Any, config: Any, dtype: torch.dtype, backend: str, kern
         other = 3 * (_inner(mixer.q_proj).out_features - queries)
     fused_mlp = is_fused_mlp(layer.mlp, backend)
     slow = [list(_slow_adapters(mixer, backend != "torch")), list(_slow_adapters(layer.mlp, fused_mlp))]
-    in_mixer, in_mlp = (sum(adapter.saved for adapter in part) for part in slow)
-    widest = max((adapter.temporaries for part in slow for adapter in part), default=0)
+    sizes = LayerSizes(config.hidden_size, queries, keys, inner, fused_mlp and kernels, experts, other)
+    return _with_adapters(sizes, layer, dtype, *slow)
+
+
+def _generic_layer_sizes(layer: Any, parts: GenericParts, dtype: torch.dtype) -> LayerSizes:
+    """From the config's usual names, and on the high side where it has others."""
+    config, architecture, width = parts.config, parts.architecture, parts.embedding.weight.shape[-1]
+    head_size = parts.findings.head_size if parts.state.findings else max(width // architecture.heads, 256)
+    dense, experts = _largest(config, "intermediate_size", "ffn_dim") or 4 * width, architecture.experts_per_token
+    inner = max(dense, (1 + experts) * (_largest(config, "moe_intermediate_size") or dense) * bool(experts))
+    norms = sum("norm" in type(module).__name__.lower() for module in layer.children())
+    other = max(norms - 2, 0) * 4 * width  # as many values as a norm that is not fused saves
+    sizes = LayerSizes(
+        width, architecture.heads * head_size, architecture.kv_heads * head_size, inner, False, experts, other
+    )
+    return _with_adapters(sizes, layer, dtype, [], list(_slow_adapters(layer, may_fuse=False)))
+
+
+def _largest(config: Any, *names: str) -> int:
+    """Of the sizes that a config has by these names, once or for each layer."""
+    return max(int(np.max(getattr(config, name, None) or 0)) for name in names)
+
+
+def _with_adapters(
+    sizes: LayerSizes, layer: nn.Module, dtype: torch.dtype, mixer: list["_AdapterBytes"], mlp: list["_AdapterBytes"]
+) -> LayerSizes:
     casts = 2 * sum(p.numel() for p in layer.parameters() if dtype == torch.float32 or p.requires_grad)
-    casts += sum(adapter.weights for part in slow for adapter in part)
-    fused = fused_mlp and kernels
-    return LayerSizes(config.hidden_size, queries, keys, inner, fused, experts, other, in_mixer, in_mlp, widest, casts)
+    return replace(
+        sizes,
+        mixer_adapters=sum(adapter.saved for adapter in mixer),
+        mlp_adapters=sum(adapter.saved for adapter in mlp),
+        widest_adapter=max((adapter.temporaries for adapter in (*mixer, *mlp)), default=0),
+        weight_casts=casts + sum(adapter.weights for adapter in (*mixer, *mlp)),
+    )
 
 
 def _inner(module: Any) -> Any:
@@ -149,7 +187,7 @@ def _gradient_bytes(model: nn.Module) -> int:
     return sum(getattr(p, "_local_tensor", p).nbytes for p in missing)
 
 
-def _gathered_bytes(parts: ModelParts, element: int) -> int:
-    layer = max(sum(p.numel() for p in layer.parameters()) for layer in parts.decoder.layers)
+def _gathered_bytes(parts: Parts, element: int) -> int:
+    layer = max(sum(p.numel() for p in layer.parameters()) for layer in parts.layers)
     table = parts.config.vocab_size * parts.config.hidden_size
-    return gathered_bytes(layer, table, element, is_trained(parts.decoder.embed_tokens))
+    return gathered_bytes(layer, table, element, is_trained(parts.embedding))

@@ -11,6 +11,7 @@ from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
+from vlkernels.integrations.hf.parts import head_of
 from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.choice import on_gpu, uses_kernel
@@ -24,14 +25,14 @@ from vlkernels.transfers import to_device
 
 
 class GroupDecoder:
-    """`position` is that of the first new token.
+    """`position`, [axes, 1], is that of the first new token.
 
     With the decode kernel a step has fixed shapes, takes all that changes from tensors, and reads nothing back. While
     it is a CUDA graph, a sample that has stopped keeps its row, with no keys. Otherwise it leaves the batch.
     """
 
     def __init__(
-        self, lm: Any, job: ModelJob, cache: GroupCache, states: GroupStates, position: int, wants_graph: bool
+        self, lm: Any, job: ModelJob, cache: GroupCache, states: GroupStates, position: Tensor, wants_graph: bool
     ) -> None:
         self._lm, self._job, self._cache, self._states, self._position = lm, job, cache, states, position
         self._backend, device, architecture = job.settings.backend, job.shard.device, job.architecture
@@ -77,10 +78,10 @@ class GroupDecoder:
 
     def idle(self) -> None:
         """A step that only makes FSDP's collectives."""
-        self._run(DecodeStep(self._tokens, self._step, lambda q, *_: q, self._states.advance, self._job))
+        self._run(DecodeStep(self._tokens, self._position, lambda q, *_: q, self._states.advance, self._job))
 
     def _run(self, step: DecodeStep) -> Tensor:
-        return self._lm.lm_head(self._lm.model(vlk_job=step)[0])
+        return self._job.forward.logits(self._lm, self._job.forward.step(self._lm, step))
 
     def _attend(
         self, slots: Tensor, plan: DecodePlan | None, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int
@@ -99,7 +100,7 @@ def _unreplayable(lm: Any, job: ModelJob) -> str | None:
         return "FSDP gathers the weights"
     if is_in_torch_dispatch_mode() or all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return "a dispatch mode or a global hook is active"
-    called = (lm.model, *job.parts.decoder.modules(), *lm.lm_head.modules())
+    called = (lm.base_model, *job.parts.decoder.modules(), *head_of(lm, job.parts).modules())
     return next((f"a {type(module).__name__} has a hook" for module in called if _has_hook(module)), None)
 
 

@@ -1,15 +1,12 @@
 """`encode_prompt`, through the model as the trainer holds it."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.integrations.hf.job import ModelJob, plan_model_job
 from vlkernels.integrations.hf.logprobs import patched_lm
-from vlkernels.integrations.hf.tower import call_tower
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.runtime.encoding import check_prompt, prompt_packer, with_features
 from vlkernels.runtime.scoring import Scoring
@@ -37,10 +34,5 @@ def encode_prompt(model: nn.Module, prompt: Any) -> Any:
 
 class _Encoding(ModelJob):
     def run(self, lm: Any) -> dict[str, Any]:
-        """The base model is not called, but as a unit of FSDP it may hold some of the tower's weights."""
-        if isinstance(lm.model, FSDPModule):
-            lm.model.unshard()
-        self.features = self.encode_only(partial(call_tower, self.parts.tower))
-        if isinstance(lm.model, FSDPModule):
-            lm.model.reshard()
+        self.features = self.forward.encode(lm, self)
         return {}

@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from vlkernels.integrations.hf.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
-from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.overrides import overridden
+from vlkernels.integrations.hf.parts import ModelParts, find_lm
 from vlkernels.integrations.hf.releases import CACHE_NAMES
-from vlkernels.integrations.hf.wrappers import unsupported_adapter
+from vlkernels.integrations.hf.replacement import peft_copies
+from vlkernels.integrations.hf.tower import unsupported_tower
+from vlkernels.integrations.hf.wrappers import unsupported_adapter, unsupported_noise
 from vlkernels.packing.clips import read_integers
 
 _SERVED = {
@@ -56,6 +60,10 @@ def _has_gaps(mask: Any) -> bool:
 
 
 def unsupported_setup(model: Any, parts: ModelParts) -> str | None:
+    if name := overridden(_bypassed_modules(model, parts)):
+        return f"an overridden {name}"
+    if parts.tower is not None and (reason := unsupported_tower(parts.tower)):
+        return reason
     for layer in parts.decoder.layers:
         if hasattr(layer, "linear_attn"):
             if hasattr(layer.linear_attn.conv1d, "base_layer"):
@@ -64,7 +72,11 @@ def unsupported_setup(model: Any, parts: ModelParts) -> str | None:
             return "attention dropout"
     if getattr(parts.config, "is_causal", True) is False:
         return "is_causal=False"
-    embedding = parts.decoder.embed_tokens
-    if embedding.training and getattr(embedding, "neftune_noise_alpha", None):
-        return "NEFTune"  # each row has noise of its own, scaled by the padded length
-    return unsupported_adapter(model)
+    return unsupported_noise(parts.embedding) or unsupported_adapter(model)
+
+
+def _bypassed_modules(model: Any, parts: ModelParts) -> list[nn.Module]:
+    """Return the language model's modules whose forwards the packed path stands in for. `model` may be the base."""
+    lm = [] if model is parts.base else [find_lm(model)]
+    mixers = [layer._modules.get("linear_attn") or layer.self_attn for layer in parts.layers]
+    return [*lm, parts.base, *parts.layers, *peft_copies([parts.decoder, *mixers])]

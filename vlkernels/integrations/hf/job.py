@@ -2,34 +2,49 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.integrations.hf.budget import retention_for
-from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.generic.check import check_model
+from vlkernels.integrations.hf.generic.forward import GenericForward
+from vlkernels.integrations.hf.parts import ModelParts, Parts, head_of
 from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.integrations.hf.routers import replace_routers
 from vlkernels.integrations.hf.setup_facts import setup_facts
+from vlkernels.integrations.hf.tower import call_tower
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
+from vlkernels.packing.clips import Clip
+from vlkernels.packing.encoded import Features
+from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.balance import balance_loss
 from vlkernels.runtime.job import Job, Request, is_distributed
 from vlkernels.runtime.live_rows import LiveRows, live_rows
-from vlkernels.runtime.planning import AnyJob, Lockstep, plan_job
+from vlkernels.runtime.planning import Lockstep, plan_job
+from vlkernels.transfers import to_device
+
+AnyJob = TypeVar("AnyJob", bound="ModelJob")
 
 
 class ModelJob(Job):
     settings: PatchSettings
 
-    def __init__(self, request: Request, parts: ModelParts, settings: PatchSettings) -> None:
-        device = compute_device(parts.decoder)
-        super().__init__(request, parts.architecture, Parallelism(settings.cp), settings, device, parts.tower)
-        self.parts = parts
-        if not settings.has_routers:  # the model comes from a pickle of the first release
-            replace_routers(parts, settings)
+    def __init__(self, request: Request, parts: Parts, settings: PatchSettings) -> None:
+        device, is_tuned = compute_device(parts.decoder), isinstance(parts, ModelParts)
+        chunked_tower = parts.tower if is_tuned else None
+        super().__init__(request, parts.architecture, Parallelism(settings.cp), settings, device, chunked_tower)
+        self.parts: Any = parts
         self.live: LiveRows | None = None
-        self.needs_all_rows = request.router_logits or not _may_narrow(parts)
+        self.forward: TunedForward | GenericForward
+        if isinstance(parts, ModelParts):
+            if not settings.has_routers:  # the model comes from a pickle of the first release
+                replace_routers(parts, settings)
+            self.forward, self.needs_all_rows = TunedForward(), request.router_logits or not _may_narrow(parts)
+        else:
+            self.forward = GenericForward(self, parts, settings)
 
     def connect(self) -> None:
         super().connect()
@@ -47,16 +62,52 @@ class ModelJob(Job):
 
     def run(self, lm: Any) -> dict[str, Any]:
         """In place of the language model's forward. Every module is entered by its `__call__`, so hooks see it."""
-        hidden, *router_logits = lm.model(vlk_job=self)
+        hidden, *router_logits = self.forward.hidden_states(lm, self)
+        head = partial(self.forward.logits, lm)
         result: dict[str, Any] = {}
         if self.request.targets is None:
-            result["logits"] = self.selection.spread(lm.lm_head(hidden))
+            result["logits"] = self.selection.spread(head(hidden))
         else:
-            result["scores"] = self.score(lm.lm_head, hidden, lm.lm_head).clone()  # FSDP warns of a view
+            result["scores"] = self.score(head, hidden, head_of(lm, self.parts)).clone()  # FSDP warns of a view
         if router_logits:
             result["aux_loss"] = balance_loss(router_logits, self.architecture.experts_per_token, self.shard)
             result["router_logits"] = router_logits
         return result
+
+
+class TunedForward:
+    """A job's steps on a tuned family. They take the job as an argument, so that no cycle keeps its tensors alive."""
+
+    def reserve(self, new_tokens: int) -> None:
+        """Its sequences may grow to any length."""
+
+    def connect(self, model: nn.Module) -> None:
+        """`plan_job` has made the ranks' calls of the tower equally many."""
+
+    def encode(self, lm: Any, job: ModelJob) -> dict[Clip, Features]:
+        """The base model is not called, but as a unit of FSDP it may hold some of the tower's weights."""
+        if isinstance(lm.model, FSDPModule):
+            lm.model.unshard()
+        features = job.encode_only(partial(call_tower, job.parts.tower))
+        if isinstance(lm.model, FSDPModule):
+            lm.model.reshard()
+        return features
+
+    def hidden_states(self, lm: Any, job: ModelJob) -> tuple[Tensor, ...]:
+        """The final hidden states of the job's selected rows, and then each layer's router logits if it wants them."""
+        return lm.model(vlk_job=job)
+
+    def next_position(self, job: ModelJob, row: int) -> Tensor:
+        """[axes, 1] of the token after this row of the pack."""
+        position = job.request.pack.tokens[row, POSITION].max(keepdims=True) + 1
+        return to_device(position, job.shard.device).expand(job.architecture.position_axes, 1)
+
+    def step(self, lm: Any, step: "DecodeStep") -> Tensor:
+        """The final hidden states of a decoding step."""
+        return lm.model(vlk_job=step)[0]
+
+    def logits(self, lm: Any, hidden: Tensor) -> Tensor:
+        return lm.lm_head(hidden)
 
 
 def _may_narrow(parts: ModelParts) -> bool:
@@ -73,7 +124,7 @@ def _may_narrow(parts: ModelParts) -> bool:
 
 
 class DecodeStep:
-    """One new token for each of some samples, all at one position. `attend` and `recur` are as a job's."""
+    """One new token for each of some samples, all at one `position`, [axes, 1]. `attend` and `recur` are as a job's."""
 
     def __init__(
         self,
@@ -84,12 +135,19 @@ class DecodeStep:
         job: ModelJob,
     ) -> None:
         self.tokens, self.attend, self.recur, self.settings, self.parts = tokens, attend, recur, job.settings, job.parts
-        self.positions = position.expand(job.architecture.position_axes, len(tokens))
+        self.positions = position.expand(-1, len(tokens))
+
+
+def check_once(model: nn.Module, parts: Parts) -> None:
+    """A generic model is compared with its own forward before its first pack."""
+    if not isinstance(parts, ModelParts) and parts.state.findings is None:
+        check_model(model, parts)
 
 
 def plan_model_job(
-    build: Callable[[], AnyJob], model: nn.Module, parts: ModelParts, head: nn.Module | None, settings: PatchSettings
+    build: Callable[[], AnyJob], model: nn.Module, parts: Parts, head: nn.Module | None, settings: PatchSettings
 ) -> AnyJob:
+    check_once(model, parts)
     lockstep = None
     if is_distributed():
         gathers = (part is not None and gathers_per_call(part) for part in (parts.tower, head))
@@ -100,4 +158,6 @@ def plan_model_job(
         job.retention = retention_for(job, model, parts, settings)
         return job
 
-    return plan_job(budgeted, Parallelism(settings.cp), partial(setup_facts, model, parts.decoder), lockstep)
+    job = plan_job(budgeted, Parallelism(settings.cp), partial(setup_facts, model, parts), lockstep)
+    job.forward.connect(model)
+    return job

@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 
 from vlkernels.integrations.hf.fallback import unsupported_setup
-from vlkernels.integrations.hf.job import ModelJob, plan_model_job
-from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.job import ModelJob, check_once, plan_model_job
+from vlkernels.integrations.hf.parts import ModelParts, Parts, find_lm, head_of, parts_of
 from vlkernels.integrations.hf.patching import reclaim_forward
 from vlkernels.integrations.hf.replacement import PatchSettings, settings_of
-from vlkernels.integrations.hf.wrappers import check_wrappers
+from vlkernels.integrations.hf.wrappers import check_wrappers, unsupported_adapter, unsupported_noise
 from vlkernels.runtime.scoring import Scoring, answers, completion_packer, trajectory_packer
 
 
@@ -31,23 +31,43 @@ def plan_scoring(model: nn.Module, caller: str, scoring: Scoring) -> ModelJob:
     lm, parts, settings = patched_lm(model, caller)
 
     def build() -> ModelJob:
-        if scoring.aux_loss and not any(hasattr(layer.mlp, "gate") for layer in parts.decoder.layers):
-            raise ValueError("return_aux_loss needs a mixture of experts, and this model is dense; leave it out")
+        if scoring.aux_loss:
+            _check_balance_loss(parts)
         check_setup(model, lm, parts, caller)
         return ModelJob(scoring.request(parts.architecture, settings.cp_size, settings.warn_once), parts, settings)
 
-    return plan_model_job(build, model, parts, lm.lm_head, settings)
+    return plan_model_job(build, model, parts, head_of(lm, parts), settings)
 
 
-def patched_lm(model: nn.Module, caller: str) -> tuple[Any, ModelParts, PatchSettings]:
+def check_model(model: nn.Module) -> None:
+    """Make a generic model's check on first use now, so that a trainer learns of a refusal as it starts."""
+    check_once(model, patched_lm(model, "check_model")[1])
+
+
+def _check_balance_loss(parts: Parts) -> None:
+    if isinstance(parts, ModelParts):
+        is_sparse = any(hasattr(layer.mlp, "gate") for layer in parts.decoder.layers)
+    elif (is_sparse := parts.architecture.experts_per_token > 0) and not parts.findings.has_balance_loss:
+        fix = "leave return_aux_loss out, or set the trainer's router_aux_loss_coef to 0"
+        raise parts.refusal("it does not compute the usual load-balancing loss from its router logits", fix)
+    if not is_sparse:
+        raise ValueError("return_aux_loss needs a mixture of experts, and this model is dense; leave it out")
+
+
+def patched_lm(model: nn.Module, caller: str) -> tuple[Any, Parts, PatchSettings]:
     lm = find_lm(model)
     if (settings := settings_of(lm)) is None:
         raise ValueError(f"{caller} needs a patched model; call vlkernels.patch(model) first")
     reclaim_forward(lm, settings)
-    return lm, ModelParts(lm.model), settings
+    return lm, parts_of(lm), settings
 
 
-def check_setup(model: nn.Module, lm: Any, parts: ModelParts, caller: str) -> None:
-    if reason := unsupported_setup(model, parts):
+def check_setup(model: nn.Module, lm: Any, parts: Parts, caller: str) -> None:
+    if isinstance(parts, ModelParts):
+        reason = unsupported_setup(model, parts)
+    else:
+        parts.check_wrappers()
+        reason = unsupported_noise(parts.embedding) or unsupported_adapter(model)
+    if reason:
         raise ValueError(f"{caller} does not serve {reason}; turn it off, or call the model itself")
     check_wrappers(lm, parts.tower)

@@ -6,11 +6,15 @@ from typing import Any
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 
-from vlkernels.families import FAMILIES, architecture_of, family_of, unknown_layers_of
+from vlkernels.families import FAMILIES, architecture_of, family_of
+from vlkernels.integrations.hf.generic.parts import GenericParts
+from vlkernels.integrations.hf.replacement import unwrapped
+
+_TUNED = [name for family in FAMILIES for name in family.classes.values()]
 
 
 class ModelParts:
-    """Of a base model, which is `lm.model`. In a text model the base model is itself the decoder."""
+    """The parts of a tuned family's base model, `lm.model`. In a text model that is itself the decoder."""
 
     def __init__(self, base: Any) -> None:
         self.base, self.family, self.architecture = base, family_of(base.config), architecture_of(base.config)
@@ -18,24 +22,50 @@ class ModelParts:
         self.decoder = getattr(base, self.family.decoder) if self.family.decoder else base
         self.tower = getattr(base, self.family.tower) if self.family.tower else None
 
+    @property
+    def layers(self) -> list[Any]:
+        """The decoder's layers, inside any wrapper for checkpointing or compilation."""
+        return unwrapped(self.decoder.layers, "input_layernorm")
+
+    @property
+    def embedding(self) -> Any:
+        return self.decoder.embed_tokens
+
     @cached_property
     def checkpoint_wrappers(self) -> int:
         """PyTorch's, in the layer that has most. They cannot be switched off for a call."""
         return max(sum(isinstance(m, CheckpointWrapper) for m in layer.modules()) for layer in self.decoder.layers)
 
 
+Parts = ModelParts | GenericParts
+
+
+def parts_of(lm: Any) -> Parts:
+    return ModelParts(lm.model) if is_a(lm, _TUNED) else GenericParts(lm)
+
+
+def head_of(lm: Any, parts: Parts) -> nn.Module:
+    """The module, or the list of them, that turns hidden states into logits."""
+    return lm.lm_head if isinstance(parts, ModelParts) else parts.head
+
+
 def find_lm(model: Any) -> Any:
-    """The module with `model` and `lm_head`."""
-    classes = [name for family in FAMILIES for name in family.classes.values()]
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    found = [module for module in modules if is_a(module, classes)]
+    """The outermost Transformers model with a language-model head."""
+    found = _language_models(model) if isinstance(model, nn.Module) else []
     if len(found) != 1:
-        detail = f", which holds {len(found)}" if found else unknown_layers_of(getattr(model, "config", None))
         raise TypeError(
-            f"expected one Transformers {', '.join(classes[:-1])} or {classes[-1]}, bare or wrapped by PEFT, DDP or "
-            f"FSDP2; got {type(model).__name__}{detail}"
+            "expected one Transformers model with a language-model head, such as AutoModelForCausalLM or "
+            f"AutoModelForImageTextToText gives, bare or wrapped by PEFT, DDP or FSDP2; got {type(model).__name__}"
+            + f", which holds {len(found)}"
+            * bool(found)
         )
     return found[0]
+
+
+def _language_models(module: Any) -> list[Any]:
+    if is_a(module, _TUNED) or (is_a(module, ["PreTrainedModel"]) and module.get_output_embeddings() is not None):
+        return [module]
+    return list(dict.fromkeys(lm for child in module.children() for lm in _language_models(child)))
 
 
 def is_a(module: nn.Module, class_names: Any) -> bool:

@@ -11,8 +11,10 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.hf import decoder
 from vlkernels.integrations.hf.attention import attention_forward
 from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forward
+from vlkernels.integrations.hf.generic import forward as generic
+from vlkernels.integrations.hf.generic.parts import GenericParts, GenericState
 from vlkernels.integrations.hf.linear_attention import linear_attention_forward
-from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.parts import ModelParts, Parts, find_lm, parts_of
 from vlkernels.integrations.hf.releases import check_transformers, turn_off_hub_kernels, untested_warning
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
 from vlkernels.integrations.hf.routers import replace_routers
@@ -26,7 +28,7 @@ from vlkernels.packing.architecture import Architecture
 def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     check_transformers()
     lm = find_lm(model)
-    parts = ModelParts(lm.model)
+    parts = parts_of(lm)
     settings = settings_of(lm) or PatchSettings()
     changes = _checked_options(parts.architecture, settings, cp_group, options)
     replacements = []
@@ -36,7 +38,8 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
             settings.warn_once(warning)
         settings.had_hub_kernels = turn_off_hub_kernels(lm)
         try:
-            replacements = [Replacement(module, function, settings) for module, function in _seams(lm, parts)]
+            seams = _seams(lm, parts) if isinstance(parts, ModelParts) else generic.seams(parts)
+            replacements = [Replacement(module, function, settings) for module, function in seams]
         except TypeError:
             _restore_hub_kernels(lm, settings)
             raise
@@ -45,7 +48,10 @@ def patch(model: nn.Module, cp_group: Any, **options: Any) -> None:
     vars(settings).update(changes)
     for replacement in replacements:
         replacement.install()
-    if not settings.has_routers:
+    if isinstance(parts, GenericParts):
+        # Patching again has the model checked again, as after a change to its config.
+        settings.generic = GenericState(replacements[0] if replacements else parts.state.forward, parts.state.tower)
+    elif not settings.has_routers:
         replace_routers(parts, settings)
     for module in lm.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
         if isinstance(forward := vars(module).get("forward"), Replacement) and forward.settings.active:
@@ -90,8 +96,11 @@ def _checked_options(
     return changes
 
 
-def _check_model(lm: Any, parts: ModelParts) -> None:
+def _check_model(lm: Any, parts: Parts) -> None:
     check_wrappers(lm, parts.tower)
+    if isinstance(parts, GenericParts):
+        parts.check_structure()
+        return
     rope = parts.config.rope_parameters["rope_type"]
     if "dynamic" in rope or rope == "longrope":
         raise ValueError(
@@ -124,7 +133,7 @@ def _seams(lm: Any, parts: ModelParts) -> Iterator[tuple[nn.Module, Callable[...
 def reclaim_forward(lm: Any, settings: PatchSettings) -> None:
     """Liger-Kernel, if applied after the patch, replaces the model's forward without calling the earlier one."""
     if str(getattr(vars(lm).get("forward"), "__module__", "")).startswith("liger_kernel."):
-        Replacement(lm, causal_lm_forward, settings).install()
+        Replacement(lm, generic.model_forward if settings.generic else causal_lm_forward, settings).install()
 
 
 def _check_forward_is_stock(module: nn.Module) -> None:

@@ -15,6 +15,7 @@ def sample_inputs(prompt: Mapping[str, Any], completion: Tensor) -> dict[str, Te
         ("input_ids", tail),
         ("attention_mask", torch.ones_like(tail)),
         ("mm_token_type_ids", 0 * tail),
+        ("token_type_ids", 0 * tail),
     ):
         if name in inputs:
             inputs[name] = torch.cat([inputs[name], values], dim=1)

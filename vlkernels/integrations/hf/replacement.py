@@ -23,6 +23,7 @@ class PatchSettings(runtime.Settings):
     active: bool = True
     has_routers: bool = False  # whether their forwards are replaced
     had_hub_kernels: bool = False  # before the patch turned them off
+    generic: Any = None  # the `GenericState` of a model of no tuned family
     warned: set[str] = field(default_factory=set)
 
     @property

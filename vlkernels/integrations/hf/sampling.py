@@ -14,13 +14,12 @@ from vlkernels.distributed.communicator import Communicator, gather_rows
 from vlkernels.integrations.hf.decoding import GroupDecoder
 from vlkernels.integrations.hf.job import ModelJob, plan_model_job
 from vlkernels.integrations.hf.logprobs import check_setup, patched_lm
-from vlkernels.integrations.hf.parts import ModelParts
+from vlkernels.integrations.hf.parts import Parts
 from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.integrations.hf.sampler import Sampler, stop_tokens_of
 from vlkernels.integrations.hf.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.limits import check_token_count, whole_number
 from vlkernels.ops.attention import checked_inputs
-from vlkernels.packing.tokens import POSITION
 from vlkernels.runtime.cuda_graph import FEWEST_STEPS
 from vlkernels.runtime.group_cache import GroupCache
 from vlkernels.runtime.group_states import GroupStates
@@ -72,13 +71,14 @@ class Rollout(ModelJob):
     """The prompt's pass, which leaves its keys and values in a cache, and the steps after it."""
 
     def __init__(
-        self, request: Request, parts: ModelParts, settings: PatchSettings, lm: Any, options: SamplingOptions
+        self, request: Request, parts: Parts, settings: PatchSettings, lm: Any, options: SamplingOptions
     ) -> None:
         super().__init__(request, parts, settings)
         self._samples = whole_number(options.n, "n", least=1)
         self._steps = whole_number(options.max_new_tokens, "max_new_tokens", least=1)
         self._prompt_rows = np.flatnonzero(request.pack.uses)
         check_token_count(len(self._prompt_rows) + self._samples * self._steps)
+        self.forward.reserve(self._steps)
         device = self.shard.device
         self._sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed, device)
         self._stop_tokens = stop_tokens_of(options.stop_tokens, lm, parts.architecture.vocabulary)
@@ -139,9 +139,9 @@ class Rollout(ModelJob):
 
     def prefill(self, lm: Any) -> tuple[Tensor, GroupDecoder]:
         """The logits of each sample's first token, and what gives the later ones."""
-        (last,) = lm.model(vlk_job=self)
-        logits = lm.lm_head(self.selection.spread(last)).expand(self._samples, -1)
-        position = int(self.request.pack.tokens[self._prompt_rows[-1], POSITION].max()) + 1
+        (last,) = self.forward.hidden_states(lm, self)
+        logits = self.forward.logits(lm, self.selection.spread(last)).expand(self._samples, -1)
+        position = self.forward.next_position(self, self._prompt_rows[-1])
         return logits, GroupDecoder(lm, self, self._cache, self._states, position, self._wants_graph)
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,20 +7,22 @@ from accelerate import state as accelerate  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from vlkernels.integrations.hf.parts import Parts
 from vlkernels.integrations.hf.wrappers import compute_device
 
 
-def setup_facts(model: nn.Module, decoder: Any) -> dict[str, Any]:
+def setup_facts(model: nn.Module, parts: Parts) -> dict[str, Any]:
     """For `agree`. Without gradients, checkpointing and what is trained may differ."""
-    training = torch.is_grad_enabled()
+    decoder, training = parts.decoder, torch.is_grad_enabled()
     parameters = list(model.parameters())
     return {
         "gradient modes": "on" if training else "off",
         "precision": _precision(model, decoder),
         "models or adapters": ([tuple(p.shape) for p in parameters], _adapters(model)),
         "precision of some weights": [p.dtype for p in parameters],
-        "checkpointing": training and [_checkpointing(layer) for layer in decoder.layers],
-        "trained parameters": training and ([p.requires_grad for p in parameters], _inputs_need_gradients(decoder)),
+        "checkpointing": training and ([_checkpointing(layer) for layer in parts.layers], _wrapped(decoder)),
+        "trained parameters": training
+        and ([p.requires_grad for p in parameters], _inputs_need_gradients(parts.embedding)),
     }
 
 
@@ -43,14 +45,18 @@ def _adapters(model: nn.Module) -> list[list[str]]:
 
 
 def _checkpointing(layer: Any) -> tuple[Any, ...]:
-    """The layer's own, and where PyTorch's wrapper stands around it or its parts."""
-    own = layer.training and layer.gradient_checkpointing
+    """The layer's own."""
+    own = layer.training and getattr(layer, "gradient_checkpointing", False)
     reentrant = own and getattr(layer._gradient_checkpointing_func, "keywords", {}).get("use_reentrant")
-    return own, bool(reentrant), [name for name, _ in layer.named_modules() if name.endswith("_wrapped_module")]
+    return own, bool(reentrant)
 
 
-def _inputs_need_gradients(decoder: Any) -> bool:
+def _wrapped(decoder: nn.Module) -> list[str]:
+    """Where PyTorch's checkpoint wrapper stands around a layer or its parts."""
+    return [name for name, _ in decoder.named_modules() if name.endswith("_wrapped_module")]
+
+
+def _inputs_need_gradients(embedding: nn.Module) -> bool:
     """Through `enable_input_require_grads`, which takes backward through layers that train nothing."""
-    embedding = decoder.embed_tokens
     hooks = [getattr(hook, "__name__", "") for hook in embedding._forward_hooks.values()]
     return any(p.requires_grad for p in embedding.parameters()) or any("require_grad" in name for name in hooks)

@@ -19,7 +19,7 @@ def check_wrappers(lm: Any, tower: nn.Module | None) -> None:
             f"the model's device_map spreads it over {sorted(placements)}; load it on one device per process, "
             "and use FSDP2 if its weights do not fit"
         )
-    chunked = [*(tower.modules() if tower is not None else ()), lm.lm_head]
+    chunked = [*(tower.modules() if tower is not None else ()), lm.get_output_embeddings()]
     if any(isinstance(module, FullyShardedDataParallel) for module in chunked) or hasattr(
         next(lm.parameters()), "ds_id"
     ):
@@ -40,6 +40,11 @@ def unsupported_adapter(model: nn.Module) -> str | None:
             if getattr(config, "alora_invocation_tokens", None):
                 return "activated LoRA"
     return None
+
+
+def unsupported_noise(embedding: nn.Module) -> str | None:
+    """NEFTune gives each row of a batch noise of its own, scaled by the padded length."""
+    return "NEFTune" if embedding.training and getattr(embedding, "neftune_noise_alpha", None) else None
 
 
 def compute_device(module: nn.Module) -> torch.device:

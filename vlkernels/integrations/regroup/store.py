@@ -14,6 +14,7 @@ from vlkernels.families import architecture_of
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip, ClipSet, read_integers
+from vlkernels.packing.media_prompts import TOKEN_TYPES, media_in
 from vlkernels.packing.processors import kept_pixels
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.trajectories import read_trajectory
@@ -51,20 +52,24 @@ class SampleStore:
                 response's mask does.
             media: a processor's output, a `chat_prompt` or a `video_prompt`, of which only the pixels, the grids and
                 `mm_token_type_ids` are read. The types may end with the prompt. The pixels may be a list with each
-                clip's own. None for a row of text.
+                clip's own. For a generic model, all that the processor said of the media is read.
+                None for a row of text.
             attention_mask: [tokens], 0 at the padding on either side.
             positions: [tokens], or [3 or 4, tokens] for M-RoPE, in place of those that the ids and grids give.
         """
         ids, marks, media = _one_row(ids, "ids"), _one_row(loss_mask, "loss_mask"), media or {}
-        row = {name: media.get(name) for name in _GRIDS} | {name: self._held(media.get(name)) for name in _PIXELS}
+        is_generic = self.architecture.is_generic
+        row = {name: media.get(name) for name in (media_in(media) if is_generic else _GRIDS)}
+        row |= {name: self._held(media.get(name)) for name in _PIXELS}
         row |= {"input_ids": ids, "attention_mask": attention_mask}
         marks = np.pad(marks, (max(0, len(ids) - len(marks)), 0))
-        if media.get("mm_token_type_ids") is not None:
-            types = _one_row(media["mm_token_type_ids"], "mm_token_type_ids")
+        for name in (name for name in TOKEN_TYPES if media.get(name) is not None):
+            types = _one_row(media[name], name)
             if len(types) < len(ids) and attention_mask is not None:  # of the prompt, without the row's left padding
                 types = np.pad(types, (_left_padding(ids, types, attention_mask, self.architecture), 0))
-            row["mm_token_type_ids"] = np.pad(types, (0, max(0, len(ids) - len(types))))
-        elif len(marks) == len(ids):  # a placeholder's id that the policy sampled is text
+            row[name] = np.pad(types, (0, max(0, len(ids) - len(types))))
+        if not is_generic and "mm_token_type_ids" not in row and len(marks) == len(ids):
+            # A placeholder's id that the policy sampled is text.
             vocabulary = self.architecture.vocabulary
             row["mm_token_type_ids"] = ((ids == vocabulary.image) + 2 * (ids == vocabulary.video)) * (marks == 0)
         if positions is not None:
@@ -79,6 +84,9 @@ class SampleStore:
         """
         prompt = sample.ids[: min([*sample.scored[:1], len(sample.ids)]) if prompt_length is None else prompt_length]
         digest, vocabulary = xxhash.xxh3_128(prompt.tobytes()), self.architecture.vocabulary
+        if self.architecture.is_generic:  # its media are one clip
+            digest.update(b"".join(clip.fingerprint for clip in sample.images))
+            return digest.digest()
         for token, clips in ((vocabulary.image, sample.images), (vocabulary.video, sample.videos)):
             patches = np.count_nonzero(prompt == token) * self._clips.merge**2
             for clip in clips:
