@@ -117,7 +117,7 @@ def test_a_broken_logprob_fails_without_any_bound(broken):
         (lambda: check(torch.zeros(1, 1), [[0.0]], max_js=math.nan), "max_js must be"),
         (lambda: vlk.check_rollout(processor(), prompt(), [[1]], None, [[]]), "in brackets"),
         (lambda: vlk.check_rollout(processor(), [prompt()], [1, 2], None, [[]]), "one of each"),
-        (lambda: vlk.check_rollout(processor().tokenizer, [], [], None, []), "must be a Qwen3VLProcessor"),
+        (lambda: vlk.check_rollout(None, [], [], None, []), "must be a Transformers processor or tokenizer"),
     ],
 )
 def test_bad_input_is_refused(call, message):

@@ -156,7 +156,8 @@ def chat_prompt(
     """What the processor gives for one conversation with any number of videos and images.
 
     With Qwen3-VL's processor the pixels are left as uint8. Any other processor, or a tokenizer, gives the output of its
-    own `apply_chat_template`, with the videos decoded as by `load_video`.
+    own `apply_chat_template`, with the videos decoded as by `load_video`. A turn that the template would leave out, as
+    for its role, is refused.
 
     A part may have these keys, which but for `resample_fps` are qwen-vl-utils'. The defaults are the processor's.
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,8 @@ def check_rollout(
     | Truncation, other text | Length limits, chat templates, tokenizers |
 
     Args:
-        processor: the trainer's Qwen3VLProcessor.
+        processor: the trainer's processor or tokenizer. With any but Qwen3-VL's, only the last row's causes are told
+            apart, and the error quotes both prompts where they first differ.
         prompts: as for `completion_logprobs`.
         rollout_prompt_ids: for each prompt, the ids that the engine says it ran, such as vLLM's `prompt_token_ids`.
         trainer_logprobs: [all completions, longest], from `completion_logprobs`.
@@ -98,8 +100,8 @@ def check_rollout(
 
 
 def _check_prompts(processor: Any, prompts: Any, rollout_ids: Sequence[Any], groups: int) -> None:
-    if not hasattr(processor, "vision_start_token_id"):
-        raise TypeError(f"processor must be a Qwen3VLProcessor, got {type(processor).__name__}")
+    if not hasattr(processor, "decode"):
+        raise TypeError(f"processor must be a Transformers processor or tokenizer, got {type(processor).__name__}")
     if not isinstance(prompts, Sequence) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
         raise TypeError("prompts must be a list of processor outputs; put a single prompt in brackets")
     if not len(prompts) == len(rollout_ids) == groups:
@@ -116,8 +118,16 @@ def check_prompt_ids(trainer: Ints, rollout: Ints, processor: Any, name: str) ->
     if not np.array_equal(trainer, rollout):
         raise ValueError(
             f"{name} has {len(trainer):,} ids in the trainer and {len(rollout):,} in the rollout, and they "
-            f"differ: {explain_difference(trainer, rollout, processor)}"
+            f"differ: {explain_difference(trainer, rollout, _marks_of(processor))}"
         )
+
+
+def _marks_of(processor: Any) -> Any:
+    """Return Qwen3-VL's processor as it is. For any other, return a stand-in whose prompts are compared as text."""
+    if hasattr(processor, "vision_start_token_id"):
+        return processor
+    absent = {f"{name}_token_id": -1 for name in ("video", "image", "vision_start", "vision_end")}
+    return SimpleNamespace(tokenizer=processor, vision_start_token="<|vision_start|>", **absent)
 
 
 def _unpadded_ids(prompt: Mapping[str, Any]) -> Ints:

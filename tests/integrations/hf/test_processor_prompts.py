@@ -119,6 +119,15 @@ def test_text_as_a_string_or_as_parts():
     assert_same(vlk.chat_prompt(processor, plain), processor.apply_chat_template(user(QUESTION), **TOKENIZED))
 
 
+@pytest.mark.parametrize("make", [text_tokenizer, PROCESSORS["smolvlm"]])
+def test_a_rollouts_ids_are_checked(make):
+    prompt, logprobs = vlk.chat_prompt(make(), user(QUESTION)), torch.zeros(1, 1)
+    assert vlk.check_rollout(make(), [prompt], [prompt["input_ids"]], logprobs, [[[0.0]]]).ok
+    other = vlk.chat_prompt(make(), user({"text": "What happened?"}))["input_ids"]
+    with pytest.raises(ValueError, match=r"text differs from token \d+, with .*happens.*happened"):
+        vlk.check_rollout(make(), [prompt], [other], logprobs, [[[0.0]]])
+
+
 def test_what_is_refused(path, image):
     smolvlm = PROCESSORS["smolvlm"]()
     with pytest.raises(TypeError, match="has no image processor"):

@@ -137,6 +137,7 @@ class Clip:
     source: File | Video | Sequence[Any]
     sampling: Sampling
     images_fps: float  # the rate of frames that have no times of their own
+    stated_fps: float | None = None  # the rate that a file is said to have
 
     @classmethod
     def of(cls, part: Part, settings: Any) -> "Clip":
@@ -155,16 +156,22 @@ class Clip:
             rate, images_fps = rates.pop("resample_fps", None), next(iter(rates.values()), IMAGES_FPS)
         start, end = (seconds(part.get(key), key) for key in ("video_start", "video_end"))
         if "nframes" in part:
-            return cls(source, Sampling(count(part, "nframes", 0, most=MAX_FRAMES), None, start, end), images_fps)
+            sampling = Sampling(count(part, "nframes", 0, most=MAX_FRAMES), None, start, end)
+            return cls(source, sampling, images_fps, rates.get("raw_fps"))
         most = getattr(settings, "max_frames", None) or MAX_FRAMES
-        if rate is None and isinstance(source, File):
-            rate, most = _default_sampling(settings, most)
-        elif rate is None:
-            most = MAX_FRAMES
+        if rate is None:
+            rate, most = _default_sampling(settings, most) if isinstance(source, File) else (None, MAX_FRAMES)
         least = count(part, "min_frames", getattr(settings, "min_frames", None) or 1)
-        return cls(
-            source, Sampling(count(part, "max_frames", most, most=MAX_FRAMES), rate, start, end, least), images_fps
-        )
+        sampling = Sampling(count(part, "max_frames", most, most=MAX_FRAMES), rate, start, end, least)
+        return cls(source, sampling, images_fps, rates.get("raw_fps"))
+
+    def check_rate(self, outline: Outline) -> None:
+        """Refuse a stated rate that is far from the file's own, since it was then meant as a rate to sample at."""
+        if self.stated_fps and isinstance(self.source, File) and not 0.8 < self.stated_fps / outline.fps < 1.25:
+            raise ValueError(
+                f"raw_fps, or a dataset's fps column, says that {self.source.name} has {self.stated_fps:g} frames a "
+                f"second, but it has {outline.fps:.3g}; remove it or, to take that many, rename it to sample_fps"
+            )
 
 
 def _default_sampling(settings: Any, most: int) -> tuple[float | None, int]:

@@ -18,6 +18,8 @@ from vlkernels.video.loading import read_clip
 from vlkernels.video.sampling import fitted_size
 from vlkernels.video.video import Outline, Video
 
+_PROBE = "vlkernels-probe-{}-"  # a turn's text, to be found again in the templated chat
+
 
 def chat_prompt(
     processor: Any,
@@ -30,6 +32,7 @@ def chat_prompt(
     _check_kind(processor)
     chat, known = Chat.of(messages), {} if known is None else known
     template = {"add_generation_prompt": add_generation_prompt, **(template_options or {})}
+    check_turns(processor, chat.messages, template)
     if isinstance(processor, PreTrainedTokenizerBase):
         return processor_prompts.tokenizer_prompt(processor, chat, template)
     if not keeps_frames(processor) or (chat.media["image"] and not keeps_frames(processor, "image")):
@@ -66,14 +69,33 @@ def is_templated(processor: Any, text: str) -> bool:
     """Tell whether a text opens or closes as the chat template opens or closes a question."""
     if not processor.chat_template:
         return False
-    question, tokenizer = "\N{OBJECT REPLACEMENT CHARACTER}", getattr(processor, "tokenizer", processor)
-    content = question if tokenizer is processor else [{"type": "text", "text": question}]
-    messages = [{"role": "user", "content": content}]
-    opening, _, closing = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True).partition(
-        question
-    )
+    question, tokenizer = _PROBE.format(0), getattr(processor, "tokenizer", processor)
+    chat = _templated(processor, [{"role": "user", "content": question}], {"add_generation_prompt": True})
+    opening, _, closing = chat.partition(question)
     first_marks = tuple(mark for mark in tokenizer.get_added_vocab() if opening.startswith(mark))
     return text.lstrip().startswith(first_marks) or bool(closing.strip() and text.rstrip().endswith(closing.strip()))
+
+
+def check_turns(processor: Any, messages: Sequence[Mapping[str, Any]], template: Mapping[str, Any]) -> None:
+    """Refuse a turn that the chat template leaves out, as Qwen3-VL's does with a role that it does not know."""
+    if [message["role"] for message in messages] == ["user"]:
+        return
+    probes = [{**message, "content": _PROBE.format(index)} for index, message in enumerate(messages)]
+    chat = _templated(processor, probes, template)
+    for index, (message, probe) in enumerate(zip(messages, probes, strict=True)):
+        # Some templates show an assistant's calls of tools in place of its text.
+        if message.get("content") and not message.get("tool_calls") and probe["content"] not in chat:
+            raise ValueError(
+                f"the chat template leaves out message {index}, whose role is {message['role']!r}; use the roles "
+                "that it knows, such as user and assistant, with a system turn only at the start"
+            )
+
+
+def _templated(processor: Any, messages: list[Part], template: Mapping[str, Any]) -> str:
+    """Render messages whose contents are strings, in the form that a tokenizer's or a processor's template reads."""
+    if not isinstance(processor, PreTrainedTokenizerBase):
+        messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+    return processor.apply_chat_template(messages, tokenize=False, **template)
 
 
 def request_prompt(processor: Any, text: Any, video: Video | None, keep_size: bool) -> Any:
@@ -105,6 +127,7 @@ def _video(processor: Any, part: Part, keep_size: bool) -> Video:
     exact, limited, is_loaded = parts.has_exact_size(part), part.keys() & set(SIZE_KEYS), isinstance(clip.source, Video)
 
     def choose(outline: Outline) -> tuple[Sequence[int], Size]:
+        clip.check_rate(outline)
         numbers, size = clip.sampling.numbers(outline), outline.size
         if not limited:
             return numbers, size if is_loaded else prompts.video_size(processor, len(numbers), size, keep_size)

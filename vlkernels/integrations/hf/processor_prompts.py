@@ -104,6 +104,7 @@ class _Media:
         is_processors_pick = isinstance(clip.source, File) and not part.keys() & set(SAMPLING_KEYS)
 
         def choose(outline: Outline) -> tuple[Sequence[int], Size]:
+            clip.check_rate(outline)
             numbers = _picked(outline, pick) if is_processors_pick else clip.sampling.numbers(outline)
             return numbers, self._sizes.of(part, len(numbers), outline.size)
 
