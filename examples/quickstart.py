@@ -16,6 +16,7 @@ def reward(completions, label, **_):
 
 
 sizes = {"num_generations": 16, "per_device_train_batch_size": 16, "max_completion_length": 16}
-args = GRPOConfig("output", learning_rate=1e-5, use_cpu=not torch.cuda.is_available(), **sizes)
+device = {"use_cpu": not torch.cuda.is_available(), "model_init_kwargs": {"dtype": "bfloat16"}}
+args = GRPOConfig("output", learning_rate=1e-5, **sizes, **device)
 options = {"peft_config": LoraConfig(target_modules=["q_proj", "v_proj"]), "frames": 180, "max_pixels": 501_760}
 GRPOTrainer("Qwen/Qwen3-VL-2B-Instruct", reward, args, clips, **options).train()

@@ -55,8 +55,9 @@ class StockWithVideo(trl.GRPOTrainer):
         rows = [ids[mask != 0] for ids, mask in zip(input_ids, attention_mask, strict=True)]
         found = [one for row in rows for one in self.prompts if _starts_with(row, one["input_ids"][0])]
         if found:
-            names = "pixel_values_videos", "video_grid_thw"
+            names = [name for name in found[0] if name.startswith("pixel_") or name == "video_grid_thw"]
             inputs |= {name: torch.cat([one[name] for one in found]) for name in names}
+        if found and "video_grid_thw" in found[0]:
             inputs["mm_token_type_ids"] = 2 * (input_ids == self.model.config.video_token_id)
         return model(input_ids=input_ids, attention_mask=attention_mask, **inputs)
 

@@ -102,7 +102,9 @@ def ours(files, model="dense", rows=None, with_lora=False, options=None, kind=GR
     return Run().build(kind, files[model], rows or files["rows"], arguments, **options)
 
 
-def stock_replaying(run, files, model="dense", rows=None, with_lora=False, options=None, extras=None, **arguments):
+def stock_replaying(
+    run, files, model="dense", rows=None, with_lora=False, options=None, extras=None, kind=StockWithVideo, **arguments
+):
     rows, processor, replay = rows or files["rows"], small_processor(), iter(run.completions)
     prompts = {
         row["prompt"][0]["content"]: stock_prompt(processor, vlk.load_video(row["video"]), row["prompt"][0]["content"])
@@ -120,7 +122,7 @@ def stock_replaying(run, files, model="dense", rows=None, with_lora=False, optio
         return {"prompt_ids": ids, "completion_ids": next(replay), "logprobs": None} | (extras or {})
 
     adapters = {"peft_config": lora()} if with_lora else {}
-    stock = Run().build(StockWithVideo, files[model], rows, arguments, rollout_func=rollout, **adapters)
+    stock = Run().build(kind, files[model], rows, arguments, rollout_func=rollout, **adapters)
     stock.trainer.prompts = list(prompts.values())
     if (options or {}).get("freeze_tower"):
         tower_of(stock.trainer.model).requires_grad_(False)
@@ -149,13 +151,13 @@ def errors_between(run, stock):
     return errors
 
 
-def compared(files, **case):
+def compared(files, stock_kind=StockWithVideo, **case):
     """The stock run is never under FSDP, where it hangs if only some ranks have a video. Nor is it recorded."""
     (run := ours(files, **case)).trainer.train()
     run.is_fsdp2 = run.trainer.accelerator.is_fsdp2
     os.environ.pop("ACCELERATE_USE_FSDP", None)
     with _disable_current_modes():
-        (stock := stock_replaying(run, files, **case | {"fsdp": None})).trainer.train()
+        (stock := stock_replaying(run, files, **case | {"fsdp": None, "kind": stock_kind})).trainer.train()
     return errors_between(run, stock), run
 
 

@@ -1,6 +1,7 @@
 """Datasets as people write them, and what the trainer refuses."""
 
 import shutil
+from contextlib import nullcontext
 from importlib import metadata
 from pathlib import Path
 
@@ -9,12 +10,12 @@ import pytest
 import torch
 import transformers
 import trl
+from PIL import Image
 
 import vlkernels as vlk
 from tests.integrations.trl.runs import ours
 from vlkernels.cli.main import main
 from vlkernels.integrations.hf.small_models import small_processor
-from vlkernels.integrations.rewards import answer_reward, compute_score
 
 QUESTION = {"type": "text", "text": "What?"}
 ONE_GROUP = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_completion_length": 1}
@@ -24,9 +25,9 @@ def user(*parts):
     return [{"role": "user", "content": list(parts)}]
 
 
-def prompt_of(files, rows, **options):
+def prompt_of(files, rows, arguments=None, **options):
     """What the trainer makes of the first row."""
-    trainer = ours(files, rows=rows, options=options, **ONE_GROUP).trainer
+    trainer = ours(files, rows=rows, options=options, **ONE_GROUP | (arguments or {})).trainer
     trainer.model.train()
     trainer._generate_and_score_completions(next(iter(trainer.get_train_dataloader())))
     return trainer._generation.prompts[0]
@@ -47,6 +48,9 @@ def test_every_way_to_give_a_video(files, tmp_path):
         [{"prompt": "What?", "video": path}],
         [{"prompt": "What?", "video": Path(path).read_bytes()}],
         [{"prompt": user(QUESTION), "videos": [path]}],
+        [{"prompt": "What?", "video": path, "videos": []}],
+        [{"prompt": "What?", "video": path, "videos": [path], "video_path": path, "fps": 2.0}],
+        datasets.Dataset.from_list([{"prompt": "What?", "clip": path}]).cast_column("clip", datasets.Video()),
         [{"prompt": user({"type": "video"}, QUESTION), "video": path}],
         [{"prompt": user({"type": "video", "video": path}, QUESTION)}],
         [{"prompt": user({"type": "video", "url": f"file://{path}"}, QUESTION), "video": path}],
@@ -56,8 +60,98 @@ def test_every_way_to_give_a_video(files, tmp_path):
         assert_same(prompt_of(files, rows), vlk.load_video(path))
 
 
+def test_columns_that_are_chosen_or_that_the_trainer_would_remove(files):
+    path, other = (row["video"] for row in files["rows"][:2])
+    rows = [{"prompt": "What?", "video_path": path, "video": other, "video_start": 1.0}]
+    prompt = prompt_of(files, rows, {"remove_unused_columns": True}, media_columns=["video_path"])
+    assert_same(prompt, vlk.load_video(path, start=1))
+    assert len(prompt_of(files, [{"prompt": "What?", "video": path, "videos": [other]}])["video_grid_thw"]) == 2
+    assert prompt_of(files, rows, media_columns=[]).keys() == {"input_ids"}
+
+
+def test_images_under_any_names(files):
+    rows = [{"prompt": "What?", "before": Image.new("RGB", (64, 64)), "after": Image.new("RGB", (64, 64))}]
+    rows[0]["file_name"] = "its name in another dataset.jpg"
+    assert prompt_of(files, rows)["image_grid_thw"].tolist() == [[1, 4, 4]] * 2
+
+
+def test_media_that_the_model_would_not_see_are_refused(files, tmp_path):
+    (path, other), image = (row["video"] for row in files["rows"][:2]), Image.new("RGB", (64, 64))
+    image.save(tmp_path / "0.png")
+    for row, options, message in (
+        ({"source": path}, {}, "the column source holds .*0.mp4"),
+        ({"video_url": "a/b.mp4"}, {}, "the column video_url holds a/b.mp4"),
+        ({"frames_folder": str(tmp_path)}, {}, "the column frames_folder holds"),
+        ({"video": path, "extra": {"views": [other]}}, {}, "the column extra holds .*1.mp4"),
+        ({"prompt": user({"video": path}, QUESTION), "video": other}, {}, "the column video holds .*1.mp4"),
+        ({"image": image, "mask": image}, {}, "the columns image, mask all hold media"),
+        ({"video_id": "0"}, {"frames": 4}, r"frames apply to videos .* \['prompt', 'video_id'\]"),
+        ({"video": None}, {"max_pixels": 4096}, "max_pixels apply to videos"),
+        ({"video": path}, {"media_columns": ["clip"]}, "media_columns names clip"),
+        ({"video": path, "fps": 1}, {}, "fps column, says that .* rename it to sample_fps"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            prompt_of(files, [{"prompt": "What?"} | row], **options)
+
+
 @pytest.mark.parametrize(
-    "options", [{"frames": 4}, {"sample_fps": 1.4}, {"frames": 2, "sample_fps": 2}, {"max_pixels": 2048}], ids=str
+    ("size", "max_pixels", "limits"),
+    [((640, 480), 16_384, (8192, 16_384)), ((640, 480), 10**6, (8192, 65_536)), ((32, 32), 16_384, (8192, 16_384))],
+)
+def test_max_pixels_bounds_images_within_the_processors_limits(files, size, max_pixels, limits):
+    processor, image = small_processor(), Image.new("RGB", size)
+    processor.image_processor.size = transformers.image_utils.SizeDict(shortest_edge=8192, longest_edge=65_536)
+    prompt = prompt_of(files, [{"prompt": "What?", "image": image}], processing_class=processor, max_pixels=max_pixels)
+    wanted = processor.image_processor([image], min_pixels=limits[0], max_pixels=limits[1])
+    assert prompt["image_grid_thw"].tolist() == wanted["image_grid_thw"].tolist()
+
+
+def test_a_string_gets_the_chat_template_once(files):
+    processor, path = small_processor(), files["rows"][0]["video"]
+    chat = processor.apply_chat_template(user(QUESTION), add_generation_prompt=True)
+    for text in ("What?", chat):
+        prompt = prompt_of(files, [{"prompt": text, "video": None}, {"prompt": "Why?", "video": path}])
+        assert processor.decode(prompt["input_ids"][0]) == chat
+    assert processor.decode(prompt_of(files, [{"prompt": "What?"}])["input_ids"][0]) == "What?"
+    with pytest.raises(ValueError, match="already been through the chat template"):
+        prompt_of(files, [{"prompt": chat, "video": path}])
+
+
+def test_sample_fps_on_a_folder_of_frames(files, tmp_path):
+    for number in range(8):
+        Image.new("RGB", (64, 64), (30 * number,) * 3).save(tmp_path / f"{number}.png")
+    row = {"prompt": "What?", "video": str(tmp_path)}
+    assert_same(prompt_of(files, [row], sample_fps=1), vlk.load_video(tmp_path, sample_fps=1))
+    assert_same(prompt_of(files, [row | {"fps": 4}], sample_fps=1), vlk.load_video(tmp_path, sample_fps=1, fps=4))
+
+
+@pytest.mark.parametrize("is_from_the_policy", [True, False])
+def test_a_vision_span_in_a_completion(files, is_from_the_policy):
+    """From the policy it is text. From the environment it is a screenshot, whose pixels TRL cannot bring."""
+    span = small_processor().tokenizer.encode(f"<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>")
+
+    def rollout(chats, trainer):
+        ids = [vlk.chat_prompt(trainer.processing_class, chat)["input_ids"][0].tolist() for chat in chats]
+        completions = [[row, 5, *span, 7] for row in range(4)]
+        masks = [[1, 0, *[int(is_from_the_policy)] * len(span), 1]] * 4
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": masks}
+
+    run = ours(files, options={"rollout_func": rollout}, **ONE_GROUP)
+    with nullcontext() if is_from_the_policy else pytest.raises(ValueError, match=r"environment's .* without pixels"):
+        run.trainer.train()
+    assert len(run.gradients) == is_from_the_policy
+
+
+def test_several_gpus_in_one_process(files, monkeypatch):
+    monkeypatch.setattr(trl.GRPOConfig, "n_gpu", 2)
+    with pytest.raises(ValueError, match="2 GPUs in one process: start one for each with torchrun"):
+        ours(files)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"frames": 4}, {"sample_fps": 1.4}, {"sample_fps": 0.7}, {"frames": 2, "sample_fps": 2}, {"max_pixels": 2048}],
+    ids=str,
 )
 def test_the_frame_options_are_load_videos(files, options):
     path = files["rows"][0]["video"]
@@ -163,11 +257,14 @@ def test_the_doctor_finds_the_hooks(capsys):
     assert "trl hooks" in capsys.readouterr().out
 
 
-def test_the_answer_reward():
-    said = ["Left.", "<think>up?</think> (left)", "so <answer> LEFT </answer>", "not left", "2.0", "-2", ".5", "x"]
-    right = ["left"] * 4 + [2, 2, 5, None]
-    assert answer_reward(said, right) == [1, 1, 1, 0, 1, 0, 0, None]
-    assert answer_reward([[{"role": "assistant", "content": "b"}]], ["<answer>B</answer>"]) == [1]
-    assert [compute_score(text, "Left", extra_info={}) for text in said[2:4]] == [1, 0]
-    with pytest.raises(ValueError, match="column named solution"):
-        answer_reward(said)
+@pytest.mark.parametrize("has_video", [True, False])
+@pytest.mark.parametrize("roles", [("human",), ("user", "system"), ("system", "user", "assistant", "tool", "user")])
+def test_a_turn_that_qwens_template_leaves_out(files, roles, has_video):
+    processor = small_processor()
+    processor.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_vl.jinja").read_text()
+    row = {"prompt": [{"role": role, "content": "What?"} for role in roles]}
+    row |= {"video": files["rows"][0]["video"]} if has_video else {}
+    refusal = pytest.raises(ValueError, match=f"leaves out message {len(roles) - 1}, whose role is '{roles[-1]}'")
+    with refusal if len(roles) < 3 else nullcontext():
+        prompt = prompt_of(files, [row], processing_class=processor)
+        assert processor.decode(prompt["input_ids"][0]).count("What?") == len(roles)

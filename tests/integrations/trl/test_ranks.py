@@ -1,12 +1,14 @@
 """Our GRPO trainer against TRL's own, on four gloo ranks under Accelerate."""
 
+from unittest.mock import patch
+
 import pytest
 from torch.utils._python_dispatch import _disable_current_modes
 
 import vlkernels as vlk
-from instruments.hosts.trl_run import allow_fsdp_on_cpu, join_ranks
+from instruments.hosts.trl_run import QUIET, allow_fsdp_on_cpu, join_ranks
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trl.runs import LOSS_TYPES, compared, count_work, ours, packs_of, totals
+from tests.integrations.trl.runs import ARGUMENTS, LOSS_TYPES, compared, count_work, ours, packs_of, totals
 from tests.support.ranks import run_ranks
 from vlkernels.integrations.hf.small_models import small_processor
 
@@ -63,6 +65,21 @@ def test_fsdp2(files, record_property):
         "LoRA": FSDP | OFF_POLICY | frozen,
     }
     assert_cases(files, cases, record_property)
+
+
+def _with_defaults(rank, files):
+    """Only the sizes are set, and what a CPU needs. A micro-batch has eight rows of uneven lengths."""
+    join_ranks(rank, 2)
+    with patch.dict(ARGUMENTS, QUIET | {"max_steps": 1, "max_completion_length": 6, "logging_steps": 1}, clear=True):
+        errors, run = compared(files, ddp_backend="gloo", gradient_accumulation_steps=2)
+    assert len({len(ids) for ids in run.completions[0]}) > 2
+    return errors
+
+
+@pytest.mark.slow
+def test_trls_defaults_at_dp2(files, record_property):
+    for errors in run_ranks(2, _unrecorded, _with_defaults, files, check=False):
+        assert_small(errors, record_property)
 
 
 def _count(rank, files):

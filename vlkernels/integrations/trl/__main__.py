@@ -18,7 +18,10 @@ class VlkernelsArguments:
     cp_size: int = _flag(1, "Ranks that run each pack together.")
     frames: int | None = _flag(None, "The most frames of a video.")
     sample_fps: float | None = _flag(None, "Frames to take for each second of a video.")
-    max_pixels: int | None = _flag(None, "The most pixels of a frame.")
+    max_pixels: int | None = _flag(None, "The most pixels of a frame or an image.")
+    media_columns: list[str] | None = field(
+        default=None, metadata={"nargs": "*", "help": "The columns whose videos and images the model sees."}
+    )
     freeze_tower: bool = _flag(False, "Train nothing in the vision tower, which then runs once for each video.")
     activation_budget: str | None = _flag(None, "What a pack may use beyond the weights on each rank, as in 36GiB.")
     offload: bool = _flag(False, "Keep checkpointed activations in CPU memory.")

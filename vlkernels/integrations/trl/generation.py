@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlkernels.integrations.regroup import SampleStore
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.packing.placeholders import refuse_vision_spans
 from vlkernels.packing.sample import Sample
 
 Prompt = dict[str, Any]  # `input_ids` [1, tokens], and any pixels
@@ -36,6 +37,24 @@ class Generation:
     def own_ids(self) -> list[list[int]]:
         lists = {index: self.prompts[index]["input_ids"][0].tolist() for index in set(self.rows)}
         return [lists[index] for index in self.rows]
+
+    def refuse_later_media(self, completions: Sequence[Sequence[int]], env_masks: Sequence[Sequence[int]]) -> None:
+        """Raise for an image among the environment's tokens, since TRL has no way to bring its pixels.
+
+        `samples` cannot tell: it has log-probs taken of those tokens too, as TRL does.
+        """
+        architecture = self.store.architecture
+        vocabulary, name = architecture.vocabulary, "the environment's part of a completion from rollout_func"
+        for completion, env_mask in zip(completions, env_masks, strict=True):
+            ids, is_sampled = np.asarray(completion), np.asarray(env_mask) != 0
+            is_seen = ~is_sampled & (np.arange(len(ids)) < max(np.flatnonzero(is_sampled), default=0))
+            if not architecture.is_generic:
+                refuse_vision_spans(ids, is_seen, vocabulary, name, shortest=1)
+            elif np.isin(ids[is_seen], [vocabulary.image, vocabulary.video]).any():
+                raise ValueError(
+                    f"{name} has placeholders of an image or a video without pixels, which would be trained on as "
+                    "text. Pass the pixels of every turn, as vlkernels.trajectory_logprobs takes them"
+                )
 
     def samples(self, prompts: Sequence[int], ids: Tensor, mask: Tensor) -> list[Sample]:
         """Some rows, from their prompts' indexes and TRL's padded completions."""

@@ -2,24 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
-import datasets
+from transformers import ProcessorMixin
 
+from vlkernels.integrations.hf.chat_parts import SAMPLING_KEYS, SIZE_KEYS, Part, has_exact_size, without_none
+from vlkernels.integrations.hf.chats import is_templated
+from vlkernels.integrations.trl.columns import MediaColumns, Row
 from vlkernels.limits import MAX_FRAMES, whole_number
+from vlkernels.packing.processors import keeps_frames
 from vlkernels.video.sampling import positive
 from vlkernels.video.video import TOKEN_SIDE
 
-MEDIA_COLUMNS = ("image", "images", "video", "videos")
 _SOURCES = ("url", "path")  # a part's other keys for its data
-_WHICH_FRAMES, _WHICH_SIZE = {"fps", "nframes", "sample_fps"}, {"max_pixels", "resized_height", "resized_width"}
-
-Part = dict[str, Any]
+_WHICH_FRAMES = {"fps", "nframes", "num_frames", "sample_fps", "resample_fps"}
+# Columns that count as keys of the row's parts. One named fps describes the clip, and is read as raw_fps.
+_KEY_COLUMNS = {"video": {*SAMPLING_KEYS, *SIZE_KEYS, "raw_fps"} - {"fps"}, "image": set(SIZE_KEYS) - {"total_pixels"}}
+_STREAMED_ROWS = 1000  # in which a stream without a media column must show some media
 
 
 @dataclass(frozen=True)
 class FrameOptions:
-    """As `load_video`'s, for each video whose part does not say otherwise."""
+    """`load_video`'s options, for each video whose part does not say otherwise. `max_pixels` bounds images too."""
 
     frames: int | None
     sample_fps: float | None
@@ -33,35 +39,91 @@ class FrameOptions:
         if self.max_pixels is not None:
             whole_number(self.max_pixels, "max_pixels", least=TOKEN_SIDE**2)
 
-    def applied(self, part: Part) -> Part:
-        defaults: Part = {}
+    def video_keys(self, part: Part) -> Part:
         has_rate = self.sample_fps is not None or part.keys() & {*_WHICH_FRAMES, "max_frames"}
-        defaults["max_frames" if has_rate else "nframes"] = self.frames
-        if not part.keys() & _WHICH_FRAMES and not isinstance(part.get("video"), list):  # frames have no rate to pick
-            defaults["fps"] = self.sample_fps
-        if not part.keys() & _WHICH_SIZE:
-            defaults["max_pixels"] = self.max_pixels
-        return _set(defaults) | part
+        keys: Part = {"max_frames" if has_rate else "nframes": self.frames}
+        if self.sample_fps is not None and not part.keys() & _WHICH_FRAMES:
+            keys |= {"resample_fps": self.sample_fps, "min_frames": 1}
+        return without_none(keys if has_exact_size(part) else keys | {"max_pixels": self.max_pixels})
+
+    def image_keys(self, part: Part, processor: Any) -> Part:
+        if self.max_pixels is None or has_exact_size(part):
+            return {}
+        if not keeps_frames(processor):
+            return {"max_pixels": self.max_pixels}
+        size = processor.image_processor.size  # whose limits `keep_size`, which is for the videos, would lift
+        most = part.get("max_pixels", max(min(self.max_pixels, size["longest_edge"]), part.get("min_pixels", 0)))
+        return {"max_pixels": most, "min_pixels": min(size["shortest_edge"], most)}
 
 
-def conversation(row: Mapping[str, Any], options: FrameOptions) -> Any:
-    """The row's messages, or its prompt as it is if that is plain text without media.
+class Conversations:
+    """Reads the rows of a run's datasets."""
 
-    A column's media fill the parts that have no data, in order. With no such part they open the first user turn.
-    """
-    prompt, columns = row["prompt"], {kind: _column(row, kind) for kind in ("video", "image")}
-    if isinstance(prompt, str):
-        if not any(columns.values()):
-            return prompt
-        prompt = [{"role": "user", "content": prompt}]
-    if not any(columns.values()) and all(isinstance(message.get("content"), str) for message in prompt):
-        return prompt
-    messages = [{**message, "content": _parts(message.get("content"))} for message in prompt]
-    for kind, sources in columns.items():
-        _place(messages, kind, sources)
-    for part in _of_kind(messages, "video"):
-        part.update(options.applied(part))
-    return messages
+    def __init__(self, columns: MediaColumns, options: FrameOptions, processor: Any) -> None:
+        self._columns, self._options, self._processor = columns, options, processor
+        self._is_templated = lru_cache(maxsize=1)(partial(is_templated, processor))  # a group's rows are neighbours
+
+    def of(self, row: Row) -> Any:
+        """Return the row's messages, or its prompt as it is if that is text which needs no template.
+
+        A column's media fill the parts that have no data, in order. With no such part they open the first user turn.
+        """
+        if (prompt := row.get("prompt")) is None:
+            raise ValueError(f"each row needs a prompt, as text or as messages; the columns are {list(row)}")
+        media = self._columns.media(row)
+        if isinstance(prompt, str):
+            prompt = self._as_chat(prompt, row, any(media.values()))
+        is_text = not any(media.values()) and not has_media(prompt)
+        messages = [] if is_text else [{**message, "content": _parts(message.get("content"))} for message in prompt]
+        read = {name for kind, sources in media.items() for name in _place(messages, kind, sources)}
+        shown = {kind: [_source(part, kind) for part in _of_kind(messages, kind)] for kind in media}
+        self._columns.refuse_ignored(row, read, shown)
+        for kind in media:
+            for part in _of_kind(messages, kind):
+                part.update(self._with_keys(part, kind, row))
+        return prompt if is_text else messages
+
+    def check_for_media(self, dataset: Any) -> None:
+        """Refuse options for frames if no row of the training set has anything that they could apply to."""
+        if dataset is None or not (given := list(without_none(vars(self._options)))):
+            return
+        is_stream, row = not hasattr(dataset, "__len__"), dict[str, Any]()
+        for row in islice(dataset, _STREAMED_ROWS if is_stream else None):
+            if has_media(self.of(row)) or (is_stream and self._columns.names(row)):
+                return
+        raise ValueError(
+            f"{' and '.join(given)} apply to videos or images, but the training set has none in its prompts or its "
+            f"columns, which are {list(row)}; name theirs in media_columns, or leave that out to train on text"
+        )
+
+    def _as_chat(self, text: str, row: Row, row_has_media: bool) -> Any:
+        """Make a question of a string if the dataset has media, so that its rows of text get the template too."""
+        takes_media = isinstance(self._processor, ProcessorMixin) and self._processor.chat_template
+        if not row_has_media and not (takes_media and self._columns.names(row)):
+            return text
+        if not self._is_templated(text):
+            return [{"role": "user", "content": text}]
+        if row_has_media:
+            raise ValueError(
+                "a prompt with a video or an image has already been through the chat template; give the bare "
+                "question or conversational messages, and the trainer will apply it"
+            )
+        return text
+
+    def _with_keys(self, part: Part, kind: str, row: Row) -> Part:
+        """Add the keys that the part lacks: from its source, then from the row's columns, then from the options."""
+        source, allowed = _source(part, kind), _KEY_COLUMNS[kind]
+        inner = without_none(source) if isinstance(source, Mapping) else {}
+        part = {key: value for key, value in inner.items() if key in allowed | _WHICH_FRAMES} | part
+        beside = without_none({key: row.get(key) for key in sorted(allowed)})
+        if kind == "image":
+            part = beside | part
+            return self._options.image_keys(part, self._processor) | part
+        if part.keys() & _WHICH_FRAMES:
+            beside = {key: value for key, value in beside.items() if key not in _WHICH_FRAMES}
+        elif row.get("fps") is not None:
+            beside.setdefault("raw_fps", row["fps"])
+        return self._options.video_keys(beside | part) | beside | part
 
 
 def has_media(prompt: Any) -> bool:
@@ -69,32 +131,9 @@ def has_media(prompt: Any) -> bool:
     return any(part.get("type") != "text" for part in parts)
 
 
-def undecoded(dataset: Any) -> Any:
-    """With the files of its videos in place of the decoders that `datasets` would open for each row."""
-    if isinstance(dataset, dict):
-        return type(dataset)({name: undecoded(split) for name, split in dataset.items()})
-    for name, feature in (getattr(dataset, "features", None) or {}).items():
-        listed = getattr(feature, "feature", None)
-        if isinstance(video := listed or feature, datasets.Video) and video.decode:
-            files = datasets.Video(decode=False)
-            dataset = dataset.cast_column(name, datasets.List(files) if listed else files)
-    return dataset
-
-
-def _set(fields: Mapping[str, Any]) -> Part:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _column(row: Mapping[str, Any], kind: str) -> list[Any]:
-    several, one = row.get(f"{kind}s"), row.get(kind)
-    if several is None:
-        return [] if one is None or (isinstance(one, str | list) and not one) else [one]
-    return list(several) if isinstance(several, list | tuple) else [several]
-
-
 def _parts(content: Any) -> list[Part]:
     listed = [content] if isinstance(content, str | Mapping) else content or []
-    parts = [_set(part) if isinstance(part, Mapping) else {"text": part} for part in listed]
+    parts = [without_none(part) if isinstance(part, Mapping) else {"text": part} for part in listed]
     return [
         {"type": next((key for key in ("video", "video_url", "image", "image_url") if key in part), "text")} | part
         for part in parts
@@ -105,17 +144,24 @@ def _of_kind(messages: list[Part], kind: str) -> list[Part]:
     return [part for message in messages for part in message["content"] if part["type"].removesuffix("_url") == kind]
 
 
-def _place(messages: list[Part], kind: str, sources: list[Any]) -> None:
+def _source(part: Part, kind: str) -> Any:
+    return next((part[key] for key in (kind, f"{kind}_url", *_SOURCES) if key in part), None)
+
+
+def _place(messages: list[Part], kind: str, sources: list[tuple[str, Any]]) -> list[str]:
+    """Put the columns' media in the parts without data, and return the names of the columns that were used."""
     parts = _of_kind(messages, kind)
-    empty = [part for part in parts if not part.keys() & {kind, f"{kind}_url", *_SOURCES}]
+    empty = [part for part in parts if _source(part, kind) is None]
     if sources and not parts:
         empty = [{"type": kind} for _ in sources]
         next((one for one in messages if one["role"] == "user"), messages[-1])["content"][:0] = empty
-    # Where all the parts have their data, the column is there for the rewards.
-    if empty and len(empty) != len(sources):
+    if not empty:  # all the parts have their data, so a column is there for the rewards
+        return []
+    if len(empty) != len(sources):
         raise ValueError(
-            f"a prompt has {len(empty)} {kind} parts without data, but its row has {len(sources)} in the columns "
-            f"{kind} and {kind}s; give one for each"
+            f"a prompt has {len(empty)} {kind} parts without data, but its row has {len(sources)} in its columns; "
+            f"give one for each, in a column named {kind} or {kind}s or in media_columns"
         )
-    for part, source in zip(empty, sources, strict=False):
+    for part, (_, source) in zip(empty, sources, strict=True):
         part[kind] = source
+    return [name for name, _ in sources]

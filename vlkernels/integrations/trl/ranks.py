@@ -1,5 +1,7 @@
 """The ranks that pool their rows. TRL deals neighbouring rows, and so a group's, to neighbouring ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -35,6 +37,16 @@ class ContextRanks:
         """This rank's part, where each gave equally many."""
         count = len(pooled) // self.size
         return pooled[self.rank * count : (self.rank + 1) * count]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise on every rank of the run if the block raises on any, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            self.most(error)
+        else:
+            self.most(0)
 
     def most(self, count: int | Exception) -> int:
         """The largest count on any rank of the run. An error on one is raised on all."""

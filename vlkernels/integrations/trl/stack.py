@@ -12,6 +12,7 @@ HOOKS = (
     f"{_TRAINER}._generate_single_turn(self, prompt_ids, images, multimodal_fields, num_generations, has_tool_images)",
     f"{_TRAINER}._calculate_rewards(self, inputs, prompts, completions, completion_ids_list)",
     f"{_TRAINER}._prepare_inputs(self, generation_batch)",
+    f"{_TRAINER}.compute_loss",
     f"{_TRAINER}._compute_loss(self, model, inputs)",
     f"{_TRAINER}._get_per_token_logps_and_entropies",
     f"{_TRAINER}.get_high_entropy_mask(self, entropies, mask, threshold)",

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,13 +17,15 @@ from vlkernels.families import architecture_of
 from vlkernels.integrations import vllm
 from vlkernels.integrations.hf import chats, patching
 from vlkernels.integrations.hf.chat_parts import Videos
-from vlkernels.integrations.hf.parts import ModelParts, find_lm
+from vlkernels.integrations.hf.parts import find_lm, parts_of
 from vlkernels.integrations.regroup import EncodedFrames, Scores, SharingLog, score_rows
 from vlkernels.integrations.trl import messages, refusals, rollouts
+from vlkernels.integrations.trl.columns import MediaColumns
 from vlkernels.integrations.trl.generation import Generation, Prompt
+from vlkernels.integrations.trl.loss import Batch, LoggedLoss, Scored
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.stack import HOOKS, TRL
-from vlkernels.integrations.trl.update import PROMPT_INDEX, Batch, Scored, Update
+from vlkernels.integrations.trl.update import PROMPT_INDEX, Update
 from vlkernels.packing.processors import keeps_frames
 
 _CURE = (
@@ -37,7 +40,10 @@ class GRPOTrainer(StockTrainer):
     Args:
         cp_size: ranks that pool their rows and run each pack together. The batch arguments keep their meaning.
         frames, sample_fps, max_pixels: as for `load_video`, for each video whose part does not say otherwise. With
-            `max_pixels`, the processor's budget for a whole clip does not apply.
+            `max_pixels`, Qwen3-VL's budget for a whole clip does not apply. It bounds images too, within the
+            processor's own limits.
+        media_columns: the columns whose videos and images the model sees, in order. By default they are `video`,
+            `videos`, `image` and `images`, or else those of type Video or Image, and media in any other are refused.
         freeze_tower: train nothing in the vision tower, which then runs once for each video.
         activation_budget, offload, vision_chunk, backend: as for `patch`.
     """
@@ -49,6 +55,7 @@ class GRPOTrainer(StockTrainer):
         frames: int | None = None,
         sample_fps: float | None = None,
         max_pixels: int | None = None,
+        media_columns: Sequence[str] | None = None,
         freeze_tower: bool = False,
         activation_budget: int | str | None = None,
         offload: bool | None = None,
@@ -65,7 +72,9 @@ class GRPOTrainer(StockTrainer):
         refusals.check_options(args := given["args"], given)
         self._frame_options = messages.FrameOptions(frames, sample_fps, max_pixels)
         self._ranks = ContextRanks(cp_size, args.world_size)
-        given |= {name: messages.undecoded(given.get(name)) for name in ("train_dataset", "eval_dataset")}
+        self._columns = MediaColumns(media_columns)
+        args.remove_unused_columns = False  # any column may hold media, or keys for them
+        given |= {name: self._columns.undecoded(given.get(name)) for name in ("train_dataset", "eval_dataset")}
         options = {"activation_budget": activation_budget, "offload": offload, "vision_chunk": vision_chunk}
         options["backend"] = backend
         if architecture.has_media and not architecture.is_generic and args.use_vllm and args.vllm_mode == "colocate":
@@ -74,6 +83,9 @@ class GRPOTrainer(StockTrainer):
         # The patch takes the place of TRL's own head: on the policy and the reference, before either is wrapped.
         with mock.patch("trl.trainer.grpo_trainer.add_fused_lm_head", lambda lm, **_: self._patch(lm, options)):
             super().__init__(**given)
+        self._conversations = messages.Conversations(self._columns, self._frame_options, self.processing_class)
+        self._conversations.check_for_media(given["train_dataset"])
+        self.compute_loss = LoggedLoss(self, self._ranks)  # on the instance, so that it encloses a subclass's
         self._is_tower_frozen = freeze_tower
         self._freeze_tower()
         if args.use_vllm and args.vllm_mode == "colocate":
@@ -83,6 +95,7 @@ class GRPOTrainer(StockTrainer):
         self._generations: dict[bool, Generation] = {}  # by `model.training`, since one may outlive an evaluation
         self._encoded = EncodedFrames()
         self._rows: list[dict[str, Any]] = []  # of the dataset, while they are sampled and rewarded
+        self._chats: list[Any] = []  # their conversations
         self._waiting: list[Scored] = []  # of the next micro-batches, whose gradients the model has already
         self._steps_left = 0  # micro-batches before the optimizer's step
         warn = warnings.warn if self.accelerator.is_main_process else str
@@ -97,16 +110,15 @@ class GRPOTrainer(StockTrainer):
             raise ValueError(f"the model was patched with a cp_group of {size}; leave that out, and pass cp_size")
 
     def _freeze_tower(self) -> None:
-        if self._is_tower_frozen and (tower := ModelParts(find_lm(self.model).model).tower) is not None:
+        if self._is_tower_frozen and (tower := parts_of(find_lm(self.model)).tower) is not None:
             tower.requires_grad_(False)
 
     @property
     def _generation(self) -> Generation:
         return self._generations[self.model.training]
 
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        self._signature_columns = sorted({*self._signature_columns, *messages.MEDIA_COLUMNS})  # type: ignore[has-type]
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return super().get_eval_dataloader(self._columns.undecoded(eval_dataset))
 
     # Sampling and rewards
 
@@ -115,12 +127,12 @@ class GRPOTrainer(StockTrainer):
         self._generations.pop(self.model.training, None)  # its frames go before the next ones come
         self._encoded.clear()
         self._rows = inputs
-        if inputs[0].get("prompt") is None:
-            raise ValueError(f"each row needs a prompt, as text or as messages; the columns are {list(inputs[0])}")
+        with self._ranks.failing_together():
+            self._chats = [self._conversations.of(row) for row in inputs]
         shown = [{name: value for name, value in row.items() if name not in ("image", "images")} for row in inputs]
         with self._encoded.serving(self.model):
             batch = super()._generate_and_score_completions(shown)
-        self._rows = []
+        self._rows, self._chats = [], []
         self._freeze_tower()  # PEFT thaws all of an adapter when it comes back from the reference's pass
         return batch | {PROMPT_INDEX: torch.tensor(self._generation.rows)}
 
@@ -129,22 +141,22 @@ class GRPOTrainer(StockTrainer):
         return super()._calculate_rewards(rows, prompts, completions, completion_ids_list)
 
     def _generate(self, prompts: list[Any]) -> Any:
-        conversations = [messages.conversation(row, self._frame_options) for row in self._rows]
         if self.rollout_func is None:
-            self._read(conversations)
+            self._read(self._chats)
             return super()._generate(prompts)
-        prompt_ids, *rest = super()._generate(
-            [ours if messages.has_media(ours) else theirs for ours, theirs in zip(conversations, prompts, strict=True)]
-        )
-        pairs = list(zip(conversations, prompt_ids, strict=True))
+        results = prompt_ids, completion_ids, env_masks, *_ = super()._generate(self._chats)
+        pairs = zip(self._chats, prompt_ids, strict=True)
         self._read([one if messages.has_media(one) else tuple(map(int, ids)) for one, ids in pairs])
-        for ours, theirs in zip(self._generation.own_ids(), prompt_ids, strict=True):
-            if ours != list(theirs):
-                raise ValueError(
-                    f"rollout_func gave other prompt_ids ({len(theirs):,}) than its messages make ({len(ours):,}); "
-                    f"return those of vlkernels.chat_prompt(processor, messages, keep_size={self._keep_size})"
-                )
-        return prompt_ids, *rest
+        with self._ranks.failing_together():
+            for ours, theirs in zip(self._generation.own_ids(), prompt_ids, strict=True):
+                if ours != list(theirs):
+                    raise ValueError(
+                        f"rollout_func gave other prompt_ids ({len(theirs):,}) than its messages make ({len(ours):,}); "
+                        f"return those of vlkernels.chat_prompt(processor, messages, keep_size={self._keep_size})"
+                    )
+            if env_masks is not None:
+                self._generation.refuse_later_media(completion_ids, env_masks)
+        return results
 
     @property
     def _keep_size(self) -> bool:
@@ -160,9 +172,14 @@ class GRPOTrainer(StockTrainer):
         if isinstance(conversation, tuple):
             return {"input_ids": torch.tensor([conversation])}
         if not messages.has_media(conversation):
+            if not isinstance(conversation, str):
+                chats.check_turns(self.processing_class, conversation, self.chat_template_kwargs)
             return {"input_ids": torch.tensor(super()._tokenize_prompts([conversation])[0])}
         if not self._is_vlm:
-            raise ValueError("a prompt has a video or an image, which needs a model with a tower and its processor")
+            raise ValueError(
+                "a prompt has a video or an image, which needs a model with a tower and its processor; "
+                "if a column's media are for the rewards alone, pass media_columns=[]"
+            )
         if self.use_vllm and self.vllm_mode == "server" and self.rollout_func is None:
             raise ValueError("vlkernels cannot serve vllm_mode='server' with videos or images; set it to 'colocate'")
         if self.use_vllm and self.rollout_func is None and not keeps_frames(self.processing_class):
@@ -187,7 +204,7 @@ class GRPOTrainer(StockTrainer):
     # Scores
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **__: Any
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *_: Any, **inputs: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ids, mask = input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:]
         if self._rows:  # the old policy or the reference, on the whole generation
@@ -197,9 +214,10 @@ class GRPOTrainer(StockTrainer):
                 scores = score_rows(model, samples, self.temperature)
             return *Scores(self._ranks.own(scores.rows)).laid_out(mask), None
         scored = self.vlk_scored
-        if scored is None or model is self.ref_model or not torch.equal(ids, scored.completion_ids):
+        has_pixels = any(value is not None for name, value in inputs.items() if name.startswith("pixel_values"))
+        if scored is None or model is self.ref_model or has_pixels or not scored.is_of(input_ids, attention_mask):
             raise ValueError("under vlkernels a loss can have only the policy's scores of its own micro-batch")
-        return scored.logprobs, scored.entropy, scored.aux_loss
+        return scored.outputs()
 
     def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
         batches, items = super().get_batch_samples(*arguments, **keywords)
@@ -208,7 +226,7 @@ class GRPOTrainer(StockTrainer):
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         """The first micro-batch of a generation or of an optimizer step runs the packs of those that follow it."""
-        batch = super()._prepare_inputs(generation_batch)
+        batch, self.vlk_scored = super()._prepare_inputs(generation_batch), None
         if not self.model.training:
             with torch.no_grad(), self._encoded.serving(self.model):
                 (self.vlk_scored,) = Update(self, self._generation, self._ranks, [batch]).run()

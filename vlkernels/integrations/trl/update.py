@@ -1,15 +1,7 @@
-"""The gradients of several of TRL's micro-batches at once, from packs.
+"""The gradients of several of TRL's micro-batches at once, from packs."""
 
-TRL's loss gathers its metrics from all ranks, and the ranks' packs hold different micro-batches. So a copy of the
-trainer that communicates nothing gives each pack its loss. TRL's own step then runs on the scores that the packs
-left, for the value and the metrics that it reports.
-"""
-
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,27 +11,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.integrations.regroup import Plan, RowPack, Scores, cut_packs, score, score_ahead, score_rows
 from vlkernels.integrations.trl.generation import Generation
+from vlkernels.integrations.trl.loss import ENTROPY_MASK, Batch, Scored, trained_loss
 from vlkernels.integrations.trl.ranks import ContextRanks
 
 PROMPT_INDEX = "vlk_prompt"  # in a batch, each row's index among its generation's prompts
-_ENTROPY_MASK = "vlk_entropy_mask"
-
-Batch = dict[str, Any]
-
-
-@dataclass
-class Scored:
-    """What TRL's loss would get from the model for one micro-batch."""
-
-    completion_ids: Tensor
-    logprobs: Tensor
-    entropy: Tensor
-    aux_loss: Tensor | None
-
-    def detached(self) -> "Scored":
-        aux_loss = None if self.aux_loss is None else self.aux_loss.detach()
-        logprobs = self.logprobs.detach().requires_grad_()  # TRL's step calls backward, which ends here
-        return Scored(self.completion_ids, logprobs, self.entropy.detach(), aux_loss)
 
 
 class Update:
@@ -47,7 +22,8 @@ class Update:
 
     def __init__(self, trainer: Any, generation: Generation, ranks: ContextRanks, own: Sequence[Batch]) -> None:
         self._trainer, self._ranks, self._scored = trainer, ranks, dict[int, Scored]()
-        self._batches = [_moved(batch, trainer.accelerator.device) for batch in ranks.pooled(list(map(_light, own)))]
+        pooled = ranks.pooled([_moved(batch, "cpu") for batch in own]) if ranks.size > 1 else own
+        self._batches = [_moved(batch, trainer.accelerator.device) for batch in pooled]
         samples = [
             sample
             for batch in self._batches
@@ -77,15 +53,12 @@ class Update:
         return self._ranks.own([self._scored[index] for index in range(len(self._batches))])
 
     def _loss(self, pack: RowPack, index: int, scores: Scores) -> Tensor:
-        batch, silent = self._batches[index], copy(self._trainer)
+        batch = self._batches[index]
         logprobs, entropy = scores.laid_out(batch["completion_mask"])
         assert entropy is not None
-        silent.vlk_scored = Scored(batch["completion_ids"], logprobs, entropy, pack.balance_losses.get(index))
-        self._scored[index] = silent.vlk_scored.detached()
-        silent.accelerator, silent.model = _Alone(silent.accelerator), _NoModel(silent.model.training)
-        silent._metrics = defaultdict(lambda: defaultdict(list))
-        silent.get_high_entropy_mask = lambda *_: batch[_ENTROPY_MASK]
-        return silent.compute_loss(silent.model, dict(batch))
+        scored = Scored(batch, logprobs, entropy, pack.balance_losses.get(index))
+        loss, self._scored[index] = trained_loss(self._trainer, scored)
+        return loss
 
     def _mask_by_entropy(self) -> None:
         """The threshold is over all ranks' rows of a step, so it costs a pass of its own."""
@@ -96,40 +69,7 @@ class Update:
             counted = batch["completion_mask"] * batch.get("tool_mask", 1)
             masks.append(trainer.get_high_entropy_mask(entropy, counted, 1 - trainer.top_entropy_quantile).cpu())
         for batch, mask in zip(self._batches, ranks.pooled(masks), strict=True):
-            batch[_ENTROPY_MASK] = mask.to(trainer.accelerator.device)
-
-
-class _Alone:
-    """An accelerator whose collectives see this rank only."""
-
-    is_main_process = False
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
-
-    def gather(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.atleast_1d(tensor)
-
-    gather_for_metrics = reduce = pad_across_processes = gather
-
-
-@dataclass
-class _NoModel:
-    """A loss that ran the model itself would add its gradient twice."""
-
-    training: bool
-
-    def __call__(self, *_: Any, **__: Any) -> None:
-        raise TypeError("under vlkernels a loss cannot call the model; use _get_per_token_logps_and_entropies")
-
-
-def _light(batch: Batch) -> Batch:
-    """Without the prompts' ids, which the loss only passes on to the model."""
-    prompts = {name: batch[name][:, :0] for name in ("prompt_ids", "prompt_mask")}
-    return _moved(batch | prompts, "cpu")
+            batch[ENTROPY_MASK] = mask.to(trainer.accelerator.device)
 
 
 def _moved(batch: Batch, device: Any) -> Batch:

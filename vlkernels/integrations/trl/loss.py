@@ -1,0 +1,151 @@
+"""The two calls of a micro-batch's loss, and the check that they are one function.
+
+TRL's loss gathers its metrics from all ranks, and the ranks' packs hold different micro-batches. So a copy of the
+trainer that communicates nothing gives each pack the loss that is trained. TRL's own step then calls the loss again, on
+the log-probs that the packs left, for the value and the metrics that it logs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from vlkernels.integrations.trl.ranks import ContextRanks
+
+Batch = dict[str, Any]
+
+ENTROPY_MASK = "vlk_entropy_mask"  # in a batch, the tokens that `top_entropy_quantile` keeps
+_TOLERANCE = 1e-5  # relative; both calls run the same operations on the same numbers
+
+
+@dataclass
+class Scored:
+    """What TRL's loss would get from the model for one micro-batch."""
+
+    batch: Batch
+    logprobs: Tensor
+    entropy: Tensor
+    aux_loss: Tensor | None
+    trained: list[Tensor] | None = None  # the `value_and_gradients` of the loss that was trained
+
+    def is_of(self, input_ids: Tensor, attention_mask: Tensor) -> bool:
+        ids, mask = (
+            torch.cat([self.batch[f"prompt_{key}"], self.batch[f"completion_{key}"]], 1) for key in ("ids", "mask")
+        )
+        return torch.equal(input_ids, ids) and torch.equal(attention_mask != 0, mask != 0)
+
+    def outputs(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return copies, which a loss may edit in place."""
+        return self.logprobs.clone(), self.entropy.clone(), None if self.aux_loss is None else self.aux_loss.clone()
+
+    def detached(self) -> "Scored":
+        logprobs, entropy = (one.detach().requires_grad_() for one in (self.logprobs, self.entropy))
+        aux_loss = None if self.aux_loss is None else self.aux_loss.detach().requires_grad_()
+        return replace(self, logprobs=logprobs, entropy=entropy, aux_loss=aux_loss)
+
+    def value_and_gradients(self, loss: Tensor) -> list[Tensor]:
+        """Return the loss, and its gradient for each of these outputs. No weight gets a gradient."""
+        outputs = [one for one in (self.logprobs, self.entropy, self.aux_loss) if one is not None and one.requires_grad]
+        if not (outputs and loss.requires_grad):
+            return [loss.detach()]
+        return [loss.detach(), *torch.autograd.grad(loss.sum(), outputs, retain_graph=True, materialize_grads=True)]
+
+
+def trained_loss(trainer: Any, scored: Scored) -> tuple[Tensor, Scored]:
+    """Return a micro-batch's loss, with its graph, and what the trainer's own call of the loss will need."""
+    silent = copy(trainer)
+    if isinstance(silent.compute_loss, LoggedLoss):
+        del silent.compute_loss
+    silent.vlk_scored, silent.accelerator = scored, _Alone(trainer.accelerator)
+    silent.model = silent.model_wrapped = _Weights(trainer.model)
+    silent._metrics = defaultdict(lambda: defaultdict(list))
+    with _entropy_mask_of(silent, scored):
+        loss = silent.compute_loss(silent.model, _copied(scored.batch))
+    return loss, replace(scored.detached(), trained=scored.value_and_gradients(loss))
+
+
+class LoggedLoss:
+    """Stands in for the trainer's `compute_loss`. Its result has no graph, since the packs have added the gradient."""
+
+    def __init__(self, trainer: Any, ranks: ContextRanks) -> None:
+        self._trainer, self._ranks = trainer, ranks
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+        trainer, scored = self._trainer, self._trainer.vlk_scored
+        with _entropy_mask_of(trainer, scored):
+            loss = type(trainer).compute_loss(trainer, *arguments, **keywords)
+        if scored is None or not trainer.model.training:
+            return loss
+        with self._ranks.failing_together():
+            pairs = zip(scored.value_and_gradients(loss), scored.trained, strict=False)
+            if any(bool((logged - trained).norm() > _TOLERANCE * trained.norm()) for logged, trained in pairs):
+                raise ValueError(
+                    f"the loss of {type(trainer).__name__} gave another value or gradient when vlkernels called it "
+                    "again, so it would log one loss and train another. A loss may not gather across ranks (except "
+                    "for metrics), draw random numbers, keep state, or get inputs that were changed after "
+                    "_prepare_inputs; compute such values in _generate_and_score_completions, and put them in the batch"
+                )
+        return loss.detach().requires_grad_()
+
+
+def _entropy_mask_of(trainer: Any, scored: Scored | None) -> AbstractContextManager[Any]:
+    if scored is None or (mask := scored.batch.get(ENTROPY_MASK)) is None:
+        return nullcontext()
+    return mock.patch.object(trainer, "get_high_entropy_mask", lambda *_, **__: mask)
+
+
+def _copied(batch: Batch) -> Batch:
+    return {name: value.clone() if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+class _Alone:
+    """An accelerator whose collectives see this rank only."""
+
+    is_main_process = False
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+    def gather(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.atleast_1d(tensor)
+
+    gather_for_metrics = pad_across_processes = gather
+
+    def reduce(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor.clone()
+
+    def unwrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+        return model
+
+
+class _Weights:
+    """What a loss may have of the model. Its log-probs are there already, so it can neither be run nor changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.training, self.config = model, model.training, model.config
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("under vlkernels a loss cannot call the model; use _get_per_token_logps_and_entropies")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"under vlkernels a loss has the model's named_parameters() and config, but not its {name}"
+        )
+
+    def named_parameters(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        if isinstance(self._model, FSDPModule):  # gathering them would put the ranks out of step
+            raise ValueError("under vlkernels and FSDP a loss cannot read the weights; use DDP, or weight_decay")
+        return self._model.named_parameters(*arguments, **keywords)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return (weight for _, weight in self.named_parameters(recurse=recurse))
