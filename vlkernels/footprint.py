@@ -38,6 +38,12 @@ class Setup:
     ranks: int = 1  # of context parallelism
     held: float = 1.0  # the part of its tokens that a rank holds between layers, under sequence parallelism
     checkpoints: int = 1  # around each layer or its parts
+    autocast: bool = False  # whether the weights are in fp32, and autocast narrows the matrix products to `element`
+
+    @property
+    def residual(self) -> int:
+        """The bytes of a value between layers."""
+        return _FP32 if self.autocast else self.element
 
 
 @dataclass(frozen=True)
@@ -50,12 +56,14 @@ class Sizing:
     levels: int  # of features and of their gradients, for each token
     vocabulary: float  # this rank's part; 0 without the head
     fused_head: bool = True
+    head_casts: float = 0.0  # in bytes: of the head's weight under autocast
 
     def of(self, tokens: int, answered: int, scored: bool = True) -> PackBytes:
         """For a rank's tokens, of which `answered` reach the head. Logits that are returned outlive it."""
         width, element = self.layers[0].width, self.setup.element
         head = self.vocabulary and head_bytes(answered, self.vocabulary, width, element, scored, self.fused_head)
-        beside = self.fixed + self.levels * tokens * self.setup.held * width * element + head * (not scored)
+        head += self.head_casts
+        beside = self.fixed + self.levels * tokens * self.setup.held * width * self.setup.residual + head * (not scored)
         parts = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
         _, *workings = zip(*parts.values(), strict=True)
         working, working_whole = (beside + max(head * scored, *sizes) for sizes in workings)
@@ -109,20 +117,23 @@ def head_bytes(rows: int, vocabulary: float, width: int, element: int, scored: b
 
 def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, float, float]:
     """What it keeps, and the most that it needs beside that: checkpointed, and whole."""
-    element, hidden = setup.element, setup.element * sizes.width
+    element, hidden = setup.element, setup.residual * sizes.width
     heads, spread = sizes.queries + 2 * sizes.keys, setup.ranks > 1
-    norm = element if setup.fused else _FP32 + 2 * element  # saved for each value
-    entry = norm * sizes.width * setup.held + hidden  # a norm's input and output
+    # Saved for each value, by the norm of a head and by that of the residual.
+    norm, entry_norm = (element, setup.residual) if setup.fused else (_FP32 + 2 * setup.residual,) * 2
+    # A norm's input and output. Under autocast, each of three projections may save its own cast of the output.
+    entry = sizes.width * (entry_norm * setup.held + element * (3 if setup.autocast else 1))
+    inner = setup.residual if sizes.copies else element  # autocast passes over the experts' grouped products
 
     attention = element * sizes.queries * 1.02  # the log-sum-exp is 4 bytes a head
     mixer = entry + norm * (sizes.queries + sizes.keys) + element * (heads + sizes.other_mixing) + attention
     mixer += sizes.mixer_adapters + spread * element * heads  # all-to-all leaves a second output, and may repeat keys
-    mlp = element * (sizes.mlp * (3 if sizes.fused_mlp else 4) + 3 * sizes.copies * sizes.width) + sizes.mlp_adapters
+    mlp = inner * (sizes.mlp * (3 if sizes.fused_mlp else 4) + 3 * sizes.copies * sizes.width) + sizes.mlp_adapters
 
     # Kernels sum dq, dk and dv in fp32. The ring also has three blocks of keys and values in transit.
     mixer_gradients = hidden + (element + _FP32) * heads + element * (sizes.queries + sizes.other_mixing / 2)
     mixer_gradients += spread * 2 * sizes.keys * (2 * element + 2 * _FP32) + sizes.widest_adapter
-    mlp_gradients = element * (3 * sizes.mlp + 3 * sizes.copies * sizes.width) + sizes.widest_adapter
+    mlp_gradients = inner * (3 * sizes.mlp + 3 * sizes.copies * sizes.width) + sizes.widest_adapter
     tiles = mlp_tiles(tokens, int(sizes.copies * sizes.width or sizes.mlp)) if setup.tiled else 1
     slack = (not setup.fused) * 3 * _FP32 * sizes.width
 

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
 from benchmarks.trace.tables import header, row
+from instruments.autocast_traces import autocast_peak
 from instruments.budgets import budget_for_step
 from instruments.reference_workload import LORA_RANK, config_8b, config_of, random_model
 from instruments.traces import GIB, trace_update
@@ -21,9 +23,10 @@ LAYERS, FRAMES = 5, 96
 STEPS = {"Whole": 0, "Attention kept": LAYERS, "Offloaded": 3 * LAYERS}
 
 
-def adapted(config: Any, **options: Any) -> Any:
+def adapted(config: Any, dtype: torch.dtype = torch.bfloat16, **options: Any) -> Any:
+    model = random_model(config, "meta", dtype)
     targets = r".*language_model.*\.(self_attn|linear_attn|mlp)\.(\w+_proj|in_proj_\w+)"
-    return get_peft_model(random_model(config, "meta"), LoraConfig(r=LORA_RANK, target_modules=targets, **options))
+    return get_peft_model(model, LoraConfig(r=LORA_RANK, target_modules=targets, **options))
 
 
 def cases() -> Iterator[tuple[str, Any, dict[str, Any]]]:
@@ -43,6 +46,14 @@ def cases() -> Iterator[tuple[str, Any, dict[str, Any]]]:
     yield "30B-A3B, all trained", random_model(sparse, "meta"), {}
     yield "Qwen3.5-9B, LoRA", adapted(recurrent), {}
     yield "Qwen3.5-9B, LoRA, 2 ranks", adapted(recurrent), {"world_size": 2}
+    yield "8B in fp32 under autocast, LoRA", adapted(dense, torch.float32), {}
+    yield "The same, all trained, second micro-batch", random_model(dense, "meta", torch.float32), {"updates": 2}
+
+
+def peak_of(model: Any, **options: Any) -> int:
+    if model.dtype == torch.float32:
+        return autocast_peak(model, FRAMES, activation_budget=GIB, **options)
+    return trace_update(model.train(), FRAMES, activation_budget=GIB, **options).peak
 
 
 if __name__ == "__main__":
@@ -52,9 +63,9 @@ if __name__ == "__main__":
         cells = []
         for step in STEPS.values():
             with budget_for_step(step) as bounds:
-                peak = trace_update(model.train(), FRAMES, activation_budget=GIB, **options).peak
-            cells.append(f"{peak / GIB:.1f} of {bounds[0] / GIB:.1f}")
-            over |= peak > bounds[0]
+                peak = peak_of(model, **options)
+            cells.append(f"{peak / GIB:.1f} of {bounds[-1] / GIB:.1f}")
+            over |= peak > bounds[-1]
         row(name, *cells)
     if over:
         sys.exit("a traced peak is over its bound")

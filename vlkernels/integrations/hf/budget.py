@@ -4,7 +4,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from threading import RLock
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,6 +28,8 @@ from vlkernels.runtime.tower import is_trained
 _FP32 = 4
 _SWITCHES = ("gradient_checkpointing", "_gradient_checkpointing_func", "training")
 _SLEEP_MODES = ("vllm.device_allocator.cumem", "torch_memory_saver")  # of vLLM and of SGLang
+
+_switch_locks: WeakKeyDictionary[nn.Module, RLock] = WeakKeyDictionary()
 
 
 def retention_for(job: Job, model: nn.Module, parts: Parts, settings: PatchSettings) -> Retention:
@@ -53,6 +57,15 @@ def most_rows(model: nn.Module) -> int | None:
 @contextmanager
 def checkpointing(layer: Any, on: bool, hidden: Tensor) -> Iterator[None]:
     """For one call. Transformers checkpoints a layer only in training; its parts keep their own mode."""
+    if not on and not (layer.gradient_checkpointing and layer.training):
+        yield
+        return
+    with _switch_locks.setdefault(layer, RLock()), _switched(layer, on, hidden):  # two threads may share the model
+        yield
+
+
+@contextmanager
+def _switched(layer: Any, on: bool, hidden: Tensor) -> Iterator[None]:
     before = {name: vars(layer)[name] for name in _SWITCHES if name in vars(layer)}
     own = before.get("_gradient_checkpointing_func") if layer.gradient_checkpointing and layer.training else None
     # A reentrant checkpoint runs more again, and gives no gradient at all if its input needs none.
@@ -82,21 +95,21 @@ def _sizing(model: nn.Module, parts: Parts, settings: PatchSettings, router_logi
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     policy = next(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)), None)
     dtype = policy or next(parts.decoder.parameters()).dtype
-    kernels = uses_kernel("rms_norm", backend, torch.empty(0, dtype=dtype, device=compute_device(parts.decoder)))
-    fixed: float = _gradient_bytes(model) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
+    device = compute_device(parts.decoder)
+    kernels = uses_kernel("rms_norm", backend, torch.empty(0, dtype=dtype, device=device))
+    autocast = dtype == torch.float32 and _is_autocast_on(device)
+    element = torch.get_autocast_dtype(device.type).itemsize if autocast else dtype.itemsize
+    setup = Setup(element, False, False, settings.cp_size, 1, max(1, parts.checkpoint_wrappers), autocast)
+    cached_casts, head_casts = _autocast_bytes(model, parts, element) if autocast else (0, 0)
+    # Autocast empties its cache before backward allocates the gradients.
+    fixed: float = max(_gradient_bytes(model), cached_casts) + bool(units) * _gathered_bytes(parts, dtype.itemsize)
     if isinstance(parts, GenericParts):
-        setup = Setup(dtype.itemsize, False, False, settings.cp_size, checkpoints=max(1, parts.checkpoint_wrappers))
         sizes = [_generic_layer_sizes(layer, parts, dtype) for layer in layers]
         levels = 2 * settings.cp_size * (parts.tower is not None)  # each rank has all the features
-        return Sizing(sizes, setup, fixed, levels, config.vocab_size, fused_head=False)
+        return Sizing(sizes, setup, fixed, levels, config.vocab_size, fused_head=False, head_casts=head_casts)
     last = layers[-1]
-    setup = Setup(
-        dtype.itemsize,
-        kernels and is_fused_norm(last.input_layernorm),
-        settings.tile_mlp and not router_logits and not gathers_per_call(last.mlp),
-        settings.cp_size,
-        checkpoints=max(1, parts.checkpoint_wrappers),
-    )
+    tiled = settings.tile_mlp and not router_logits and not gathers_per_call(last.mlp)
+    setup = replace(setup, fused=kernels and is_fused_norm(last.input_layernorm), tiled=tiled)
     sizes = [_layer_sizes(layer, config, dtype, backend, kernels) for layer in layers]
     levels = 0
     if (tower := parts.tower) is not None:
@@ -104,7 +117,7 @@ def _sizing(model: nn.Module, parts: Parts, settings: PatchSettings, router_logi
         levels = (1 + len(getattr(vision, "deepstack_visual_indexes", ()))) * (1 + trained)
         widths = vision.hidden_size, vision.intermediate_size, vision.depth
         fixed += tower_bytes(*widths, settings.vision_chunk, dtype.itemsize, trained)
-    return Sizing(sizes, setup, fixed, levels, config.vocab_size, kernels)
+    return Sizing(sizes, setup, fixed, levels, config.vocab_size, kernels, head_casts)
 
 
 def _layer_sizes(layer: Any, config: Any, dtype: torch.dtype, backend: str, kernels: bool) -> LayerSizes:
@@ -157,7 +170,7 @@ def _with_adapters(
 
 
 def _inner(module: Any) -> Any:
-    return next(part for part in module.modules() if hasattr(part, "out_features"))
+    return next(part for part in module.modules() if getattr(part, "out_features", None) is not None)
 
 
 class _AdapterBytes(NamedTuple):
@@ -171,7 +184,7 @@ def _slow_adapters(part: Any, may_fuse: bool) -> Iterator[_AdapterBytes]:
     for module in part.modules():
         if hasattr(type(module), "get_param"):  # LoRA on a bare parameter, such as the experts'
             yield _AdapterBytes(0, 0, 2 * _FP32 * module.get_param().numel())
-        elif hasattr(module, "base_layer") and hasattr(module, "out_features"):
+        elif hasattr(module, "base_layer") and getattr(module, "out_features", None) is not None:
             if may_fuse and is_fused_linear(module):
                 continue
             inputs, outputs, count = module.in_features, module.out_features, max(1, len(module.active_adapters))
@@ -185,6 +198,20 @@ def _gradient_bytes(model: nn.Module) -> int:
     """Of those that backward has yet to allocate. Tiles sum an MLP's beside them, which the layer's casts cover."""
     missing = (p for p in model.parameters() if p.requires_grad and p.grad is None)
     return sum(getattr(p, "_local_tensor", p).nbytes for p in missing)
+
+
+def _is_autocast_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _autocast_bytes(model: nn.Module, parts: Parts, element: int) -> tuple[int, int]:
+    """Return the bytes of the casts that autocast caches, and those that the head's cast needs while it runs.
+
+    It caches a cast of every trained weight but the embedding. A trained head's gradient is cast back to fp32.
+    """
+    table, head = parts.embedding.weight, find_lm(model).get_output_embeddings()
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad and p is not table)
+    return element * trained, table.numel() * (element + _FP32 * is_trained(head))
 
 
 def _gathered_bytes(parts: Parts, element: int) -> int:
