@@ -16,6 +16,8 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import nn
 
+from vlkernels.runtime import tower_code
+
 
 class Norm(nn.Module):
     def __init__(self, config, hidden_size, eps=1e-5, **_):
@@ -210,6 +212,7 @@ def install_apex():
 
 
 def install():
+    tower_code.LIBRARIES.add("instruments")  # as Transformer Engine is, so that a frozen tower's features are kept
     for name, kind in _CLASSES.items():
         kind.__name__ = name  # Megatron-Bridge tells how a weight is sharded by it
     extension = importlib.import_module("megatron.core.extensions.transformer_engine")

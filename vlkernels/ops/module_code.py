@@ -1,10 +1,9 @@
 """Whose code a module's call runs: its class's own `forward`, one that was put in its place, and hooks."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, MethodType
 
-from torch import nn
 from torch.nn.modules import module as all_modules
 
 Hook = Callable[..., object]
@@ -60,16 +59,10 @@ def method_of(kind: type, name: str) -> object:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 
-def has_own_method(module: nn.Module, name: str) -> bool:
-    """Whether the method is absent, or the one written in the body of the module's class or of a base.
-
-    It may be under decorators of that class's own package.
-    """
-    if (method := method_of(type(module), name)) is None:
-        return True
-    *wrappers, inner = wrapper_chain(method)
-    if type(inner) is not FunctionType:
+@lru_cache(maxsize=512)
+def is_own_method(kind: type, method: object) -> bool:
+    """Whether this very function was written in the body of the class or of a base. A decorator's was not."""
+    if type(method) is not FunctionType:
         return False
-    place = home_of(inner), inner.__code__.co_qualname.rpartition(".")[0]
-    is_own = any(place == (base.__module__, base.__qualname__) for base in type(module).__mro__)
-    return is_own and all(package_of(wrapper) == package_of(inner) for wrapper in wrappers)
+    place = home_of(method), method.__code__.co_qualname.rpartition(".")[0]
+    return any(place == (base.__module__, base.__qualname__) for base in kind.__mro__)

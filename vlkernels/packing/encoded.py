@@ -15,8 +15,9 @@ class Origin:
     """What made some features, as it was then."""
 
     tower: bytes  # tells the module from every other, even from a copy
-    state: bytes  # a digest of its weights and of its adapters' switches
+    state: bytes  # a digest of its weights, its adapters' switches and its modules' settings
     ranks: tuple[int, ...]  # this one, and then all that shared the frames; empty for one by itself
+    precision: str  # the dtypes that it computed in
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ class Job:
             self.recurrence = Recurrence(shard, architecture.delta_net)
         self.tower_work = TowerWork([], 0)
         self._known: dict[Clip, Features] = {}  # the clips that a frozen tower has encoded before
+        self._reuse: Reuse | None = None
         if tower is not None:
             self._reuse = Reuse(pack.clips.clips, tower, parallelism.cp if tower_is_split else parallelism.tp_cp)
             self._known = self._reuse.known
@@ -115,19 +116,20 @@ class Job:
 
     def encode_only(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> dict[Clip, Features]:
         """In place of all the other steps: this rank's part of each clip's features, for later jobs."""
-        origin = self._reuse.origin if self.request.pack.clips.clips else None
-        levels = self._run_tower(tower)
-        if origin is None:
+        levels = self._run_tower(tower, is_kept=True)
+        if self._reuse is None or not self.request.pack.clips.clips:
             return {}
+        origin = self._reuse.origin
         known = {clip: replace(features, origin=origin) for clip, features in self._known.items()}
         return known | self._features.by_clip(levels, origin)
 
-    def _run_tower(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> list[Tensor]:
-        levels = list(tower(self.tower_work)) if self.tower_work.calls else []
+    def _run_tower(self, tower: Callable[[TowerWork], Sequence[Tensor]], is_kept: bool = False) -> list[Tensor]:
+        if self._reuse is None:
+            return []
+        with self._reuse.running(is_kept):
+            levels = list(tower(self.tower_work)) if self.tower_work.calls else []
         if levels and self._reuse.store:
-            for clip, features in self._features.by_clip(levels, self._reuse.origin).items():
-                if clip in self._reuse.storable:
-                    self._reuse.store.put(clip, features, self.request.pack.clips.merge)
+            self._reuse.keep(self._features.by_clip(levels, self._reuse.origin), self.request.pack.clips.merge)
         return levels
 
     def embed(self, embedding: Callable[[Tensor], Tensor], features: Sequence[Tensor]) -> Tensor:

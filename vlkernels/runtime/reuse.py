@@ -1,8 +1,9 @@
 """Features that outlive their job: those of an encoded prompt, and those that a trainer keeps for a generation."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import nn
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features, Origin
-from vlkernels.runtime.tower_state import check_origin, is_frozen, origin_of
+from vlkernels.runtime.tower_code import watching_hooks, why_unrepeatable
+from vlkernels.runtime.tower_state import check_origin, check_precision, is_frozen, origin_of, precision_of
 from vlkernels.transfers import has_values
 
 _store: ContextVar["FeatureStore | None"] = ContextVar("vlkernels_feature_store", default=None)
@@ -52,7 +54,7 @@ class FeatureStore:
 
 
 def _key(clip: Clip, origin: Origin) -> tuple[Any, ...]:
-    return origin.state, origin.ranks, clip.grid, clip.pixels.dtype, clip.fingerprint
+    return origin.state, origin.ranks, origin.precision, clip.grid, clip.pixels.dtype, clip.fingerprint
 
 
 class Reuse:
@@ -66,8 +68,24 @@ class Reuse:
         self._origin: Origin | None = None
         for features in self.known.values():
             check_origin(features.origin, self.origin, tower)
-        if self.store:
+        if self.store and not why_unrepeatable(tower):
             self.known |= {clip: found for clip in self.storable if (found := self.store.get(clip, self.origin))}
+
+    @contextmanager
+    def running(self, is_kept: bool = False) -> Iterator[None]:
+        """Enclose the job's use of the tower and of `known`. `is_kept` if the caller will keep the new features."""
+        if self._origin:
+            self._origin = replace(self._origin, precision=precision_of(self._tower))
+            for features in self.known.values():
+                check_precision(features.origin, self._origin.precision)
+        with watching_hooks(self._tower) if is_kept or self.store else nullcontext():
+            yield
+
+    def keep(self, features: Mapping[Clip, Features], merge: int) -> None:
+        """Put new features in the store, if the tower would give them again."""
+        if self.store and features and not why_unrepeatable(self._tower):
+            for clip in (clip for clip in features if clip in self.storable):
+                self.store.put(clip, features[clip], merge)
 
     @property
     def origin(self) -> Origin:

@@ -5,7 +5,6 @@ weights are offloaded, and when a trainer swaps equal weights in for its referen
 """
 
 from collections.abc import Iterator
-from typing import Any
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -13,12 +12,14 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.functional import pad
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.ops.dtypes import dtype_name
 from vlkernels.packing.digests import row_checksums
 from vlkernels.packing.encoded import Origin
+from vlkernels.runtime.stored_weights import fsdp_parameters, stored
+from vlkernels.runtime.tower_code import why_unrepeatable
 from vlkernels.transfers import has_values, to_numpy
 
 _ROW_BYTES = 4096
@@ -39,16 +40,18 @@ def origin_of(tower: nn.Module, comm: Communicator | None) -> Origin:
     digest = xxhash.xxh3_128(
         repr([[getattr(one, name, None) for name in _ADAPTER_SWITCHES] for one in adapters]).encode()
     )
+    digest.update(repr([setting for module in tower.modules() for setting in _settings(module)]).encode())
     for tensor in _stored_tensors(tower):
         digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
         if has_values(tensor) and tensor.numel():
             data = tensor.contiguous().view(-1).view(torch.uint8)  # by checksums, which are the same on any device
             digest.update(to_numpy(row_checksums(pad(data, (0, -len(data) % _ROW_BYTES)).view(-1, _ROW_BYTES))).data)
     ranks = (dist.get_rank(), *dist.get_process_group_ranks(comm.group)) if comm else ()
-    return Origin(_identities.setdefault(tower, uuid4().bytes), digest.digest(), ranks)
+    return Origin(_identities.setdefault(tower, uuid4().bytes), digest.digest(), ranks, precision_of(tower))
 
 
 def check_origin(then: Origin, now: Origin, tower: nn.Module) -> None:
+    """The precision is left to `check_precision`, since autocast may start only inside the model's call."""
     if then.tower != now.tower:
         raise ValueError(f"this prompt was encoded by another model; {_AGAIN}, with this model")
     if not is_frozen(tower):
@@ -56,25 +59,47 @@ def check_origin(then: Origin, now: Origin, tower: nn.Module) -> None:
             "this prompt was encoded while the vision tower was frozen, but the tower is trained now and would get no "
             "gradient; pass the prompt as it was before encode_prompt, or freeze the tower"
         )
+    if reason := why_unrepeatable(tower):
+        raise ValueError(f"the vision tower might no longer give this prompt's features, because {reason}; {_AGAIN}")
     if then.state != now.state:
-        raise ValueError(f"the vision tower's weights or adapters have changed since this prompt was encoded; {_AGAIN}")
+        raise ValueError(
+            f"the vision tower's settings, weights or adapters have changed since this prompt was encoded; {_AGAIN}"
+        )
     if then.ranks != now.ranks:
         raise ValueError(f"this prompt was encoded on another rank, or in another context-parallel group; {_AGAIN}")
 
 
+def check_precision(then: Origin, now: str) -> None:
+    if then.precision != now:
+        raise ValueError(
+            f"these frames were encoded in {then.precision}, but the vision tower now computes in {now}; call "
+            "encode_prompt under the same autocast as this call or, in a trainer, set VLKERNELS_ENCODED_GIB=0"
+        )
+
+
+def precision_of(tower: nn.Module) -> str:
+    """Describe the dtypes that the tower would compute in now. Autocast to its weights' own dtype does not count."""
+    sharded, dtypes = fsdp_parameters(), set()
+    for module in tower.modules():
+        for name, weight in module._parameters.items():
+            if weight is not None and weight.is_floating_point():
+                unit = sharded.get((module, name))
+                dtypes.add((unit.mp_policy.param_dtype or unit.sharded_param.dtype) if unit else weight.dtype)
+    casts = {torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
+    weights, autocast = (" and ".join(sorted(map(dtype_name, some))) for some in (dtypes, casts))
+    return weights if casts in (set(), dtypes) else f"{weights} under autocast to {autocast}"
+
+
+def _settings(module: nn.Module) -> list[object]:
+    """List a module's constants, and what a leaf is. Wrappers add nothing, so a reference's tower may have others."""
+    kinds = (float,) if module._modules else (float, str)
+    constants = [item for item in vars(module).items() if type(item[1]) in kinds and not item[0].startswith("_")]
+    return [*sorted(constants), *([] if module._modules else [getattr(type(module).forward, "__qualname__", "")])]
+
+
 def _stored_tensors(tower: nn.Module) -> Iterator[Tensor]:
-    shards = dict(_fsdp_shards())
+    sharded = fsdp_parameters()
     for module in tower.modules():
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:  # a first call may add such
-                stored = shards.get((module, name), tensor)
-                yield getattr(stored, "_local_tensor", stored).detach()
-
-
-def _fsdp_shards() -> Iterator[tuple[tuple[nn.Module, str], Tensor]]:
-    """Of every unit in the process: the one that holds the tower's weights may be any module above it."""
-    for unit in list(_module_state_mapping):
-        state: Any = unit._get_fsdp_state() if hasattr(unit, "_get_fsdp_state") else None  # type: ignore[operator]
-        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
-            yield (parameter._module_info.module, parameter._module_info.param_name), parameter.sharded_param
+                yield stored(tensor, sharded.get((module, name)))

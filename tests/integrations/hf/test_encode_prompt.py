@@ -49,9 +49,10 @@ def test_the_result_goes_wherever_a_prompt_goes():
             "batch": model(**models.padded_batch(given[:3], groups[:3]), logits_to_keep=2).logits,
         }
 
+    seen = tower_rows(model)
     expected, encoded = results(prompts), [vlk.encode_prompt(model, one) for one in prompts]
     assert encoded[3] is prompts[3] and prompts[0]["pixel_values_videos"].is_floating_point()
-    seen = tower_rows(model)
+    seen.clear()
     assert_same(results(encoded), expected)
     assert not seen
     mixed = vlk.completion_logprobs(model, [encoded[0], prompts[1], encoded[2], *prompts[3:]], groups)
@@ -164,11 +165,12 @@ def _on_ranks(rank):
                 fully_shard(unit, mesh=mesh, mp_policy=policy)
         mine = slice(3 * rank, 3 + rank) if setup == "fsdp without cp" else slice(3)  # rank 1 then has only text
         given, answers = prompts[mine] * (3 // len(prompts[mine])), groups[mine] * (3 // len(prompts[mine]))
+        seen = tower_rows(model)
         encoded, frames = [vlk.encode_prompt(model, one) for one in given], EncodedFrames()
         with frames.serving(model):
             expected = vlk.completion_logprobs(model, given, answers)
             expected.sum().backward()
-            seen = tower_rows(model)
+            seen.clear()
             for one in (given, encoded):
                 torch.testing.assert_close(logprobs := vlk.completion_logprobs(model, one, answers), expected)
                 logprobs.sum().backward()

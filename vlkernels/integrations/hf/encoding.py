@@ -10,13 +10,14 @@ from vlkernels.integrations.hf.logprobs import patched_lm
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.runtime.encoding import check_prompt, prompt_packer, with_features
 from vlkernels.runtime.scoring import Scoring
+from vlkernels.runtime.tower_code import why_unrepeatable
 from vlkernels.runtime.tower_state import is_frozen
 
 
 @torch.no_grad()
 def encode_prompt(model: nn.Module, prompt: Any) -> Any:
     lm, parts, settings = patched_lm(model, "encode_prompt")
-    if parts.tower is None or not is_frozen(parts.tower):
+    if parts.tower is None or not is_frozen(parts.tower) or why_unrepeatable(parts.tower, trust_new_hooks=True):
         check_prompt(prompt)
         return prompt
 
@@ -29,6 +30,8 @@ def encode_prompt(model: nn.Module, prompt: Any) -> Any:
     job = plan_model_job(build, model, parts, None, settings)
     model(vlk_job=job)
     torch.clear_autocast_cache()  # a training call in the same autocast block must not get casts without a gradient
+    if why_unrepeatable(parts.tower):  # a hook has just been seen to change something
+        return prompt
     return with_features(prompt, job.request.pack.clips, job.features, job.shard.device)
 
 

@@ -31,8 +31,17 @@ from vlkernels.transfers import to_device
 _HUGE_LOGITS = 8 * 2**30
 
 
-@torch.compiler.disable
 def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = None, **kwargs: Any) -> Any:
+    """A decoding step goes straight to the stock forward, so that `torch.compile` can take it as one graph."""
+    if vlk_job is None and is_decoding(kwargs):
+        return call.stock(*args, **kwargs)
+    return _causal_lm_forward(call, vlk_job, args, kwargs)
+
+
+@torch.compiler.disable
+def _causal_lm_forward(
+    call: Replacement, vlk_job: ModelJob | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     lm = call.module
     if vlk_job is not None:
         return vlk_job.run(lm)
@@ -58,20 +67,27 @@ def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = 
     return build_output(lm, inputs, loss=loss, aux_loss=aux_loss, logits=logits, **extras)
 
 
-@torch.compiler.disable
 def base_model_forward(
     call: Replacement, *args: Any, vlk_job: ModelJob | DecodeStep | None = None, vlk_stock: bool = False, **kwargs: Any
 ) -> Any:
     """Trainers with a fused loss of their own call this module directly, for `last_hidden_state`."""
+    if vlk_job is None and (vlk_stock or is_decoding(kwargs)):
+        return call.stock(*args, **kwargs)
+    return _base_model_forward(call, vlk_job, args, kwargs)
+
+
+@torch.compiler.disable
+def _base_model_forward(
+    call: Replacement, vlk_job: ModelJob | DecodeStep | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if vlk_job is not None:
         return _hidden_states(call.module, vlk_job)
-    if vlk_stock:
-        return call.stock(*args, **kwargs)
     inputs, parts = call.by_name(args, kwargs), ModelParts(call.module)
     if (planned := _plan(call, inputs, parts, None, lambda batch: Request(batch.pack, batch.rows))) is None:
         return call.stock(*args, **kwargs)
     job, batch = planned
     hidden, *router_logits = _hidden_states(call.module, job)
+    job.guard(call.module, [hidden, *router_logits])
     extras = _extras(inputs, job, batch, router_logits)
     return build_output(call.module, inputs, last_hidden_state=job.selection.spread(hidden), **extras)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlkernels.integrations.hf.replacement import is_hookless, is_plain
+from vlkernels.integrations.hf.overrides import is_plain, is_unmodified
 from vlkernels.ops import lora
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rms_norm import add_rms_norm, rms_norm
@@ -32,7 +32,7 @@ def is_fused_linear(module: Any) -> bool:
     if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
         return _is_linear(module)
     names = _adapters(module)
-    if module.merged or len(names) > 1 or not is_hookless(module) or not _is_linear(module.base_layer):
+    if module.merged or len(names) > 1 or not is_unmodified(module) or not _is_linear(module.base_layer):
         return False
     for name in names:
         down, up, dropout = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
@@ -106,7 +106,7 @@ def _fuses(backend: str) -> bool:
 
 
 def _is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and is_hookless(module)
+    return type(module) is nn.Linear and is_unmodified(module)
 
 
 def _is_autocast(tensor: Tensor) -> bool:

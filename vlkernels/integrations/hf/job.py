@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
@@ -16,7 +17,8 @@ from vlkernels.integrations.hf.replacement import PatchSettings
 from vlkernels.integrations.hf.routers import replace_routers
 from vlkernels.integrations.hf.setup_facts import setup_facts
 from vlkernels.integrations.hf.tower import call_tower
-from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
+from vlkernels.integrations.hf.wrappers import autocast_of, compute_device, fsdp_groups, gathers_per_call
+from vlkernels.ops.module_code import has_global_hooks
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
 from vlkernels.packing.tokens import POSITION
@@ -24,6 +26,8 @@ from vlkernels.runtime.balance import balance_loss
 from vlkernels.runtime.job import Job, Request, is_distributed
 from vlkernels.runtime.live_rows import LiveRows, live_rows
 from vlkernels.runtime.planning import Lockstep, plan_job
+from vlkernels.runtime.tower import is_trained
+from vlkernels.runtime.weight_guard import guard_weights
 from vlkernels.transfers import to_device
 
 AnyJob = TypeVar("AnyJob", bound="ModelJob")
@@ -69,10 +73,19 @@ class ModelJob(Job):
             result["logits"] = self.selection.spread(head(hidden))
         else:
             result["scores"] = self.score(head, hidden, head_of(lm, self.parts)).clone()  # FSDP warns of a view
+        self.guard(lm, [*result.values(), *router_logits])
         if router_logits:
             result["aux_loss"] = balance_loss(router_logits, self.architecture.experts_per_token, self.shard)
             result["router_logits"] = router_logits
         return result
+
+    def guard(self, model: nn.Module, outputs: list[Tensor]) -> None:
+        """Make backward raise if a weight that it reads has changed. It reads none of a tower that learns nothing."""
+        tower, clips = self.parts.tower, self.request.pack.clips.clips
+        if torch.is_grad_enabled():
+            is_read = tower is None or is_trained(tower) or any(clip.pixels.requires_grad for clip in clips)
+            unread = set() if is_read else set(tower.modules())
+            guard_weights((module for module in model.modules() if module not in unread), outputs)
 
 
 class TunedForward:
@@ -117,6 +130,8 @@ def _may_narrow(parts: ModelParts) -> bool:
     attention = last._modules.get("self_attn")
     if attention is None or last._compiled_call_impl or len(layers) != len(parts.architecture.layers):
         return False
+    if has_global_hooks():
+        return False
     levels = len(getattr(parts.tower, "deepstack_visual_indexes", ()))
     hooks = [hook for module in (layers[-1], last, attention) for hook in module._forward_hooks.values()]
     modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
@@ -154,8 +169,9 @@ def plan_model_job(
         lockstep = Lockstep(fsdp_groups(model), *gathers)
 
     def budgeted() -> AnyJob:
-        job = build()
-        job.retention = retention_for(job, model, parts, settings)
+        with autocast_of(model):
+            job = build()
+            job.retention = retention_for(job, model, parts, settings)
         return job
 
     job = plan_job(budgeted, Parallelism(settings.cp), partial(setup_facts, model, parts), lockstep)

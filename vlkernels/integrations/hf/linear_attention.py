@@ -7,7 +7,8 @@ from torch.nn.functional import softplus
 
 from vlkernels.integrations.hf.fused import project
 from vlkernels.integrations.hf.job import DecodeStep, ModelJob
-from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.integrations.hf.overrides import is_plain
+from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.rms_norm import rms_norm

@@ -14,6 +14,7 @@ from vlkernels.integrations.hf.forward import base_model_forward, causal_lm_forw
 from vlkernels.integrations.hf.generic import forward as generic
 from vlkernels.integrations.hf.generic.parts import GenericParts, GenericState
 from vlkernels.integrations.hf.linear_attention import linear_attention_forward
+from vlkernels.integrations.hf.overrides import is_equivalent, overridden
 from vlkernels.integrations.hf.parts import ModelParts, Parts, find_lm, parts_of
 from vlkernels.integrations.hf.releases import check_transformers, turn_off_hub_kernels, untested_warning
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, settings_of, unwrapped
@@ -22,6 +23,7 @@ from vlkernels.integrations.hf.tower import tower_seams
 from vlkernels.integrations.hf.wrappers import check_wrappers
 from vlkernels.limits import whole_number
 from vlkernels.ops.choice import check_backend_name
+from vlkernels.ops.module_code import bare, package_of, wrapper_chain
 from vlkernels.packing.architecture import Architecture
 
 
@@ -138,12 +140,16 @@ def reclaim_forward(lm: Any, settings: PatchSettings) -> None:
 
 def _check_forward_is_stock(module: nn.Module) -> None:
     """The packed path does not call the forward that it replaces, so anything added to that one would be lost."""
+    if name := overridden([module]):
+        raise TypeError(
+            f"{name} has been overridden, and vlkernels would bypass that; restore it and make the change in a "
+            "forward hook, or run without vlkernels"
+        )
     own = vars(module).get("forward")
-    if isinstance(own, Replacement) or hasattr(module, "_hf_hook"):  # the hook only moves inputs to the one device
-        own = None
-    origin = getattr(own or type(module).forward, "__module__", None) or ""
-    known = ("transformers.", "liger_kernel.") if own is None else ("liger_kernel.",)
-    if not origin.startswith(known):
+    if hasattr(module, "_hf_hook"):  # it only moves inputs to the one device, and calls this
+        own = vars(module).get("_old_forward")
+    is_ligers = is_equivalent(bare(own)) and "liger_kernel" in map(package_of, wrapper_chain(bare(own)))
+    if not (own in (None, type(module).forward.__get__(module)) or isinstance(own, Replacement) or is_ligers):
         raise TypeError(
             f"{type(module).__name__}.forward has been overridden or wrapped, and vlkernels would bypass that; "
             "call vlkernels.patch first and wrap afterwards (before accelerator.prepare, for example)"

@@ -83,28 +83,20 @@ class Replacement:
             self.module.forward = self._previous
 
 
-def is_plain(module: nn.Module, class_suffix: str | tuple[str, ...]) -> bool:
-    """Whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
-    kind = type(module)
-    stock = kind.__module__.startswith(("torch.nn.modules", "transformers.")) and kind.__name__.endswith(class_suffix)
-    return stock and is_hookless(module)
-
-
-def is_hookless(module: nn.Module) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooked and "forward" not in vars(module)
-
-
 def settings_of(lm: nn.Module) -> PatchSettings | None:
     return vars(lm).get("_vlkernels")
 
 
 def peft_copies(modules: Iterable[Any]) -> list[Any]:
-    """Each module or, where PEFT saves it whole, the original and every adapter's copy."""
+    """Each module inside any PEFT model around it or, where PEFT saves it whole, the original and every copy."""
     found = []
     for module in modules:
-        saved = "modules_to_save" in module._modules
-        found += peft_copies([module.original_module, *module.modules_to_save.values()]) if saved else [module]
+        if "modules_to_save" in module._modules:
+            found += peft_copies([module.original_module, *module.modules_to_save.values()])
+        elif hasattr(type(module), "get_base_model"):
+            found += peft_copies([module.get_base_model()])
+        else:
+            found.append(module)
     return found
 
 

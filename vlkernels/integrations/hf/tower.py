@@ -13,6 +13,7 @@ from vlkernels.distributed.agreement import Report, agree
 from vlkernels.integrations.hf import vision_block
 from vlkernels.integrations.hf.block_checkpoints import BlockRunner
 from vlkernels.integrations.hf.outputs import build_output, wants_recordings
+from vlkernels.integrations.hf.overrides import overridden
 from vlkernels.integrations.hf.releases import check_transformers, position_interpolation, tower_rotation
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement, peft_copies, unwrapped
 from vlkernels.integrations.hf.wrappers import compute_device, fsdp_groups, gathers_per_call
@@ -21,6 +22,7 @@ from vlkernels.packing.chunks import Chunk, pairs_of, patches_in, plan_chunks
 from vlkernels.packing.clips import geometry_of, read_clips
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, joined, patch_rows, run_tower, tower_grad_mode
+from vlkernels.runtime.weight_guard import guard_weights
 
 # Above this many activation values in a chunk (0.5 GiB in bf16), its blocks are also recomputed one by one.
 _CHUNK_ACTIVATIONS = 2**28
@@ -59,10 +61,22 @@ def tower_seams(visual: Any) -> list[tuple[nn.Module, Callable[..., Any]]]:
     ]
 
 
+def unsupported_tower(visual: Any) -> str | None:
+    """Name what the chunked tower would leave out."""
+    modules = [module for module, _ in tower_seams(visual)]
+    if any(module.training and vars(module).get("attention_dropout") for module in modules):
+        return "attention dropout in the vision tower"
+    return (name := overridden(modules)) and f"an overridden {name}"
+
+
 @torch.compiler.disable
 def tower_forward(call: Replacement, *args: Any, vlk_work: TowerWork | None = None, **kwargs: Any) -> Any:
     """For a pack, the features and then each DeepStack level. The stock call, as in `generate`, is chunked too."""
     visual = call.module
+    if reason := unsupported_tower(visual):
+        if vlk_work is None:
+            return call.stock(*args, **kwargs)
+        raise ValueError(f"the chunked vision tower does not support {reason}; turn it off, or run without vlkernels")
     if vlk_work is not None:
         return tuple(_encode(visual, vlk_work, with_last_hidden=False))
 
@@ -75,6 +89,7 @@ def tower_forward(call: Replacement, *args: Any, vlk_work: TowerWork | None = No
     for group in fsdp_groups(visual) if gathers_per_call(visual) else ():
         (work.calls,) = agree(group, Report({}, [work.calls]))
     features, *deepstack, hidden = _encode(visual, work, with_last_hidden=True)
+    guard_weights(visual.modules(), [features, *deepstack, hidden])
     return build_output(visual, inputs, last_hidden_state=hidden, pooler_output=features, deepstack_features=deepstack)
 
 

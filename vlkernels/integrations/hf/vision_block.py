@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import linear
 
-from vlkernels.integrations.hf.replacement import Replacement, is_plain
+from vlkernels.integrations.hf.overrides import is_plain, overridden
+from vlkernels.integrations.hf.replacement import Replacement
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.attention import attention
@@ -16,7 +17,7 @@ from vlkernels.ops.rotary import rotate_qkv
 def patch_embed_forward(call: Replacement, hidden_states: Tensor) -> Tensor:
     """A convolution whose stride is its kernel is a matrix product on the same weight."""
     conv = call.module.proj
-    if not is_plain(conv, "Conv3d"):
+    if not is_plain(conv, "Conv3d") or overridden([call.module]):
         return call.stock(hidden_states)
     weight = conv.weight.flatten(1)
     return linear(hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype), weight, conv.bias)

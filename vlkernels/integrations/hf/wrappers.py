@@ -1,10 +1,13 @@
 """What the libraries around the model mean for the packed path: FSDP, PEFT, Accelerate, DeepSpeed."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import state as accelerate  # type: ignore[import-untyped]
+from accelerate.utils import get_mixed_precision_context_manager  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -45,6 +48,13 @@ def unsupported_adapter(model: nn.Module) -> str | None:
 def unsupported_noise(embedding: nn.Module) -> str | None:
     """NEFTune gives each row of a batch noise of its own, scaled by the padded length."""
     return "NEFTune" if embedding.training and getattr(embedding, "neftune_noise_alpha", None) else None
+
+
+def autocast_of(model: nn.Module) -> AbstractContextManager[Any]:
+    """Return the autocast that Accelerate will enter inside the model's call, so that a job is planned under it."""
+    if accelerate.is_initialized() and any("_original_forward" in vars(module) for module in model.modules()):
+        return get_mixed_precision_context_manager(native_amp=True)
+    return nullcontext()
 
 
 def compute_device(module: nn.Module) -> torch.device:

@@ -54,25 +54,30 @@ class PackMedia:
                 self._runs += spare * (max(theirs[kind] for theirs in counts) - len(mine))
             self._runs.sort(key=_kind)
 
-    def embed(self) -> tuple[list[Embedded], list[Tensor]]:
+    def embed(self, is_kept: bool = False) -> tuple[list[Embedded], list[Tensor]]:
         """Each prompt's, in the pack's order, and the features of the runs in vain, which still need a gradient."""
         found = {prompt: known.to(self._device).levels for prompt, known in self._reuse.known.items()}
         in_vain = []
-        for prompt in self._runs:
-            needs_gradient = is_trained(self._tower) or prompt.pixels.requires_grad
-            with nullcontext() if needs_gradient else torch.no_grad():
-                embedded = _embed(self._parts, prompt, self._device)
-            if prompt in found or prompt not in self._prompts:
-                in_vain.append(embedded[0])
-                continue
-            found[prompt] = embedded
-            if self._reuse.store and prompt in self._reuse.storable:
-                self._reuse.store.put(prompt, self._features(prompt, embedded), 1)
+        with self._reuse.running(is_kept):
+            for prompt in self._runs:
+                needs_gradient = is_trained(self._tower) or prompt.pixels.requires_grad
+                with nullcontext() if needs_gradient else torch.no_grad():
+                    embedded = _embed(self._parts, prompt, self._device)
+                if prompt in found or prompt not in self._prompts:
+                    in_vain.append(embedded[0])
+                    continue
+                found[prompt] = embedded
+        if self._reuse.store:
+            fresh = (prompt for prompt in found if prompt not in self._reuse.known)
+            self._reuse.keep({prompt: self._features(prompt, found[prompt]) for prompt in fresh}, 1)
         return [found[prompt] for prompt in self._prompts], in_vain
 
     def encode(self) -> dict[Clip, Features]:
         """For `encode_prompt`."""
-        return {prompt: self._features(prompt, one) for prompt, one in zip(self._prompts, self.embed()[0], strict=True)}
+        return {
+            prompt: self._features(prompt, one)
+            for prompt, one in zip(self._prompts, self.embed(is_kept=True)[0], strict=True)
+        }
 
     def positions(self, embedded: Sequence[Embedded], rows: Ints, ahead: int = 0) -> Tensor:
         """[axes, rows] of these rows of the pack, or of the tokens that would come so far `ahead` of them."""

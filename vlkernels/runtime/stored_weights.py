@@ -1,0 +1,27 @@
+"""Where a module's weights are kept between calls: under FSDP2, in this rank's shards."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
+
+Place = tuple[nn.Module, str]
+
+
+def fsdp_parameters() -> dict[Place, Any]:
+    """Return FSDP2's record of each parameter in the process, since the unit that holds one may be any module above."""
+    found = {}
+    for unit in list(_module_state_mapping):
+        state: Any = unit._get_fsdp_state() if hasattr(unit, "_get_fsdp_state") else None  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for parameter in (parameter for group in groups if group for parameter in group.fsdp_params):
+            info = parameter._module_info
+            tied = zip(info.shared_modules, info.shared_param_names, strict=True)
+            found |= dict.fromkeys([(info.module, info.param_name), *tied], parameter)
+    return found
+
+
+def stored(tensor: Tensor, fsdp_parameter: Any | None) -> Tensor:
+    """Return this rank's own values of a parameter or buffer, whether or not it is gathered now."""
+    tensor = tensor if fsdp_parameter is None else fsdp_parameter.sharded_param
+    return getattr(tensor, "_local_tensor", tensor).detach()
