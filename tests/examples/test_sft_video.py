@@ -1,5 +1,6 @@
 """The recipe for SFT under Trainer at DP2 x CP2, against the unpatched model on one rank."""
 
+import copy
 import json
 import os
 import sys
@@ -20,7 +21,6 @@ from vlkernels.cli.workload import write_sample_video
 from vlkernels.integrations.hf.loading import stock_prompt
 from vlkernels.integrations.hf.reference import sample_inputs
 
-pytestmark = pytest.mark.slow
 CASES = [(6, "A cat."), (2, "Nothing happens at all."), (4, "Rain."), (3, "No")]
 
 
@@ -50,7 +50,7 @@ def one_step(folder, build, **options):
 def _on_rank(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", OMP_NUM_THREADS="1")
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    chats = [chat(generated_video(frames, seed=frames), answer) for frames, answer in CASES]
+    chats = [{"messages": chat(generated_video(frames, seed=frames), answer)} for frames, answer in CASES]
 
     def build(model, args):
         return sft_video.video_trainer(model, processor(), chats, args, cp_size=2)
@@ -66,6 +66,7 @@ def stock_batch(cases):
     return sample_inputs(prompt, tokens) | {"labels": labels}
 
 
+@pytest.mark.slow
 def test_one_step_has_the_stock_trainers_loss_and_gradients(tmp_path):
     def build(model, args):
         return transformers.Trainer(model, args, stock_batch, CASES)
@@ -76,6 +77,7 @@ def test_one_step_has_the_stock_trainers_loss_and_gradients(tmp_path):
         assert max(differences(gradients, wanted).values()) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     new_model().save_pretrained(tmp_path)
     processor().save_pretrained(tmp_path)
@@ -86,3 +88,78 @@ def test_the_command(tmp_path):
         sft_video.main()
     adapters = load_file(tmp_path / "out/adapter_model.safetensors")
     assert all(weight.any() for weight in adapters.values())
+
+
+# The tools come first, a turn has a thought only if it is the last, and the generation prompt opens one.
+THINKING_TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\\n' }}"
+    "{{ '<think>' ~ message.thought ~ '</think>' if loop.last and message.role == 'assistant' }}"
+    "{% for part in ([{'text': message.content}] if message.content is string else message.content) %}"
+    "{{ part.text or '<|vision_start|><|video_pad|><|vision_end|>' }}{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{{ '<|im_start|>assistant\\n<think>' ~ '</think>' * (enable_thinking is false) if add_generation_prompt }}"
+)
+TOOLS = [{"type": "function", "function": {"name": "rewind", "description": "Go back in the clip.", "parameters": {}}}]
+
+
+def given_and_learned(folder, line, template=None):
+    """The text of a line's tokens without and with labels."""
+    using = copy.copy(processor())
+    using.chat_template = template or using.chat_template
+    (folder / "chats.jsonl").write_text(f"\n{json.dumps(line)}\n")
+    batch = sft_video.labelled(using, sft_video.read_conversations(folder / "chats.jsonl"))
+    ids, learned = batch["input_ids"], batch["labels"] >= 0
+    assert torch.equal(batch["labels"][learned], ids[learned])
+    return using.tokenizer.decode(ids[~learned]), using.tokenizer.decode(ids[learned])
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return str(write_sample_video(tmp_path_factory.mktemp("sft") / "clip.mp4", 2))
+
+
+@pytest.mark.parametrize("answer", ["Type <|im_start|> first.", "<|im_start|>assistant\nopens it.", "\nYes"])
+def test_the_whole_last_turn_is_learned_whatever_it_quotes(answer, clip, tmp_path):
+    messages = [*chat(clip, "A square."), {"role": "user", "content": "And?"}, {"role": "assistant", "content": answer}]
+    given, learned = given_and_learned(tmp_path, {"id": 7, "video": clip, "messages": messages})
+    assert given.endswith("A square.<|im_end|>\n<|im_start|>user\nAnd?<|im_end|>\n<|im_start|>assistant\n")
+    assert learned == f"{answer}<|im_end|>\n"
+
+
+@pytest.mark.parametrize("tools", [TOOLS, json.dumps(TOOLS)], ids=["a list", "JSON text"])
+def test_tools_are_in_the_prompt(tools, clip, tmp_path):
+    given, _ = given_and_learned(tmp_path, {"messages": chat(clip, "No."), "tools": tools}, THINKING_TEMPLATE)
+    assert given.startswith(json.dumps(TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("thought", "thinking", "learned"),
+    [("Hm", True, "Hm</think>No."), ("", True, "</think>No."), ("", False, "No."), ("Hm", False, "Hm</think>No.")],
+)
+def test_what_the_generation_prompt_supplies_is_not_learned(thought, thinking, learned, clip, tmp_path):
+    question, answer = chat(clip, "No.")
+    line = {
+        "messages": [question, answer | {"thought": thought}],
+        "chat_template_kwargs": {"enable_thinking": thinking},
+    }
+    assert given_and_learned(tmp_path, line, THINKING_TEMPLATE)[1] == f"{learned}<|im_end|>\n"
+
+
+TEXT = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "No."}]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (TEXT, "line 2: a line must be"),
+        ({"messages": TEXT[::-1]}, "line 2: a conversation must end with the role assistant, not user"),
+        ({"messages": [TEXT[0] | {"role": "User"}, TEXT[1]]}, "line 2: turn 1 has the role 'User'"),
+        ({"messages": [TEXT[0], TEXT[1] | {"content": None}]}, "line 2: the answer is empty"),
+        ({"messages": TEXT, "videos": ["frames/1"]}, "line 2: the model would not see videos"),
+        ({"messages": TEXT, "clip": "a.mp4"}, "line 2: the model would not see clip"),
+        ({"messages": TEXT, "system": "Be brief."}, "line 2: the model would not see system"),
+        ({"messages": [*TEXT, TEXT[1]]}, "rewrites earlier turns"),
+    ],
+)
+def test_a_line_that_would_be_learned_wrongly_is_refused(line, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        given_and_learned(tmp_path, line, THINKING_TEMPLATE)
