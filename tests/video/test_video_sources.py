@@ -71,8 +71,8 @@ def test_a_rate_is_even_in_time_where_the_frame_rate_varies(tmp_path):
 
 
 def test_fps_with_a_file_names_sample_fps(path):
-    with pytest.warns(UserWarning, match="sample_fps=2"):
-        assert len(vlk.load_video(path, fps=2).frames) == 50
+    with pytest.raises(ValueError, match="sample_fps=2"):
+        vlk.load_video(path, fps=2)
 
 
 def test_a_caller_picks_frames_in_any_order_and_their_size(path):

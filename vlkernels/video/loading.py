@@ -1,6 +1,5 @@
 """`load_video`, and the reading of any source that it is built on."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -66,7 +65,7 @@ def load_video(
             the processor spreads them.
         start: the earliest time to sample, in seconds from the first frame. The timestamps stay the whole clip's.
         end: the latest, likewise.
-        fps: the rate of frames that have no times of their own, 2 by default. A file has its own, and warns of it.
+        fps: the rate of frames that have no times of their own, 2 by default. A file has its own, and refuses it.
         path: another name for `source`.
     """
     if source is not None and path is not None:
@@ -82,10 +81,9 @@ def load_video(
     rate = IMAGES_FPS if fps is None else positive(fps, "fps")
     found = find_clip(path if source is None else source)
     if fps is not None and isinstance(found, File):
-        warnings.warn(
-            f"vlkernels: fps is the rate of frames that have no times, and {found.name} has its own; "
-            f"to take {rate:g} frames a second, pass sample_fps={rate:g}",
-            stacklevel=2,
+        raise ValueError(
+            f"fps is the rate of frames that have no times, but {found.name} has its own; "
+            f"leave it out or, to take {rate:g} frames a second, pass sample_fps={rate:g}"
         )
     sizes = []
 

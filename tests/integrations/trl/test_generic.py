@@ -1,16 +1,22 @@
 """Our GRPO trainer against TRL's own, on models of no tuned family."""
 
 import json
+import runpy
+import shutil
+import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
 
 import vlkernels as vlk
-from instruments.hosts.trl_run import StockWithVideo, join_ranks
+from instruments.hosts.trl_run import StockWithVideo, join_ranks, save_clip
+from instruments.trained_models import VIDEO_MODEL
 from tests.integrations.trainers.comparing import assert_small
 from tests.integrations.trl.runs import Run, errors_between, lora, ours
+from tests.support.processes import ROOT
 from tests.support.processors import PROCESSORS, text_tokenizer
 from tests.support.ranks import run_ranks
 
@@ -143,3 +149,18 @@ def test_a_model_with_its_own_code(files, how, tmp_path, monkeypatch):
     run = ours(files | {"own": str(folder)}, "own", [{"prompt": "What?"}] * 2, options=options, **how)
     run.trainer.train()
     assert type(run.trainer.model).__name__ == "OwnModel" and run.gradients
+
+
+@pytest.mark.parametrize("own_clips", [False, True])
+def test_the_example_on_real_footage_and_on_a_users_folder(own_clips, files, tmp_path, monkeypatch, capsys):
+    """A small random model stands under the hub name, so this is of the program, and not of its learning."""
+    shutil.copytree(files["smolvlm"], tmp_path / VIDEO_MODEL)
+    for seed in range(4 * own_clips):
+        save_clip(tmp_path / "clips" / "ab"[seed % 2] / f"{seed}.mp4", 4, seed=seed)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(sys, "argv", ["example", "--steps", "2", *["--clips", "clips"] * own_clips])
+    runpy.run_path(str(ROOT / "examples/smolvlm_grpo.py"), run_name="__main__")
+    said = capsys.readouterr().out
+    assert "16 rows run as 1 pack" in said and f"after; chance is {0.5 if own_clips else 0.33:.2f}." in said
+    assert (tmp_path / "output/checkpoint-2/adapter_model.safetensors").exists()

@@ -66,7 +66,8 @@ def test_columns_that_are_chosen_or_that_the_trainer_would_remove(files):
     prompt = prompt_of(files, rows, {"remove_unused_columns": True}, media_columns=["video_path"])
     assert_same(prompt, vlk.load_video(path, start=1))
     assert len(prompt_of(files, [{"prompt": "What?", "video": path, "videos": [other]}])["video_grid_thw"]) == 2
-    assert prompt_of(files, rows, media_columns=[]).keys() == {"input_ids"}
+    for none in ([], [""]):
+        assert prompt_of(files, rows, media_columns=none).keys() == {"input_ids"}
 
 
 def test_images_under_any_names(files):

@@ -20,7 +20,7 @@ class VlkernelsArguments:
     sample_fps: float | None = _flag(None, "Frames to take for each second of a video.")
     max_pixels: int | None = _flag(None, "The most pixels of a frame or an image.")
     media_columns: list[str] | None = field(
-        default=None, metadata={"nargs": "*", "help": "The columns whose videos and images the model sees."}
+        default=None, metadata={"help": "The columns whose videos and images the model sees; '' for none."}
     )
     freeze_tower: bool = _flag(False, "Train nothing in the vision tower, which then runs once for each video.")
     activation_budget: str | None = _flag(None, "What a pack may use beyond the weights on each rank, as in 36GiB.")

@@ -16,14 +16,15 @@ Row = Mapping[str, Any]
 
 USUAL_COLUMNS = {"video": "video", "videos": "video", "image": "image", "images": "image"}
 _ABOUT_MEDIA = re.compile("video|clip|movie|frame|im(age|g)|photo|picture|screenshot|media|path|file|url", re.I)
-_CHOOSE = "name the columns that the model is to see in media_columns (--media_columns), which may be empty"
+_CHOOSE = "name the columns that the model is to see in media_columns (--media_columns), or '' for none"
 
 
 class MediaColumns:
     """The columns that the user chose. By default they are the usual four, or else those of type Video or Image."""
 
     def __init__(self, chosen: Sequence[str] | None) -> None:
-        self._chosen = [chosen] if isinstance(chosen, str) else None if chosen is None else list(chosen)
+        names = [chosen] if isinstance(chosen, str) else chosen
+        self._chosen = None if names is None else [name for name in names if name]  # a flag cannot take an empty list
         self._typed: dict[str, str] = {}  # the kind of each column whose feature is a Video or an Image
 
     def undecoded(self, dataset: Any) -> Any:

@@ -33,7 +33,8 @@ class Update:
         ]
         bounds = accumulate((len(batch[PROMPT_INDEX]) for batch in self._batches), initial=0)
         rows = [range(*pair) for pair in pairwise(bounds)]
-        self.plan: Plan = cut_packs(trainer.model, samples, rows, rescore=not trainer.aux_loss_enabled)
+        with trainer.accelerator.autocast():  # which the budget's bound depends on
+            self.plan: Plan = cut_packs(trainer.model, samples, rows, rescore=not trainer.aux_loss_enabled)
 
     def run(self) -> list[Scored]:
         """Add the gradients to the model's, if they are enabled, and return this rank's micro-batches' scores."""
