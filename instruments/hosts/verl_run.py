@@ -20,7 +20,11 @@ _FUSIONS = ("apply_rope", "bias_activation", "bias_dropout", "gradient_accumulat
 
 def save_model(folder, text=False, width=64, **options):
     processor = small_processor()
-    model = small_text_model(vocab_size=384) if text else small_model(processor, width, vocab_size=384, **options)
+    model = (
+        small_text_model(vocab_size=384, **options)
+        if text
+        else small_model(processor, width, vocab_size=384, **options)
+    )
     if not text:
         model.config.vision_config.deepstack_visual_indexes = [0, 2]  # all on the first of two pipeline stages
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

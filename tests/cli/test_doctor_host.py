@@ -108,6 +108,13 @@ def test_a_missing_host_has_a_cure(host):
     assert all(check.cure for check in examine_stack(host) if check.status != "ok")
 
 
+@pytest.mark.parametrize(("value", "is_noted"), [("1", True), ("0", False)])
+def test_verls_launch_through_uv_gets_a_note_with_the_fix(value, is_noted, monkeypatch, capsys):
+    monkeypatch.setenv("VERL_USE_UV", value)
+    main(["doctor", "--host", "verl"])
+    assert ("Set VERL_USE_UV=0 to launch in this one, or run `uv add" in capsys.readouterr().out) == is_noted
+
+
 def test_it_does_not_wait_for_torch():
     run_python("""
         import sys

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from instruments.hosts.text_models import small_text_model
+from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.processes import run_python
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
@@ -14,12 +15,13 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.families import architecture_of
 from vlkernels.integrations import nemo_rl, slime
 from vlkernels.integrations.nemo_rl.options import check_options
+from vlkernels.integrations.nemo_rl.rows import read_row, scored_tokens
 from vlkernels.integrations.slime import dealing
 
 without_hosts = pytest.mark.skipif(bool(find_spec("slime") or find_spec("nemo_rl")), reason="a host is installed")
 
 
-def dealt(rank):
+def dealt(rank, whole_micro_batches):
     """Two steps of two groups of four, with every other row on this rank."""
     mine = range(rank, 16, 2)
     data = {
@@ -31,7 +33,8 @@ def dealt(rank):
         "num_microbatches": [2, 1],
         "micro_batch_indices": [[0, 1], [2, 3], [4, 5, 6, 7]],
     }
-    rows = dealing.deal(dealing.take_rows(data, architecture_of(small_text_model().config)), Communicator(None))
+    rows = dealing.take_rows(data, architecture_of(small_text_model().config), rank)
+    rows = dealing.deal(rows, Communicator(None), whole_micro_batches)
     dealing.put_rows(data, rows)
     assert data["raw_reward"] == list(range(8))
     assert data["rollout_mask_sums"].tolist() == [ids[-1] for ids in data["tokens"]]
@@ -40,7 +43,30 @@ def dealt(rank):
 
 def test_slimes_actors_exchange_rows_until_each_has_whole_groups_of_each_step():
     wanted = [[(row // 8, row) for row in range(16) if row // 4 % 2 == rank] for rank in range(2)]
-    assert run_ranks(2, dealt) == wanted
+    assert run_ranks(2, dealt, False) == wanted
+
+
+def test_slimes_own_micro_batches_can_move_whole():
+    """Those of the first step have one group each, and those of the second have two."""
+    wanted = [
+        [(0, 4 * rank + row) for row in range(4)] + [(1, row) for row in range(8 + rank, 16, 2)] for rank in (0, 1)
+    ]
+    assert run_ranks(2, dealt, True) == wanted
+
+
+def read_by_slime(store, ids, mask):
+    fields = {"tokens": ids, "response_lengths": len(ids) - 3, "loss_masks": mask[3:]}
+    return dealing._read(store, fields, None)
+
+
+def read_by_nemo_rl(store, ids, mask):
+    data = {"input_ids": ids[None], "input_lengths": torch.tensor([len(ids)]), "token_mask": mask[None]}
+    return read_row(data, 0, scored_tokens(data, store), {}, store)
+
+
+@pytest.mark.parametrize("read", [read_by_slime, read_by_nemo_rl])
+def test_a_vision_span_without_pixels_is_text_only_if_the_policy_sampled_it(read):
+    assert_only_a_sampled_span_is_text(read)
 
 
 @without_hosts

@@ -26,5 +26,7 @@ def run_doctor_host(options: Namespace) -> int:
         for check in checks:
             if check.status == "untested" and check.found:
                 print(f"{check.name} may work. For a tested release: {check.cure}")
+            if check.status == "note":
+                print(f"\nNote: {check.reason}. {check.cure}")
         print(f"\nvlkernels: {faults}" if faults else f"\nReady for {options.host}.")
     return 1 if faults else 0

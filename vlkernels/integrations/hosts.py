@@ -15,6 +15,7 @@ class Host:
     distribution: str
     tested: tuple[str, ...]  # "0.33" stands for every 0.33.x
     source: str = ""  # for a host that has no wheel, what was tested, such as "commit 624b824 of THUDM/slime"
+    source_only: bool = False  # whether that source alone works, and not the release whose number it carries
 
     @property
     def version(self) -> str | None:
@@ -69,6 +70,8 @@ class Host:
         return f"{self.distribution} {self.version or '(no installed version found)'}"
 
     def _versions_that_work(self) -> str:
+        if self.source_only:
+            return f"no release of {self.distribution} works, so use {self.source}"
         source = f" ({self.source})" if self.source else ""
         return f"the versions of {self.distribution} that work are {', '.join(self.tested)}{source}"
 

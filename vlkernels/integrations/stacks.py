@@ -4,6 +4,7 @@ An adapter may list its own, as `STACK` in a `stack.py` in its folder. Importing
 """
 
 import importlib
+import os
 import platform
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ class PackageCheck:
     name: str
     found: str | None
     wanted: str
-    status: Literal["ok", "untested", "missing", "unfit"]
+    status: Literal["ok", "note", "untested", "missing", "unfit"]
     cure: str = ""
     reason: str = ""
 
@@ -72,6 +73,8 @@ class Package:
         name, version, tested = self.host.distribution, self.host.version, self.host.tested
         pin = self.fits or (f"=={tested[-1]}.*" if tested else "")
         wanted, cure = self.fits or ", ".join(tested) or "any", self.cure or f'pip install "{name}{pin}"'
+        if self.host.source_only:
+            wanted = self.host.source
         if not _is_importable(self.module):
             return PackageCheck(name, None, wanted, "missing", cure)
         if version and not SpecifierSet(self.fits).contains(version, prereleases=True):
@@ -97,6 +100,22 @@ class EntryPoint:
         if metadata.entry_points(group=self.group, name="vlkernels"):
             return PackageCheck("vlkernels plugin", self.group, self.group, "ok")
         return PackageCheck("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
+
+
+@dataclass(frozen=True)
+class OwnEnvironment:
+    """A host's scripts may launch in another environment than this one, where nothing of ours can run or speak."""
+
+    name: str
+    variable: str  # with which they stay in this one, if it is 0
+    reason: str
+    cure: str
+
+    def check(self, _: bool) -> PackageCheck:
+        found, wanted = os.environ.get(self.variable), f"{self.variable}=0"
+        if found == "0":
+            return PackageCheck(self.name, wanted, wanted, "ok")
+        return PackageCheck(self.name, None, wanted, "note", self.cure, self.reason)
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def batch_of(rows):
         input_lengths=torch.tensor([len(row.ids) for row in rows]),
         token_mask=mask,
         sample_mask=(torch.arange(len(rows)) != 5).float(),
+        rewards=torch.tensor([row.reward - 0.5 for row in rows]),
         generation_logprobs=-6.0 * mask,
         advantages=torch.tensor([row.reward - 0.5 for row in rows])[:, None].expand_as(mask).clone(),
     )

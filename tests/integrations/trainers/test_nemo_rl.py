@@ -63,6 +63,22 @@ def test_an_update_equals_nemo_rls_own(run, averaging, ranks, layout, record_pro
     assert prompt_runs(on, rows_for(UNEVEN)) == [1] * len(UNEVEN)
 
 
+POSITIVES = "++loss_fn.positive_example_nll_weight=0.5"  # a mean within each micro-batch
+BY_TOKENS = "policy.dynamic_batching.enabled=true policy.dynamic_batching.train_mb_tokens=400"
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["policy.train_micro_batch_size=4", f"policy.train_micro_batch_size=4 {POSITIVES}", f"{BY_TOKENS} {POSITIVES}"],
+    ids=["default", "positive examples", "positive examples, dynamic"],
+)
+def test_a_row_keeps_its_weight_at_dp2_with_several_in_a_micro_batch(run, options, record_property):
+    off, on = run(OFF, "text", 2, options), run(ON, "text", 2, options)
+    assert bool(off[0].metrics[0]["positive_nll_loss"]) == (POSITIVES in options)
+    assert_small(errors(on[0], off[0]), record_property)
+    assert sum(prompt_runs(on, rows_for(UNEVEN))) < sum(UNEVEN)
+
+
 @pytest.mark.parametrize("batching", [PACKING, "policy.dynamic_batching.enabled=true"], ids=["packing", "dynamic"])
 def test_the_drivers_sharding_scatters_no_group(run, batching):
     rows, options = rows_for((16,) * 8), f"{batching} policy.train_global_batch_size=128"
@@ -156,12 +172,26 @@ def test_the_launcher_gives_run_grpo_our_policy_and_drops_a_needless_old_pass(
     monkeypatch.setattr(sys, "argv", ["launcher", str(nemo_rl_run.EXAMPLES / "run_grpo.py"), *overrides])
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("nemo_rl.algorithms.grpo.setup", nemo_rl_run.grpo.setup)  # so that it is put back
+    monkeypatch.setattr(nemo_rl_run.lm_policy.Policy, "__init__", nemo_rl_run.lm_policy.Policy.__init__)
     monkeypatch.setattr("nemo_rl.distributed.virtual_cluster.init_ray", lambda: None)
     monkeypatch.setattr("nemo_rl.data.utils.setup_response_data", lambda *_: [None] * 4)
     monkeypatch.setattr("vlkernels.integrations.nemo_rl.grpo._stock_setup", reached)
     with pytest.raises(Reached) as stop:
         runpy.run_module(adapter.__name__, run_name="__main__")
     assert stop.value.args == (skips, adapter.Policy)
+
+
+@pytest.mark.parametrize("kind", [OFF, ON])
+def test_a_script_that_makes_its_policy_without_setup_hears_so(run, kind, monkeypatch, caplog):
+    """`run_grpo_single_controller.py` is one."""
+    from vlkernels.integrations.nemo_rl import grpo
+
+    stock_init = nemo_rl_run.lm_policy.Policy.__init__
+    monkeypatch.setattr("nemo_rl.algorithms.grpo.setup", nemo_rl_run.grpo.setup)  # so that it is put back
+    grpo.install("mine.py")
+    nemo_rl_run.without_workers(kind, nemo_rl_run.configure(run.models / "text"), 1)
+    assert ("prompts are not shared, because mine.py makes its Policy without" in caplog.text) == (kind == OFF)
+    assert nemo_rl_run.lm_policy.Policy.__init__ is stock_init
 
 
 def test_nemo_rl_accepts_the_examples_options(tmp_path):
@@ -229,9 +259,9 @@ def test_another_loss_is_refused(run):
         ("worker", "nemo_rl.models.megatron.train.forward_with_post_processing_fn"),
     ],
 )
-def test_a_missing_hook_names_the_release_that_works(module, hook, monkeypatch):
+def test_a_missing_hook_names_the_commit_that_works(module, hook, monkeypatch):
     monkeypatch.delattr(hook)
-    with pytest.raises(ImportError, match=rf"{hook}.* that work are 0\.6 .*7ea279a"):
+    with pytest.raises(ImportError, match=rf"{hook}.* no release of nemo-rl works, so use .*7ea279a"):
         imported_afresh(module)
 
 

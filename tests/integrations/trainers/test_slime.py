@@ -62,11 +62,44 @@ def run(tmp_path_factory):
     ("ranks", "layout"), [(1, ""), (4, f"--context-parallel-size 2 {DYNAMIC}")], ids=["one rank", "DP2 x CP2"]
 )
 def test_an_update_equals_slimes_own(run, averaging, ranks, layout, record_property):
-    # In bridge mode slime averages each micro-batch's tokens apart, so there it gets only one.
-    (off,) = run("text", 1, f"{averaging} --micro-batch-size 16" if averaging and slime_run.HAS_BRIDGE else averaging)
+    # In bridge mode slime averages each micro-batch's tokens apart. At 100 tokens, too, each row is one.
+    (off,) = run("text", 1, averaging)
     on = run("text", ranks, f"{ON} {averaging} {layout}")
     assert_small(errors_between(on[0], off), record_property)
     assert prompt_runs(on, rows_for(UNEVEN)) == [1] * len(UNEVEN)
+
+
+def mean_over_tokens(total_lengths, response_lengths, loss_masks, per_token):
+    """A reducer under which a row's weight depends on the others of its micro-batch."""
+    return lambda values: (values * torch.cat(loss_masks)).sum() / sum(response_lengths)
+
+
+def centred_on_the_rank(args, data):
+    """An advantage function under which a row's weight depends on the others of its rank."""
+    mean = sum(data["rewards"]) / len(data["rewards"])
+    data["advantages"] = [
+        torch.full_like(kl, reward - mean) for kl, reward in zip(data["kl"], data["rewards"], strict=True)
+    ]
+    data["returns"] = data["advantages"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("text", ""),
+        ("text", "--calculate-per-token-loss"),
+        ("text", f"--custom-pg-loss-reducer-function-path {__name__}.mean_over_tokens"),
+        ("text", f"--custom-advantage-function-path {__name__}.centred_on_the_rank"),
+        # Without slime's padding, which its balance loss counts as tokens and a pack does not have.
+        ("moe", "--moe-aux-loss-coeff 0.5 --moe-router-load-balancing-type aux_loss --data-pad-size-multiplier 1"),
+    ],
+    ids=["default", "by token", "custom reducer", "custom advantages", "balance loss"],
+)
+def test_a_row_keeps_its_weight_at_dp2_with_several_in_a_micro_batch(run, name, flags, record_property):
+    flags = f"--use-dynamic-batch-size --max-tokens-per-gpu 250 {flags}"
+    off, on = run(name, 2, flags), run(name, 2, f"{ON} {flags}")
+    assert_small(errors_between(on[0], off[0]), record_property)
+    assert sum(prompt_runs(on, rows_for(UNEVEN))) < sum(UNEVEN)
 
 
 def test_after_slimes_scheduler_each_of_8_prompts_runs_once_at_dp4(run):

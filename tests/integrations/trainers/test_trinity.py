@@ -117,9 +117,10 @@ def new_trainer(folder, rows, cp=1, tokens=100, lora=None, balance=True):
 
 
 def experiences(trainer, prompts, group):
+    """A text model's prompts differ in length, so that Trinity's balancing scatters their groups."""
     model, found = trainer.actor_rollout_wg.worker.actor.model_config, []
     for prompt in range(prompts):
-        for run, row in enumerate(group_rows(model, prompt, group, frames=2)):
+        for run, row in enumerate(group_rows(model, prompt if model.processor else 5**prompt, group, frames=2)):
             media = {name: value.clone() for name, value in row["multi_modal_inputs"].items()}
             if media:
                 media["mm_token_type_ids"] = 2 * (row["prompts"][None] == model.processor.video_token_id).long()
@@ -132,6 +133,7 @@ def experiences(trainer, prompts, group):
 def updates(rank, on, folder, cp, modes, prompts, tokens, balance):
     if on:
         switch_on()
+        os.environ["VLKERNELS_PACK_SAMPLES"] = "4" if prompts > 4 else ""  # a pack for each group
     lines, trainer, found = messages(), new_trainer(folder, 4 * prompts, cp, tokens, balance=balance), {}
     for mode in modes:
         algorithm = trainer.algorithm_config
@@ -148,7 +150,9 @@ def updates(rank, on, folder, cp, modes, prompts, tokens, balance):
     [
         ("video", 1, 1, LOSS_MODES, 2, 82, True),  # a row to a micro-batch, or Trinity mixes up their positions
         ("video", 2, 2, LOSS_MODES, 2, 82, True),
-        ("text", 2, 2, LOSS_MODES[2:3], 4, 330, False),  # unbalanced, so that both sides have the same micro-batches
+        ("text", 2, 2, LOSS_MODES[2:3], 4, 330, False),
+        ("text", 2, 1, LOSS_MODES[:1], 4, 330, True),  # Trinity's defaults, with several rows in a micro-batch
+        ("text", 2, 2, LOSS_MODES[2:], 6, 330, True),
     ],
 )
 def test_a_step_on_against_off(models, model, replicas, cp, modes, prompts, tokens, balance, record_property):

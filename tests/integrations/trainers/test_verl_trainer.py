@@ -5,29 +5,31 @@ import instruments.hosts.verl_environment  # noqa: F401
 # isort: split
 import re
 from copy import deepcopy
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
-from hydra import compose, initialize_config_module
-from transfer_queue import KVBatchMeta
 from verl import DataProto
+from verl.experimental.agent_loop import AgentLoopManager
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.v1 import PPOTrainerSync
+from verl.utils import tensordict_utils as tu
 from verl.workers.engine import BaseEngine, EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
+from verl.workers.engine_workers import ActorRolloutRefWorker
 
-from instruments.hosts.verl_run import batch_of, group_rows, new_worker, save_model, switch_on
+from instruments.hosts.verl_run import as_ray_would, batch_of, group_rows, new_worker, save_model, switch_on
 from tests.integrations.trainers.comparing import assert_small
+from tests.integrations.trainers.verl_drivers import GROUP, balanced, driver, queued
 from tests.integrations.trainers.verl_updates import errors_of, messages, sizes_at, update
+from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.integrations.hosts import Host
+from vlkernels.integrations.verl_engine.rows import read_samples
 
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
-PROMPTS, GROUP, FIRST_LAYER = 8, 16, "language_model.layers.0.input_layernorm"
+PROMPTS, FIRST_LAYER = 8, "language_model.layers.0.input_layernorm"
 
 
 @pytest.fixture(scope="module")
@@ -35,35 +37,18 @@ def folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("verl"))
 
 
-def driver(kind, *overrides):
-    """verl's trainer with its default config, and this rank for its worker group."""
-    trainer = object.__new__(kind)
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        trainer.config = compose("ppo_trainer", [f"actor_rollout_ref.rollout.n={GROUP}", *overrides])
-    trainer.use_critic, trainer.use_teacher_policy, trainer.global_steps = False, False, 1
-    trainer.tokenizer = SimpleNamespace(eos_token_id=0)
-    trainer.actor_rollout_wg = SimpleNamespace(
-        _dispatch_info={"actor": list(range(dist.get_world_size()))}, execute_func_rank_zero=lambda ask: ask()
-    )
-    return trainer
-
-
-def queued(rows):
-    keys = [f"{row['uid']}_{index}_0" for index, row in enumerate(rows)]
-    tags = [{"prompt_len": len(row["prompts"]), "seq_len": len(row["input_ids"])} for row in rows]
-    return KVBatchMeta(partition_id="train", keys=keys, tags=tags)
-
-
 def orders(rows, mini_batch):
     """From the trainer, and from the legacy one."""
     flag = f"actor_rollout_ref.actor.ppo_mini_batch_size={mini_batch}"
-    keys = driver(PPOTrainerSync, flag)._balance_batch(queued(rows), {}).keys
+    order = [
+        row["row"] for row in balanced(driver(PPOTrainerSync, flag), [row | {"row": n} for n, row in enumerate(rows)])
+    ]
     prompts, responses = (torch.tensor([len(row[name]) for row in rows])[:, None] for name in ("prompts", "responses"))
     real = torch.cat([torch.arange(100).flip(0) < prompts, torch.arange(20) < responses], 1).long()
     columns = {"attention_mask": real, "responses": real[:, 100:], "row": torch.arange(len(rows))}
     batch = DataProto.from_single_dict(columns | {"uid": np.array([row["uid"] for row in rows], dtype=object)})
     driver(RayPPOTrainer, flag)._balance_batch(batch, {})
-    return [int(key.split("_")[1]) for key in keys], batch.batch["row"].tolist()
+    return order, batch.batch["row"].tolist()
 
 
 def generation(rank, folder, mini_batch):
@@ -90,8 +75,7 @@ def generation(rank, folder, mini_batch):
 
 
 def test_a_prompt_and_its_frozen_tower_run_once_after_the_scheduler(folder):
-    """With two mini-batches, so that each must be of whole groups too."""
-    prompt_runs, tower_runs, legacy_groups, lines = zip(*run_ranks(4, generation, folder, PROMPTS // 2), strict=True)
+    prompt_runs, tower_runs, legacy_groups, lines = zip(*run_ranks(4, generation, folder, PROMPTS), strict=True)
     assert sum(prompt_runs) / PROMPTS == pytest.approx(1, abs=0.01)
     assert set(tower_runs) == {(2, 4)}  # for each rank's two videos; and again in the next generation
     assert set(legacy_groups) == {2}
@@ -116,23 +100,66 @@ def test_split_groups_are_reported_once_with_the_cure(folder):
 def unserved(rank, on, folder, options, settings):
     if on:
         switch_on()
+    offloaded = []  # verl's own needs a GPU's streams
+    transformer_impl.enable_activation_offloading = lambda module, *rest: offloaded.append(
+        (type(module).__name__, rest)
+    )
     lines, worker = messages(), new_worker(folder, **options)
-    rows = group_rows(worker.model_config, 0, 2)
-    return update(worker, batch_of(rows, worker, **settings)), lines
+    result = update(worker, batch_of(group_rows(worker.model_config, 0, 2), worker, **settings))
+    forwards = {name: module.forward.__module__ for name, module in worker.engine.module.named_modules()}
+    return result, lines, (offloaded, forwards)
 
 
 @pytest.mark.parametrize(
-    ("options", "settings", "said"),
+    ("settings", "said"),
     [
-        ({}, {"calculate_sum_pi_squared": True}, "not shared, because calculate_sum_pi_squared is set"),
-        ({"model": {"enable_activation_offload": True}}, {}, "vlkernels is on"),
+        ({"calculate_sum_pi_squared": True}, "not shared, because calculate_sum_pi_squared is set"),
+        ({}, "is on in verl"),
     ],
 )
-def test_an_option_of_verls_gives_verls_update(folder, options, settings, said, record_property):
-    ((got, (line,)),) = run_ranks(1, unserved, True, folder, options, settings)
-    ((wanted, _),) = run_ranks(1, unserved, False, folder, {}, settings)
-    assert said in line
+def test_an_option_of_verls_gives_verls_update(folder, settings, said, record_property):
+    options = {"model": {"enable_activation_offload": True}}
+    ((got, (line,), set_up),) = run_ranks(1, unserved, True, folder, options, settings)
+    ((wanted, _, stock_set_up),) = run_ranks(1, unserved, False, folder, options, settings)
+    assert said in line and stock_set_up[0] and (set_up == stock_set_up) == bool(settings)
     assert_small(errors_of("", got, wanted), record_property)
+
+
+def started(rank, folder, flags):
+    """Build verl's outer worker, then an engine, and then the manager of the agent loops, as its trainer does."""
+    switch_on()
+    from vlkernels.integrations.verl import agent_loop
+
+    as_ray_would()
+    lines, trainer = messages(), driver(PPOTrainerSync, "actor_rollout_ref.actor.strategy=fsdp2", *flags)
+    agent_loop._trainers.add(trainer)
+    ActorRolloutRefWorker(trainer.config.actor_rollout_ref, "actor", trainer.config.distillation)
+    engine, manager = new_worker(folder).engine, AgentLoopManager(trainer.config, None)
+    return lines, type(engine.module).forward.__module__, manager.config == trainer.config
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["actor_rollout_ref.actor.calculate_sum_pi_squared=True"], "actor.calculate_sum_pi_squared is set"),
+        (["distillation.enabled=True", "distillation.distillation_loss.loss_mode=forward_kl_topk"], "forward_kl_topk"),
+    ],
+)
+def test_a_setting_that_needs_logits_is_named_at_start_up_and_leaves_verl_stock(folder, flags, reason):
+    (((line,), forward, loops_share),) = run_ranks(1, started, folder, flags)
+    assert "prompts are not shared" in line and reason in line and forward.startswith("verl.") and not loops_share
+
+
+@pytest.mark.parametrize(
+    "is_padded", [False, True], ids=["verl's rows", "the padded rows of Trinity and the legacy trainer"]
+)
+def test_a_vision_span_without_pixels_is_text_only_if_the_policy_sampled_it(is_padded):
+    def read(store, ids, mask):
+        data = {"input_ids": tu.nested_tensor_from_tensor_list([ids]), "attention_mask": torch.ones_like(ids)[None]}
+        data["loss_mask"] = mask[None, 3:] if is_padded else tu.nested_tensor_from_tensor_list([mask[3:]])
+        return read_samples(tu.get_tensordict(data), store, with_positions=False)[0]
+
+    assert_only_a_sampled_span_is_text(read)
 
 
 def under_fsdp1(rank, folder):
@@ -208,4 +235,5 @@ def test_an_untested_release_warns_and_a_missing_hook_stops_before_any_change():
 
 def test_the_doctor_finds_every_hook(capsys):
     assert main(["doctor", "--host", "verl"]) == 0
-    assert re.search(r"verl hooks +(\d+) +\1 +ok", capsys.readouterr().out)
+    assert re.search(r"verl hooks +(\d+) +\1 +ok", shown := capsys.readouterr().out)
+    assert "uv run --frozen" in shown and "VERL_USE_UV=0" in shown

@@ -52,14 +52,8 @@ def patch_provider(provider: Any, vision_chunk: int | None = None) -> Any:
                 f"{type(provider).__name__}; for other models, set transformer_layer_spec to with_core_attention(spec)"
             )
         classes = (text_class,)
-    _switch_on(classes, [provider], vision_chunk)
+    _switch_on(classes, provider, vision_chunk)
     return provider
-
-
-def patch_all_providers(vision_chunk: int | None) -> None:
-    """Those with a tower, for hosts that make the provider themselves."""
-    classes = _vision_providers()
-    _switch_on(classes, list(classes), vision_chunk)
 
 
 def adopt(model: Any, settings: Any, chunk: int, with_tower: bool = False) -> None:
@@ -104,15 +98,14 @@ def _vision_providers() -> tuple[Any, ...]:
     return tuple(BRIDGE.require(*names, *(f"{name}.provide" for name in names), _TOWER)[: len(names)])
 
 
-def _switch_on(classes: tuple[Any, ...], holders: list[Any], vision_chunk: int | None) -> None:
+def _switch_on(classes: tuple[Any, ...], provider: Any, vision_chunk: int | None) -> None:
     """The switch is a number on the provider, because a provider is also the model's config and is often copied."""
     chunk = DEFAULT_CHUNK_PATCHES if vision_chunk is None else whole_number(vision_chunk, "vision_chunk", least=1)
     BRIDGE.warn_if_untested()
     for kind in classes:
         if "_vlkernels_chunk" not in vars(kind):
             kind.provide, kind._vlkernels_chunk = _providing(kind.provide, kind in _vision_providers()), None
-    for holder in holders:
-        holder._vlkernels_chunk = chunk
+    provider._vlkernels_chunk = chunk
 
 
 def _providing(stock: Callable[..., Any], with_tower: bool) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vlkernels import environment
-from vlkernels.families import FAMILIES, architecture_of
+from vlkernels.families import FAMILIES, architecture_of, family_of
 from vlkernels.integrations.hf import chunked_tower
 from vlkernels.integrations.megatron.attention import unserved_settings
 from vlkernels.integrations.megatron.runner import Runner
@@ -79,6 +79,7 @@ class _PackingLoader:
 def reasons_to_stay_stock(hf_config: Any, settings: Mapping[str, Any]) -> list[str]:
     """A model with a tower is meant to be ours, so there a setting that `CoreAttention` cannot serve is an error."""
     try:
+        family_of(hf_config)  # the generic path runs only under Transformers
         architecture = architecture_of(hf_config)
     except (TypeError, ValueError) as error:
         return [str(error)]

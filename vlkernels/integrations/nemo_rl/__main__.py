@@ -16,7 +16,7 @@ def main() -> None:
 
     from vlkernels.integrations.nemo_rl import grpo
 
-    grpo.stock.setup = grpo.setup
+    grpo.install(options.script.name)
     sys.argv = [str(options.script), *options.arguments]
     sys.path.insert(0, str(options.script.resolve().parent))
     runpy.run_path(str(options.script), run_name="__main__")

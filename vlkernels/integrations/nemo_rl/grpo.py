@@ -1,5 +1,7 @@
 """`nemo_rl.algorithms.grpo.setup`, with our policy."""
 
+import logging
+from functools import wraps
 from typing import Any
 
 from vlkernels.integrations.nemo_rl.options import check_options
@@ -8,8 +10,28 @@ from vlkernels.integrations.nemo_rl.policy import Policy  # first, since it chec
 # isort: split
 from nemo_rl.algorithms import grpo as stock
 from nemo_rl.algorithms.opd import is_opd_enabled
+from nemo_rl.models.policy import lm_policy
 
+_logger = logging.getLogger("nemo_rl.vlkernels")
 _stock_setup = stock.setup
+
+
+def install(script: str) -> None:
+    """Put `setup` in the place of NeMo-RL's, and speak up if the script makes its policy in another way."""
+    stock_init = lm_policy.Policy.__init__
+
+    @wraps(stock_init)
+    def init(policy: Any, *args: Any, **kwargs: Any) -> None:
+        lm_policy.Policy.__init__ = stock_init  # the first policy is the one that trains
+        if not isinstance(policy, Policy):
+            _logger.warning(
+                f"vlkernels: prompts are not shared, because {script} makes its {type(policy).__name__} without "
+                "nemo_rl.algorithms.grpo.setup. It trains as it would without vlkernels; to share prompts, use "
+                "examples/run_grpo.py or run_vlm_grpo.py"
+            )
+        stock_init(policy, *args, **kwargs)
+
+    stock.setup, lm_policy.Policy.__init__ = setup, init
 
 
 def setup(

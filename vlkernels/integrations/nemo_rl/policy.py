@@ -8,19 +8,20 @@ from typing import Any, NoReturn
 import torch
 from transformers import AutoConfig
 
-from vlkernels.families import architecture_of
+from vlkernels.families import architecture_of, family_of
 from vlkernels.integrations.nemo_rl.options import check_options
-from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, read_row, scored_tokens
+from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, NEMO_RL, WORKER_MODULE
 from vlkernels.integrations.regroup import SampleStore, assign_groups
 from vlkernels.integrations.regroup.handover import Parcels
+from vlkernels.integrations.regroup.schedule import assign_micro_batches
 from vlkernels.packing.architecture import FULL_ATTENTION
 
 NEMO_RL.check(*DRIVER_HOOKS)
 
 from nemo_rl.algorithms.loss import ClippedPGLossFn
 from nemo_rl.data.multimodal_utils import PackedTensor
-from nemo_rl.distributed.batched_data_dict import SlicedDataDict
+from nemo_rl.distributed.batched_data_dict import BatchedDataDict, SlicedDataDict
 from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
 from nemo_rl.models.policy import lm_policy
 
@@ -33,10 +34,13 @@ class Policy(lm_policy.Policy):
     Its log-probs are 0 outside a batch's `token_mask`. A `worker_extension_cls_fqn` must extend `worker.WorkerImpl`.
     """
 
+    _kept_micro_batch_size: int | None = None  # set if the loss of the update at hand is no plain sum over rows
+
     def __init__(self, cluster: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         check_options(config)
         overrides = config.get("hf_config_overrides") or {}
         model = AutoConfig.from_pretrained(config["model_name"], trust_remote_code=True, **overrides)
+        family_of(model)  # the generic path runs only under Transformers
         self._architecture = architecture_of(model)
         if set(self._architecture.layers) != {FULL_ATTENTION}:
             raise ValueError(f"under NeMo-RL a pack runs on Qwen3 and Qwen3-VL, and not on {model.model_type}")
@@ -44,13 +48,25 @@ class Policy(lm_policy.Policy):
         worker = kwargs.pop("worker_extension_cls_fqn", None) or _WORKER
         super().__init__(cluster, config, *args, worker_extension_cls_fqn=worker, **kwargs)
 
-    def train(self, data: Any, loss_fn: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def train(
+        self,
+        data: Any,
+        loss_fn: Any,
+        eval_mode: bool = False,
+        gbs: int | None = None,
+        mbs: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
         if not isinstance(loss_fn, ClippedPGLossFn):
             raise TypeError(
                 f"a pack serves ClippedPGLossFn, which reads each row's log-probs alone, and not "
                 f"{type(loss_fn).__name__}; use NeMo-RL's own Policy for it"
             )
-        return super().train(data, loss_fn, *args, **kwargs)
+        # The term for positive examples is a mean within each micro-batch, and a subclass may add any such term.
+        sums_rows = type(loss_fn) is ClippedPGLossFn and not loss_fn.positive_example_nll_weight
+        self._kept_micro_batch_size = None if sums_rows else mbs or self.cfg["train_micro_batch_size"]
+        return super().train(data, loss_fn, eval_mode, gbs, mbs, *args, **kwargs)
 
     def get_topk_logits(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("a pack gives log-probs and no logits; use NeMo-RL's own Policy for a teacher")
@@ -59,10 +75,29 @@ class Policy(lm_policy.Policy):
         return self._shards(data, data.size)
 
     def _shard_for_train(self, data: Any, batch_size: int) -> list[Any]:
-        return self._shards(data, batch_size)[0]
+        size = self._kept_micro_batch_size
+        return self._shards(data, batch_size, self._stock_micro_batches(data, batch_size, size) if size else None)[0]
 
-    def _shards(self, data: Any, step_size: int) -> tuple[list[Any], list[int]]:
-        """They may differ in size. The second result has their rows' places in `data`."""
+    def _stock_micro_batches(self, data: Any, step_size: int, size: int) -> list[list[list[int]]]:
+        """List, for each global batch, the rows of the micro-batches that NeMo-RL would make on all its ranks."""
+        outline = BatchedDataDict({name: data[name] for name in ("input_ids", "input_lengths")})
+        outline["row"] = torch.arange(data.size)
+        steps: list[list[list[int]]] = [[] for _ in range(data.size // step_size)]
+        for shard in super()._shard_for_train(outline, step_size):
+            for step, batches in enumerate(steps):
+                part = shard.get_batch(step, step_size // self.data_parallel_size)
+                rows, cuts = part["row"].tolist(), part.micro_batch_indices
+                bounds = cuts[0] if cuts else [(start, start + size) for start in range(0, len(rows), size)]
+                batches.extend(rows[start:stop] for start, stop in bounds)
+        return steps
+
+    def _shards(
+        self, data: Any, step_size: int, micro_batches: list[list[list[int]]] | None = None
+    ) -> tuple[list[Any], list[int]]:
+        """Make the ranks' shards, which may differ in size, and list their rows' places in `data`.
+
+        A rank gets whole groups, or else whole ones of each global batch's `micro_batches`.
+        """
         ranks = self.data_parallel_size
         if data.size % step_size or step_size < ranks:
             raise ValueError(
@@ -78,8 +113,13 @@ class Policy(lm_policy.Policy):
         groups = list(map(store.group_key, samples))
         light = SlicedDataDict({name: value for name, value in data.items() if name not in packed})
         light.update({GROUPS: groups, MEDIA: list(map(parcels.media_of, samples))})
+        if micro_batches:
+            numbers = {row: number for number, rows in enumerate(chain(*micro_batches)) for row in rows}
+            light[MICRO_BATCHES] = [numbers[row] for row in range(data.size)]
 
         def dealt(start: int) -> list[list[int]]:
+            if micro_batches:
+                return assign_micro_batches(micro_batches[start // step_size], groups, prompts, lengths, ranks)
             step = slice(start, start + step_size)
             return [
                 [start + row for row in rows]

@@ -10,6 +10,7 @@ from vlkernels.integrations.regroup import SampleStore
 from vlkernels.packing.sample import Sample
 
 GROUPS, MEDIA = "vlkernels_groups", "vlkernels_media"  # a shard's lists, in the place of its `PackedTensor`s
+MICRO_BATCHES = "vlkernels_micro_batches"  # a number for each row, if the loss needs NeMo-RL's own micro-batches
 
 
 def scored_tokens(data: Mapping[str, Any], store: SampleStore) -> Tensor:

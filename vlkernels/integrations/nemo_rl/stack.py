@@ -1,9 +1,9 @@
-"""The release of NeMo-RL that the adapter works with, and what it uses of it."""
+"""The commit of NeMo-RL that the adapter works with, and what it uses of it."""
 
 from vlkernels.integrations.hosts import Host
 from vlkernels.integrations.stacks import BRIDGE, MEGATRON, TRANSFORMER_ENGINE, TRANSFORMERS, Hooks, Package
 
-NEMO_RL = Host("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a, which calls itself 0.6.0")
+NEMO_RL = Host("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a", source_only=True)
 _POLICY = "nemo_rl.models.policy.lm_policy.Policy"
 # The driver's environment has no Megatron, so each side checks its own.
 DRIVER_HOOKS = (
@@ -23,7 +23,10 @@ WORKER_HOOKS = (
     "nemo_rl.models.megatron.train.LossPostProcessor"
     "(loss_fn, cfg, num_microbatches, cp_normalize, sampling_params, draft_model, prepare_fn)",
 )
-_CURE = "in a checkout of NVIDIA-NeMo/RL: uv add PATH/TO/vlkernels, and then uv run --extra mcore vlkernels doctor ..."
+_CURE = (
+    "in a clone of NVIDIA-NeMo/RL: git checkout --recurse-submodules 7ea279a, uv add PATH/TO/vlkernels, and then "
+    "uv run --extra mcore vlkernels doctor --host nemo-rl"
+)
 STACK = (
     TRANSFORMERS,
     Package(MEGATRON, "megatron.core", cure=_CURE),

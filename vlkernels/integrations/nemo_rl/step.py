@@ -45,7 +45,8 @@ def forward_step(
         def micro_batch_loss(index: int, scores: Scores) -> Tensor:
             rows, total = list(work.pack.plan.micro_batches[index]), output.new_zeros(())
             laid_out, _ = scores.laid_out(work.scored[rows])
-            size = 1 if post.cfg["sequence_packing"]["enabled"] else len(rows)  # as NeMo-RL calls its loss
+            packing = post.cfg["sequence_packing"]
+            size = 1 if packing["enabled"] and not packing.get("fuse_loss") else len(rows)  # as NeMo-RL calls its loss
             for start, part in zip(range(0, len(rows), size), laid_out.split(size), strict=True):
                 data = work.data.select_indices(rows[start : start + size]).to(output.device)
                 value, results[rows[start]] = ours(data, None, global_valid_seqs, global_valid_toks)(part)

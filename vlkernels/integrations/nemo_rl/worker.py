@@ -12,10 +12,11 @@ from vlkernels import environment
 from vlkernels.integrations.megatron import patch_provider
 from vlkernels.integrations.megatron.advice import reasons_not_to_pack
 from vlkernels.integrations.megatron.runner import runner_of
-from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, read_row, scored_tokens
+from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.integrations.nemo_rl.stack import NEMO_RL, WORKER_HOOKS
 from vlkernels.integrations.regroup import EncodedFrames, SampleStore, SharingLog, cut_packs
 from vlkernels.integrations.regroup.handover import micro_batches_within
+from vlkernels.integrations.regroup.schedule import rows_by_key
 
 NEMO_RL.check(*WORKER_HOOKS)
 
@@ -71,7 +72,8 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
             if by_tokens["enabled"]:
                 sizes = [len(sample.ids) for sample in samples]
                 capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
-        batches = micro_batches_within(data[GROUPS], sizes, capacity)
+        is_kept = MICRO_BATCHES in data
+        batches = rows_by_key(data[MICRO_BATCHES]) if is_kept else micro_batches_within(data[GROUPS], sizes, capacity)
         plan = cut_packs(self.model, samples, batches, most_samples=self._most_samples)
         if self.model.training:
             self._sharing_log.note(plan)

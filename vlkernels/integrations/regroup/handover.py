@@ -1,13 +1,18 @@
-"""For an adapter that moves rows between processes, and so must cut the trainer's micro-batches anew."""
+"""Moving rows between processes, and cutting micro-batches from the rows that arrive."""
 
+import pickle
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.integrations.regroup.schedule import rows_by_key
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.sample import Sample
+from vlkernels.transfers import to_numpy
 
 
 class Parcels:
@@ -35,17 +40,29 @@ class Parcels:
         return self._pixels[clip]
 
 
+def all_gather_objects(value: Any, comm: Communicator) -> list[Any]:
+    """Return every rank's `value`, in rank order."""
+    values: list[Any] = [None] * comm.size
+    dist.all_gather_object(values, value, comm.group)
+    return values
+
+
+def all_to_all_objects(payloads: Sequence[Any], comm: Communicator) -> list[Any]:
+    """Send `payloads[r]` to rank r, and return what each rank sent here, in rank order."""
+    parts = [torch.frombuffer(bytearray(pickle.dumps(one)), dtype=torch.uint8).to(comm.device) for one in payloads]
+    sizes = [theirs[comm.rank] for theirs in all_gather_objects([len(part) for part in parts], comm)]
+    return [pickle.loads(to_numpy(part).data) for part in comm.swap(parts, sizes).split(sizes)]
+
+
 def micro_batches_within(groups: Sequence[Hashable], sizes: Sequence[int], capacity: int) -> list[list[int]]:
     """Rows whose `sizes` sum to at most `capacity`, or one row. Each has whole groups, or a part of only one.
 
-    So no micro-batch ties a large group to another, and small groups still fill a pack together.
+    So no micro-batch ties a large group to another, and small groups still fill a pack together. The rows that
+    meet are not the trainer's, so this is only for a loss that is a sum over rows.
     """
-    members: dict[Hashable, list[int]] = {}
-    for row, group in enumerate(groups):
-        members.setdefault(group, []).append(row)
     batches: list[list[int]] = []
     room = 0
-    for rows in members.values():
+    for rows in rows_by_key(groups):
         total = sum(sizes[row] for row in rows)
         if total > room:
             room = 0

@@ -6,6 +6,14 @@ Rows = list[int]
 Cost = Callable[[Rows], int]
 
 
+def rows_by_key(keys: Sequence[Hashable]) -> list[Rows]:
+    """List the rows that have each distinct key, in the order in which the keys first appear."""
+    members: dict[Hashable, Rows] = {}
+    for row, key in enumerate(keys.tolist() if hasattr(keys, "tolist") else keys):  # tensors hash by identity
+        members.setdefault(key, []).append(row)
+    return list(members.values())
+
+
 def assign_groups(
     groups: Sequence[Hashable],
     prompt_lengths: Sequence[int],
@@ -23,9 +31,6 @@ def assign_groups(
         lengths: for each row, all its tokens.
         equal_rows: give every rank the same number of rows, for a trainer that cuts the batch into equal parts.
     """
-    members: dict[Hashable, Rows] = {}
-    for row, group in enumerate(groups.tolist() if hasattr(groups, "tolist") else groups):  # tensors hash by identity
-        members.setdefault(group, []).append(row)
     shared, whole = [int(length) for length in prompt_lengths], [int(length) for length in lengths]
     if not len(groups) == len(shared) == len(whole):
         raise ValueError(
@@ -35,7 +40,7 @@ def assign_groups(
     def cost(rows: Rows) -> int:
         return max(shared[row] for row in rows) + sum(whole[row] - shared[row] for row in rows)
 
-    pieces = list(members.values())
+    pieces = rows_by_key(groups)
     if equal_rows:
         if len(whole) % ranks:
             raise ValueError(f"{len(whole)} rows cannot be shared equally by {ranks} ranks; pad the batch or drop rows")
@@ -49,6 +54,29 @@ def assign_groups(
             pieces += [widest[: len(widest) // 2], widest[len(widest) // 2 :]]
         dealt = _to_least_busy(sorted(pieces, key=cost, reverse=True), cost, ranks, len(whole))
     return [[row for piece in sorted(mine) for row in piece] for mine in dealt]
+
+
+def assign_micro_batches(
+    micro_batches: Sequence[Sequence[int]],
+    groups: Sequence[Hashable],
+    prompt_lengths: Sequence[int],
+    lengths: Sequence[int],
+    ranks: int,
+) -> list[Rows]:
+    """Do as `assign_groups` does, but give every rank equally many whole micro-batches.
+
+    That is for a loss that depends on which rows meet in a micro-batch. Each follows the group that has the most
+    prompt tokens in it.
+    """
+    leaders, shared, whole = [], [], []
+    for rows in micro_batches:
+        leader = max(rows, key=lambda row: prompt_lengths[row] * sum(groups[other] == groups[row] for other in rows))
+        prompts = {groups[row]: prompt_lengths[row] for row in rows}
+        leaders.append(groups[leader])
+        shared.append(prompt_lengths[leader])
+        whole.append(sum(prompts.values()) + sum(lengths[row] - prompt_lengths[row] for row in rows))
+    dealt = assign_groups(leaders, shared, whole, ranks, equal_rows=True)
+    return [[row for index in indexes for row in micro_batches[index]] for indexes in dealt]
 
 
 def _to_least_busy(pieces: list[Rows], cost: Cost, ranks: int, room: int) -> list[list[Rows]]:

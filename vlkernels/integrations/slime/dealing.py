@@ -3,7 +3,6 @@
 No flag reaches that scheduler: Ray has bound it before it loads any of the user's code.
 """
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -11,16 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations.regroup import SampleStore, assign_groups
-from vlkernels.integrations.regroup.handover import Parcels
+from vlkernels.integrations.regroup.handover import Parcels, all_gather_objects, all_to_all_objects
+from vlkernels.integrations.regroup.schedule import assign_micro_batches, rows_by_key
 from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.sample import Sample
-from vlkernels.transfers import to_numpy
 
 MEDIA = "multimodal_train_inputs"
 _FOR_THE_ROLLOUT = ("raw_reward", "global_batch_sizes", "num_microbatches", "micro_batch_indices")
@@ -31,6 +29,7 @@ _NOT_READ = ("mm_token_type_ids",)  # agents that add turns leave it as it was
 class Row:
     fields: dict[str, Any]  # its entry in each of slime's lists
     step: int
+    micro_batch: tuple[int, int]  # the rank that slime gave it to, and its micro-batch there
     group: bytes
     media: dict[str, Any] | SharedPrompt
 
@@ -43,10 +42,15 @@ class Row:
         return self.length - self.fields["response_lengths"]
 
 
-def take_rows(data: dict[str, Any], architecture: Architecture) -> list[Row]:
+def take_rows(data: dict[str, Any], architecture: Architecture, rank: int) -> list[Row]:
     """Remove from an actor's `rollout_data` whatever it has for each row, and return that."""
-    count, batches = len(data["tokens"]), iter(data["micro_batch_indices"])
-    steps = {row: step for step, size in enumerate(data["num_microbatches"]) for row in chain(*islice(batches, size))}
+    count, batches = len(data["tokens"]), enumerate(data["micro_batch_indices"])
+    places = {
+        row: (step, (rank, number))
+        for step, size in enumerate(data["num_microbatches"])
+        for number, batch in islice(batches, size)
+        for row in batch
+    }
     all_media = data.pop(MEDIA, [None] * count)
     names = [name for name, value in data.items() if name not in _FOR_THE_ROLLOUT and _has_length(value, count)]
     columns = {name: data.pop(name) for name in names}
@@ -60,11 +64,11 @@ def take_rows(data: dict[str, Any], architecture: Architecture) -> list[Row]:
                     f"a shared prompt's {MEDIA} also has {sorted(media.keys() - {KEY})}; "
                     "do not call share_prompt for samples that get more images later"
                 )
-            rows.append(Row(fields, steps[index], media[KEY].group, media[KEY]))
+            rows.append(Row(fields, *places[index], media[KEY].group, media[KEY]))
         else:
             sample = _read(store, fields, media)
             group = store.group_key(sample, len(sample.ids) - fields["response_lengths"])
-            rows.append(Row(fields, steps[index], group, parcels.media_of(sample)))
+            rows.append(Row(fields, *places[index], group, parcels.media_of(sample)))
     return rows
 
 
@@ -74,20 +78,25 @@ def put_rows(data: dict[str, Any], rows: Sequence[Row]) -> None:
         data[name] = data[name].new_tensor(values) if torch.is_tensor(data[name]) else values
 
 
-def deal(rows: Sequence[Row], comm: Communicator) -> list[Row]:
-    """This rank's, in whole groups. Every row stays in its step."""
-    summaries = _gathered([(row.step, row.group, row.prompt_length, row.length) for row in rows], comm)
+def deal(rows: Sequence[Row], comm: Communicator, whole_micro_batches: bool = False) -> list[Row]:
+    """Return this rank's rows, in whole groups or else in slime's whole micro-batches. A row stays in its step."""
+    mine = [(row.step, row.micro_batch, row.group, row.prompt_length, row.length) for row in rows]
+    summaries = all_gather_objects(mine, comm)
     steps: dict[int, list[tuple[int, int]]] = {}
     for rank, theirs in enumerate(summaries):
         for index, (step, *_) in enumerate(theirs):
             steps.setdefault(step, []).append((rank, index))
     leaving: list[list[Row]] = [[] for _ in range(comm.size)]
     for places in steps.values():
-        _, groups, prompt_lengths, lengths = zip(*(summaries[rank][index] for rank, index in places), strict=True)
-        for parcel, assigned in zip(leaving, assign_groups(groups, prompt_lengths, lengths, comm.size), strict=True):
+        _, keys, groups, prompt_lengths, lengths = zip(*(summaries[rank][index] for rank, index in places), strict=True)
+        if whole_micro_batches:
+            dealt = assign_micro_batches(rows_by_key(keys), groups, prompt_lengths, lengths, comm.size)
+        else:
+            dealt = assign_groups(groups, prompt_lengths, lengths, comm.size)
+        for parcel, assigned in zip(leaving, dealt, strict=True):
             parcel += [rows[index] for rank, index in map(places.__getitem__, assigned) if rank == comm.rank]
     staying, leaving[comm.rank] = leaving[comm.rank], []
-    return [*staying, *chain(*_swapped(leaving, comm))]
+    return [*staying, *chain(*all_to_all_objects(leaving, comm))]
 
 
 def read_rows(rows: Sequence[Row], architecture: Architecture) -> list[Sample]:
@@ -114,16 +123,3 @@ def _has_length(value: Any, count: int) -> bool:
 
 def _item(value: Any) -> Any:
     return value.item() if torch.is_tensor(value) and not value.ndim else value
-
-
-def _gathered(value: Any, comm: Communicator) -> list[Any]:
-    values: list[Any] = [None] * comm.size
-    dist.all_gather_object(values, value, comm.group)
-    return values
-
-
-def _swapped(parcels: Sequence[Any], comm: Communicator) -> list[Any]:
-    """What each rank has for this one."""
-    parts = [torch.frombuffer(bytearray(pickle.dumps(parcel)), dtype=torch.uint8).to(comm.device) for parcel in parcels]
-    sizes = [theirs[comm.rank] for theirs in _gathered([len(part) for part in parts], comm)]
-    return [pickle.loads(to_numpy(part).data) for part in comm.swap(parts, sizes).split(sizes)]

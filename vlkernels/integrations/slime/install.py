@@ -14,13 +14,14 @@ from transformers import AutoConfig
 
 from vlkernels import environment
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.families import architecture_of
+from vlkernels.families import architecture_of, family_of
 from vlkernels.integrations.megatron import patch_provider
-from vlkernels.integrations.megatron.advice import reasons_not_to_pack
+from vlkernels.integrations.megatron.advice import balances, reasons_not_to_pack
 from vlkernels.integrations.megatron.bridge import adopt
 from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.integrations.regroup import EncodedFrames, SharingLog, cut_packs, needs_old_pass
 from vlkernels.integrations.regroup.handover import micro_batches_within
+from vlkernels.integrations.regroup.schedule import rows_by_key
 from vlkernels.integrations.slime import dealing
 from vlkernels.integrations.slime.flags import unserved_flags
 from vlkernels.integrations.slime.stack import HOOKS, SLIME
@@ -38,6 +39,9 @@ _READ_OLD_LOGPROBS = (
     "use_opd",
     "use_rollout_entropy",
 )
+# A user's functions may weigh a row by the others that they see: those of its micro-batch, or all of its rank's.
+_SEE_A_MICRO_BATCH = ("custom_pg_loss_reducer_function_path", "custom_tis_function_path")
+_SEE_A_RANK = ("custom_advantage_function_path", "rollout_data_postprocess_path")
 _CURE = (
     "make --global-batch-size a multiple of --n-samples-per-prompt, with at least one group for each data-parallel "
     "rank, or raise --context-parallel-size"
@@ -60,7 +64,7 @@ def install(args: Any) -> None:
     actor.process_rollout_data = partial(adapter.process_rollout_data, actor.process_rollout_data)
     actor.forward_only = partial(adapter.forward_only, actor.forward_only)
     model.get_batch = adapter.get_batch
-    model.loss_function = partial(step.loss_function, model.loss_function)
+    model.loss_function = partial(step.loss_function, model.loss_function, adapter.averages_micro_batches)
     actor.get_log_probs_and_entropy = loss.get_log_probs_and_entropy = step.get_log_probs_and_entropy
 
 
@@ -70,6 +74,7 @@ class _Adapter:
         self._model: Any = None
         self._chunk, self._most_samples = environment.vision_chunk(), environment.pack_samples()
         config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
+        family_of(config)  # the generic path runs only under Transformers
         architecture = architecture_of(config)
         if set(architecture.layers) != {FULL_ATTENTION}:
             raise ValueError(f"under slime a pack runs on Qwen3 and Qwen3-VL, and not on {config.model_type}")
@@ -82,6 +87,15 @@ class _Adapter:
             )
         info, warn = (_logger.info, _logger.warning) if dist.get_rank() == 0 else (_logger.debug,) * 2
         self._log = SharingLog("slime", _CURE, info, warn)
+        # slime does not pass this flag on to Bridge's model, so Megatron averages each micro-batch's tokens apart.
+        has_provider = self._by_bridge and not args.custom_model_provider_path
+        self.averages_micro_batches = has_provider and args.calculate_per_token_loss
+        self._pinned_by = [name for name in _SEE_A_RANK if getattr(args, name, None)]
+        if self._pinned_by and args.data_parallel_size > 1:
+            warn(
+                "vlkernels: a rank shares only among the rows that slime gives it, because the function of "
+                f"--{self._pinned_by[0].replace('_', '-')} may depend on which rows a rank has"
+            )
 
     def provider(self, stock: Callable[..., Any], args: Any, role: str = "actor") -> Any:
         provide = stock(args, role)
@@ -89,7 +103,7 @@ class _Adapter:
             return provide
         provider = patch_provider(provide.__self__, self._chunk)
         # slime passes neither flag on. Bridge's Qwen3-VL needs the first under CP, and slime's scaling allows for it.
-        if args.calculate_per_token_loss or (self._has_tower and args.context_parallel_size > 1):
+        if self._has_tower and args.context_parallel_size > 1:
             provider.calculate_per_token_loss, provider.moe_aux_loss_coeff = True, args.moe_aux_loss_coeff
         return provider.provide
 
@@ -119,12 +133,15 @@ class _Adapter:
         self._frames.clear()
         data, architecture = stock(args, *rest), runner_of(self._model).architecture
         comm = Communicator(mpu.get_data_parallel_group(with_context_parallel=False))
-        rows = dealing.deal(dealing.take_rows(data, architecture), comm)
+        rows, keeps = dealing.take_rows(data, architecture, comm.rank), self._keeps_micro_batches()
+        if not self._pinned_by:
+            rows = dealing.deal(rows, comm, whole_micro_batches=keeps)
         ordered: list[dealing.Row] = []
         data["micro_batch_indices"], data["num_microbatches"] = [], []
         for step in range(len(data["global_batch_sizes"])):
             mine = [row for row in rows if row.step == step]
-            samples, batches = dealing.read_rows(mine, architecture), _micro_batches(args, mine)
+            samples = dealing.read_rows(mine, architecture)
+            batches = rows_by_key([row.micro_batch for row in mine]) if keeps else _micro_batches(args, mine)
             plan = cut_packs(self._model, samples, batches, most_samples=self._most_samples)
             self._log.note(plan, args.n_samples_per_prompt)
             data["num_microbatches"].append(len(plan.packs))
@@ -135,6 +152,11 @@ class _Adapter:
                 ordered += [mine[row] for row in pack.rows]
         dealing.put_rows(data, ordered)
         return data
+
+    def _keeps_micro_batches(self) -> bool:
+        """Tell whether a row's weight may depend on its micro-batch. slime's own losses are sums over rows."""
+        is_custom = any(getattr(self._args, name, None) for name in _SEE_A_MICRO_BATCH)
+        return is_custom or self.averages_micro_batches or balances(vars(runner_of(self._model).gpt.config))
 
     def get_batch(self, iterator: Any, keys: Sequence[str], *_: Any) -> dict[str, Any]:
         from vlkernels.integrations.slime import step

@@ -65,9 +65,18 @@ def get_log_probs_and_entropy(
 
 
 def loss_function(
-    stock: Callable[..., Any], args: Any, batch: dict[str, Any], packs: int, step_size: int, output: Tensor
+    stock: Callable[..., Any],
+    averages: bool,
+    args: Any,
+    batch: dict[str, Any],
+    packs: int,
+    step_size: int,
+    output: Tensor,
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """slime's own for each of the pack's micro-batches. It multiplies by `packs`, by which the schedule divides."""
+    """slime's own for each of the pack's micro-batches. It multiplies by `packs`, by which the schedule divides.
+
+    With `averages`, the result is the mean over slime's micro-batches of each one's mean over its tokens.
+    """
     pack: RowPack = batch["vlk_pack"]
     if output.requires_grad and mpu.get_context_parallel_world_size() > 1:
         output.register_hook(_summed_over_cp)
@@ -84,10 +93,10 @@ def loss_function(
         part["unconcat_tokens"] = _Tokens(part["tokens"] or (), [pack.plan.samples[row] for row in rows])
         loss, count, its_log = stock(args, part, packs, step_size, pad_sequence(scores.rows, batch_first=True))
         tokens, log = tokens + count, its_log | {"values": log["values"] + its_log["values"]}
-        return loss
+        return loss / count.clamp(min=1) * pack.weight if averages else loss
 
     loss = pack.loss(output, micro_batch_loss)
-    return loss, tokens if args.calculate_per_token_loss else torch.ones_like(tokens), log
+    return loss, tokens if args.calculate_per_token_loss and not averages else torch.ones_like(tokens), log
 
 
 def _summed_over_cp(gradient: Tensor) -> Tensor:

@@ -22,10 +22,11 @@ def _trainer(module: Any) -> None:
     stack.TRINITY.check(*stack.HOOKS)
     stack.VERL.check(*ENGINE_HOOKS)
     from vlkernels.integrations.trinity.worker import SharingWorker
-    from vlkernels.integrations.verl_engine.balance import balancing_padded_batches
+    from vlkernels.integrations.verl_engine.balance import Update, balancing_padded_batches
 
-    trainer = module.VERLTrainer
-    trainer._balance_batch = balancing_padded_batches(
-        trainer._balance_batch, lambda t: t.config.actor.ppo_mini_batch_size
-    )
+    def update_of(trainer: Any) -> Update:
+        """Trinity's loss is a sum of the means of its micro-batches."""
+        return Update(trainer.config.actor, trainer.config.actor.ppo_mini_batch_size, sums_rows=False)
+
+    module.VERLTrainer._balance_batch = balancing_padded_batches(module.VERLTrainer._balance_batch, update_of)
     module.TrinityActorRolloutRefWorker = SharingWorker

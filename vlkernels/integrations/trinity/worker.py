@@ -5,7 +5,7 @@ from typing import Any
 from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
 
 from vlkernels.integrations.trinity.stack import VERL
-from vlkernels.integrations.verl_engine import registry
+from vlkernels.integrations.verl_engine import registry, settings
 from vlkernels.integrations.verl_engine.trainer import Trainer
 
 _USE_FSDP2 = "set trainer.trainer_strategy to fsdp2"
@@ -25,3 +25,4 @@ class SharingWorker(TrinityActorRolloutRefWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         registry.install(_TRAINER)
         super().__init__(*args, **kwargs)
+        settings.read_worker(self)

@@ -6,12 +6,17 @@ What they share lives until the group's last loop ends.
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import cache, wraps
 from typing import Any
-from weakref import WeakValueDictionary, ref
+from weakref import WeakSet, WeakValueDictionary, ref
+
+from omegaconf import open_dict
 
 from vlkernels.families import family_of
 from vlkernels.integrations.verl.stored_media import StoredMedia
+
+_IS_STOCK = "vlkernels_is_stock"  # in the config that the agent loops' workers get
 
 
 class _Group:
@@ -30,6 +35,36 @@ class _Group:
 
 _groups: WeakValueDictionary[str, _Group] = WeakValueDictionary()
 _current: ContextVar[Callable[[], _Group | None]] = ContextVar("vlkernels_group", default=lambda: None)
+_trainers: WeakSet[Any] = WeakSet()
+
+
+def install_in_trainer(kind: Any) -> None:
+    """Remember the driver's trainer, whose workers start before the agent loops do."""
+    stock = kind.__init__
+
+    @wraps(stock)
+    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        stock(trainer, *args, **kwargs)
+        _trainers.add(trainer)
+
+    kind.__init__ = init
+
+
+def install_in_manager(kind: Any) -> None:
+    """Leave the agent loops stock if the actor shares nothing."""
+    stock = kind.__init__
+
+    @wraps(stock)
+    def init(manager: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        from vlkernels.integrations.verl_engine.engine import sharing_actor  # which the loops' workers do not need
+
+        actors = filter(None, (getattr(trainer, "actor_rollout_wg", None) for trainer in _trainers))
+        if any(workers.execute_func_rank_zero(sharing_actor) is None for workers in actors):
+            with open_dict(config := deepcopy(config)):
+                config[_IS_STOCK] = True
+        stock(manager, config, *args, **kwargs)
+
+    kind.__init__ = init
 
 
 def install(loop_kind: Any, worker_kind: Any) -> None:
@@ -38,7 +73,7 @@ def install(loop_kind: Any, worker_kind: Any) -> None:
 
     @wraps(run)
     async def run_agent_loop(worker: Any, *args: Any, **row: Any) -> Any:
-        if "uid" not in row or not _has_our_tower(worker.model_config.hf_config):
+        if "uid" not in row or _IS_STOCK in worker.config or not _has_our_tower(worker.model_config.hf_config):
             return await run(worker, *args, **row)
         # Only the trainer that has sessions has the queue. A sampler of the user's own may clear part of a group.
         stores_once = "session_id" in row and not worker.config.trainer.v1.sampler.custom_sampler.get("path")

@@ -8,14 +8,15 @@ import os
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from vlkernels import environment
-from vlkernels.integrations.megatron.bridge import PROVIDERS_MODULE, patch_all_providers
 from vlkernels.integrations.verl import stack
 from vlkernels.integrations.verl_engine.trainer import Trainer, check_variables
+
+if TYPE_CHECKING:
+    from vlkernels.integrations.verl_engine.balance import Update
 
 _TRAINER = Trainer(
     "verl",
@@ -34,11 +35,11 @@ def install() -> None:
     check_variables()
     parts = {
         stack.ENGINES: _engines,
+        stack.WORKERS: _workers,
         stack.TRAINER: _trainer,
         stack.LEGACY_TRAINER: _legacy_trainer,
         stack.AGENT_LOOP: _agent_loop,
         stack.LAUNCHER: _launcher,
-        PROVIDERS_MODULE: _providers,
     }
     for name, part in parts.items():
         register_post_import_hook(partial(_install_part, part, stack.HOOKS.get(name, ())), name)
@@ -62,9 +63,26 @@ def _engines(module: Any) -> None:
     stored_media.install_in_engines(module.BaseEngine)
 
 
+def _workers(module: Any) -> None:
+    from vlkernels.integrations.verl_engine import settings
+
+    stock = module.ActorRolloutRefWorker.__init__
+
+    @wraps(stock)
+    def init(worker: Any, *args: Any, **kwargs: Any) -> None:
+        stock(worker, *args, **kwargs)
+        settings.read_worker(worker)
+
+    module.ActorRolloutRefWorker.__init__ = init
+
+
 def _trainer(module: Any) -> None:
-    from vlkernels.integrations.verl import on_policy
-    from vlkernels.integrations.verl_engine.balance import order_by_groups
+    import transfer_queue
+    from tensordict import TensorDict
+
+    from vlkernels.integrations.verl import agent_loop, on_policy
+    from vlkernels.integrations.verl_engine.balance import regroup
+    from vlkernels.integrations.verl_engine.origins import ORIGINS
 
     stock = module.PPOTrainer._balance_batch
 
@@ -73,23 +91,30 @@ def _trainer(module: Any) -> None:
         batch = stock(trainer, batch, metrics, *args, **kwargs)  # which also pads it
         uids = [key.rsplit("_", 2)[0] for key in batch.keys]
         shared, whole = ([tag.get(name, 0) for tag in batch.tags] for name in ("prompt_len", "seq_len"))
-        batch.reorder(order_by_groups(trainer.actor_rollout_wg, uids, shared, whole, _mini_batch(trainer), metrics))
+        if regrouped := regroup(trainer, _update_of(trainer), uids, shared, whole, metrics):
+            batch.reorder(regrouped[0])
+            fields = TensorDict({ORIGINS: regrouped[1]}, len(uids))
+            transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
         return batch
 
     module.PPOTrainer._balance_batch = balance
     on_policy.install_in_trainer(module.PPOTrainer, _mini_batch)
+    agent_loop.install_in_trainer(module.PPOTrainer)
 
 
 def _legacy_trainer(module: Any) -> None:
+    from vlkernels.integrations.verl import agent_loop
     from vlkernels.integrations.verl_engine.balance import balancing_padded_batches
 
-    module.RayPPOTrainer._balance_batch = balancing_padded_batches(module.RayPPOTrainer._balance_batch, _mini_batch)
+    module.RayPPOTrainer._balance_batch = balancing_padded_batches(module.RayPPOTrainer._balance_batch, _update_of)
+    agent_loop.install_in_trainer(module.RayPPOTrainer)
 
 
 def _agent_loop(module: Any) -> None:
     from vlkernels.integrations.verl import agent_loop
 
     agent_loop.install(module.AgentLoopBase, module.AgentLoopWorker)
+    agent_loop.install_in_manager(module.AgentLoopManager)
 
 
 def _launcher(module: Any) -> None:
@@ -105,9 +130,14 @@ def _launcher(module: Any) -> None:
     module.get_ppo_ray_runtime_env = runtime_env
 
 
-def _providers(_: Any) -> None:
-    """Where a pack cannot serve, Qwen3-VL still gets our attention and the chunked tower."""
-    patch_all_providers(environment.vision_chunk())
+def _update_of(trainer: Any) -> "Update":
+    from verl.trainer.ppo.utils import need_teacher_policy
+
+    from vlkernels.integrations.verl_engine.balance import Update
+    from vlkernels.integrations.verl_engine.losses import config_sums_rows
+
+    actor = trainer.config.actor_rollout_ref.actor
+    return Update(actor, _mini_batch(trainer), config_sums_rows(actor) and not need_teacher_policy(trainer.config))
 
 
 def _mini_batch(trainer: Any) -> int:

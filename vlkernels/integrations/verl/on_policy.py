@@ -13,9 +13,9 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 from verl.workers.utils.padding import response_from_nested
 
-from vlkernels.integrations.verl_engine.engine import actor_repeats_itself
+from vlkernels.integrations.verl_engine.engine import sharing_actor
 
-_IS_OLD_PASS, _RECALL, _ROW = "vlkernels_is_old_pass", "vlkernels_recall", "vlkernels_row"
+_IS_OLD_PASS, _RECALL = "vlkernels_is_old_pass", "vlkernels_recall"
 # These read nothing of the old policy. One that a user has registered may.
 _ESTIMATORS = (
     *("gae", "grpo", "grpo_vectorized", "grpo_passk", "gdpo", "rloo", "rloo_vectorized", "opo", "gpg", "remax"),
@@ -33,7 +33,8 @@ def install_in_trainer(kind: Any, mini_batch_of: Callable[[Any], int]) -> None:
             is_ours
             and len(batch) == mini_batch_of(trainer)
             and _only_the_loss_needs_it(trainer)
-            and trainer.actor_rollout_wg.execute_func_rank_zero(actor_repeats_itself)
+            and (actor := trainer.actor_rollout_wg.execute_func_rank_zero(sharing_actor)) is not None
+            and not actor.has_dropout
         )
         return batch if trainer.vlkernels_owes_old_pass else old_pass(trainer, batch, metrics)
 
@@ -86,45 +87,36 @@ def install_in_engines(kind: Any) -> None:
 
     @wraps(train)
     def train_batch(engine: Any, data: Any, loss_function: Any) -> Any:
-        if tu.get(data, _IS_OLD_PASS):
-            loss_function = engine.vlkernels_old_pass = _OldPass(data, loss_function)
-        return train(engine, data, loss_function)
+        if not tu.get(data, _IS_OLD_PASS):
+            return train(engine, data, loss_function)
+        loss_function = _on_own_scores(loss_function, tu.get(data, "calculate_entropy"))
+        tu.assign_non_tensor(data, calculate_entropy=True, return_model_output=True)
+        results = train(engine, data, loss_function)
+        scores = {name: part.cpu() for name, part in results.get("model_output", {}).items()}  # of the last stage
+        engine.vlkernels_old_pass = data["input_ids"].values(), scores
+        return results
 
     @wraps(infer)
     def infer_batch(engine: Any, data: Any, loss_function: Any = None) -> Any:
-        if tu.get(data, _RECALL):
-            return vars(engine).pop("vlkernels_old_pass").results(data)
-        return infer(engine, data, loss_function)
+        if not tu.get(data, _RECALL):
+            return infer(engine, data, loss_function)
+        ids, scores = vars(engine).pop("vlkernels_old_pass")
+        if not torch.equal(data["input_ids"].values(), ids):
+            raise RuntimeError(
+                "vlkernels: the old pass asks for other rows than the update had; set VLKERNELS_ENABLE=0"
+            )
+        return {"model_output": scores, "loss": [1.0], "metrics": {}}
 
     kind.train_batch, kind.infer_batch = train_batch, infer_batch
 
 
-class _OldPass:
-    """verl's loss with the scores themselves as the old ones. It keeps them, and their entropies, on the CPU."""
+def _on_own_scores(loss_function: Callable[..., Any], has_entropy: bool) -> Callable[..., Any]:
+    """Return verl's loss with the scores themselves as the old ones."""
 
-    def __init__(self, data: Any, loss_function: Any) -> None:
-        self._loss, self._ids = loss_function, data["input_ids"].values()
-        self._loss_has_entropy = tu.get(data, "calculate_entropy")
-        self._rows: dict[str, dict[int, Tensor]] = {"log_probs": {}, "entropy": {}}
-        data[_ROW] = torch.arange(len(data))
-        tu.assign_non_tensor(data, calculate_entropy=True)
-
-    def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> Any:
-        for name, rows in self._rows.items():
-            rows.update(zip(data[_ROW].tolist(), model_output[name].detach().cpu().unbind(), strict=True))
+    @wraps(loss_function)
+    def loss(model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> Any:
         data["old_log_probs"] = response_from_nested(model_output["log_probs"].detach(), data["response_mask"])
-        output = model_output if self._loss_has_entropy else {"log_probs": model_output["log_probs"]}
-        return self._loss(model_output=output, data=data, dp_group=dp_group)
+        output = model_output if has_entropy else {"log_probs": model_output["log_probs"]}
+        return loss_function(model_output=output, data=data, dp_group=dp_group)
 
-    def results(self, data: Any) -> dict[str, Any]:
-        """As `infer_batch` gives them. Only the last pipeline stage has any."""
-        if not torch.equal(data["input_ids"].values(), self._ids):
-            raise RuntimeError(
-                "vlkernels: the old pass asks for other rows than the update had; set VLKERNELS_ENABLE=0"
-            )
-        output = {
-            name: torch.nested.as_nested_tensor([rows[row] for row in range(len(data))], layout=torch.jagged)
-            for name, rows in self._rows.items()
-            if rows
-        }
-        return {"model_output": output, "loss": [1.0], "metrics": {}}
+    return loss

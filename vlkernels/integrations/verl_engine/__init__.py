@@ -19,6 +19,8 @@ ENGINE_HOOKS = (
     f"{_FSDP}.FSDPEngine.forward_backward_batch(self, data, loss_function, forward_only)",
     f"{_FSDP}.FSDPEngineWithLMHead.forward_step(self, micro_batch, loss_function, forward_only)",
     "verl.single_controller.base.worker.Worker.execute_func_rank_zero",
+    "verl.trainer.ppo.core_algos.POLICY_LOSS_REGISTRY",
+    "verl.workers.utils.losses.ppo_loss",
     "verl.utils.seqlen_balancing.log_seqlen_unbalance(seqlen_list, partitions, prefix)",
 )
 MEGATRON_HOOKS = (

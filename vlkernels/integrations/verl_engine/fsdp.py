@@ -3,22 +3,33 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
+from tensordict import TensorDict
 from torch import Tensor, nn
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine.fsdp import transformer_impl
 
 from vlkernels import environment
+from vlkernels.integrations.hf.generic import UnsupportedModel
+from vlkernels.integrations.hf.generic.parts import GenericParts
+from vlkernels.integrations.hf.logprobs import check_model
+from vlkernels.integrations.hf.parts import find_lm, parts_of
 from vlkernels.integrations.hf.patching import patch, unpatch
-from vlkernels.integrations.verl_engine.engine import Pass, SharedEngine
+from vlkernels.integrations.verl_engine.engine import SharedEngine
+from vlkernels.integrations.verl_engine.passes import Pass
+
+_holding_back: WeakSet["SharedFSDPEngine"] = WeakSet()
 
 
 class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
     kind, takes_positions = "FSDP2", True
-    _apply_stock_patches: Callable[[], None] | None = None
+    _held_back: list[Callable[[], None]]  # the steps of verl's set-up that would make the model stock
 
     def _build_module(self) -> nn.Module:
         """verl's own patches change Transformers' classes for good, so they wait until a pack cannot serve."""
@@ -29,16 +40,23 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
         stock_patches = home.apply_monkey_patch
 
         def hold_back(model: nn.Module, **options: Any) -> None:
+            source = model.__module__  # where verl looks for what to patch; FSDP2 will change the class
+
             def apply() -> None:
                 unpatch(model)
-                stock_patches(model=model, **options)
+                with mock.patch.object(type(model), "__module__", source):
+                    stock_patches(model=model, **options)
+                self.pass_packed_cu_seqlens = "cu_seqlens" in signature(model.forward).parameters
 
-            self._apply_stock_patches = apply
+            self._held_back = [apply]
+            _holding_back.add(self)
 
         with mock.patch.object(home, "apply_monkey_patch", hold_back):
             module = build()
         options = {"vision_chunk": environment.vision_chunk(), "offload": self.model_config.enable_activation_offload}
         try:
+            if reason := _patched_by_trainer(module):
+                raise ValueError(reason)
             patch(module, self.ulysses_parallel_group, **options)
         except (TypeError, ValueError) as error:
             self.stop_sharing(str(error))
@@ -48,13 +66,44 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
         """verl's offloading counts on one call of each layer, which a chunked tower does not make. Ours stands in."""
         if not self.shares:
             return super()._build_fsdp_module(module)
-        with mock.patch.object(transformer_impl, "enable_activation_offloading", lambda *_: None):
-            return super()._build_fsdp_module(module)
+        stock_offload = transformer_impl.enable_activation_offloading
+
+        def hold_back(*args: Any, **kwargs: Any) -> None:
+            self._held_back.append(partial(stock_offload, *args, **kwargs))
+
+        with mock.patch.object(transformer_impl, "enable_activation_offloading", hold_back):
+            module = super()._build_fsdp_module(module)
+        try:
+            with self._autocast():
+                check_model(module)  # now, while the weights are on the device
+        except UnsupportedModel as error:
+            self.stop_sharing(str(error))
+        return module
+
+    def reason_not_to_share(self, data: TensorDict) -> str | None:
+        return super().reason_not_to_share(data) or _patched_by_trainer(self.module) or self._passed_limit(data)
+
+    def _passed_limit(self, data: TensorDict) -> str | None:
+        """Some generic models are plainly causal only up to a length, such as that of a sliding window."""
+        parts = parts_of(find_lm(self.module))
+        if not isinstance(parts, GenericParts) or not (limits := {*parts.findings.limits, *parts.rotary_limits()}):
+            return None
+        dist.all_reduce(longest := data["input_ids"].offsets().diff().max().to(get_device_id()), dist.ReduceOp.MAX)
+        limit, tokens = min(limits, key=lambda limit: (limit.tokens, limit.cause)), int(longest)
+        return (
+            f"a sequence has {tokens:,} tokens, and past {limit.tokens:,} {limit.cause}"
+            if tokens > limit.tokens
+            else None
+        )
 
     def stop_sharing(self, reason: str) -> None:
-        if self.shares and self._apply_stock_patches:
-            self._apply_stock_patches()
+        """Make up for what was held back. verl's patches reach the process's other models, so those stop too."""
         super().stop_sharing(reason)
+        while _holding_back:
+            engine = _holding_back.pop()
+            engine.shares = False
+            for step in engine._held_back:
+                step()
 
     def score_ahead(self, current: Pass) -> None:
         for pack in current.plan.ahead:
@@ -78,3 +127,12 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
     def _autocast(self) -> torch.autocast:
         enabled = self._autocast_dtype != torch.float32
         return torch.autocast(get_device_name(), self._autocast_dtype if enabled else None, enabled)
+
+
+def _patched_by_trainer(model: nn.Module) -> str | None:
+    """Say which class has a forward of the trainer's. A stock engine, such as a critic's, puts it there."""
+    for kind in dict.fromkeys(map(type, model.modules())):
+        if getattr(kind.forward, "__module__", "").startswith(("verl.", "trinity.")):
+            name = kind.__name__.removeprefix("FSDP")
+            return f"another model in this process, such as a critic, has had verl replace {name}.forward"
+    return None

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from verl.workers.engine.megatron import transformer_impl
 
 from vlkernels import environment
+from vlkernels.families import family_of
 from vlkernels.integrations.megatron.advice import balances, reasons_not_to_pack
 from vlkernels.integrations.megatron.attention import check_config
 from vlkernels.integrations.megatron.bridge import patch_provider
 from vlkernels.integrations.regroup import RowPack
-from vlkernels.integrations.verl_engine.engine import Pass, SharedEngine
+from vlkernels.integrations.verl_engine.engine import SharedEngine
+from vlkernels.integrations.verl_engine.passes import Pass
 
 _Step = tuple[Tensor, Callable[[Tensor], Any]]  # what a schedule takes from a forward step
 
@@ -27,15 +29,27 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
         return self.module[0]
 
     @property
-    def may_rescore(self) -> bool:
-        return super().may_rescore and not balances(vars(self.tf_config))
+    def balances(self) -> bool:
+        return balances(vars(self.tf_config))
+
+    def stop_at_batch(self, reason: str) -> None:
+        raise ValueError(
+            f"vlkernels cannot run this batch, because {reason}. The model has been built for packs, so start the "
+            "workers without vlkernels"
+        )
 
     def _build_tf_config(self) -> None:
         super()._build_tf_config()
+        try:
+            family_of(self.model_config.hf_config)
+        except TypeError as error:
+            self.stop_sharing(f"{error} under Megatron; for other models, {self.trainer.use_fsdp2}")
         if self.provider is None:
             self.stop_sharing(f"the model comes from mbridge; {self.trainer.use_bridge}")
         elif self.engine_config.dynamic_context_parallel:
             self.stop_sharing("dynamic_context_parallel is set")
+        elif getattr(self, "enable_routing_replay", False):
+            self.stop_sharing("router_replay.mode is set")
         elif getattr(self.provider, "experimental_attention_variant", None):
             self.stop_sharing(f"linear attention runs on a pack only under Transformers; {self.trainer.use_fsdp2}")
         elif self.shares:

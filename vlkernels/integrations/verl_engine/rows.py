@@ -1,6 +1,7 @@
 """From verl's batch to samples, and from their scores to the model output that its losses take."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,9 +9,16 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from vlkernels.integrations.regroup import SampleStore, Scores
-from vlkernels.layout.spans import offsets_of
+from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.packing.sample import Sample
 from vlkernels.transfers import to_device
+
+
+class Layout(NamedTuple):
+    """Where a row's scores stand among its tokens."""
+
+    tokens: int
+    scored: Ints
 
 
 def read_samples(data: Any, store: SampleStore, with_positions: bool) -> list[Sample]:
@@ -27,10 +35,10 @@ def media_of(data: Any) -> list[Any]:
     return media if isinstance(media, list) else [media] * len(data)  # TensorDict may fold equal rows into one
 
 
-def model_output(samples: list[Sample], scores: Scores) -> dict[str, Tensor]:
+def model_output(rows: Sequence[Layout], scores: Scores) -> dict[str, Tensor]:
     """Jagged, with a value for every token. A score stands at the token that predicts it, and the others are zero."""
-    offsets = offsets_of(np.array([len(sample.ids) for sample in samples]))
-    places = np.concatenate([start + sample.scored - 1 for start, sample in zip(offsets, samples, strict=False)])
+    offsets = offsets_of(np.array([row.tokens for row in rows]))
+    places = np.concatenate([start + row.scored - 1 for start, row in zip(offsets, rows, strict=False)])
     flat = torch.cat(scores.rows)
     bounds, index = to_device(offsets, flat.device), to_device(places, flat.device)
     return {
