@@ -50,7 +50,6 @@ def server_args(tmp_path_factory):
         mm_process_config={},
         device="cpu",
         mm_attention_backend="sdpa",
-        enable_precise_embedding_interpolation=True,
     )
     arguments.resolve_once()
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0))
@@ -93,6 +92,21 @@ def test_the_loader_chunks_the_tower_and_it_still_matches_transformers(tower, mo
     expected = model.model.visual(pixels, grids)
     expected = torch.cat([expected.pooler_output, *getattr(expected, "deepstack_features", ())], dim=1)
     torch.testing.assert_close(chunked, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_the_positions_under_a_graph_are_those_of_transformers_by_default(tower, model, monkeypatch):
+    """SGLang's eager tower has them anyway. No graph can be captured here, so its input stands for its output."""
+    inputs, blocks = prompt(video(5, 96, 160)), []
+    pixels, grids = inputs["pixel_values_videos"], inputs["video_grid_thw"]
+    with model.model.visual.blocks[0].register_forward_pre_hook(lambda _, args: blocks.append(args[0])):
+        model.model.visual(pixels, grids)
+    monkeypatch.setenv("SGLANG_VIT_ENABLE_CUDA_GRAPH", "1")
+    monkeypatch.setattr(tower, "forward_with_cuda_graph", lambda x, grid: tower._prepare_graph_inputs(x, grid)[0][::4])
+    assert not torch.allclose(tower(pixels, grids), blocks[0][::4], atol=1e-3)
+    entry.enable()
+    plugins.load_plugins()
+    torch.testing.assert_close(tower(pixels, grids), blocks[0][::4], atol=1e-5, rtol=0)
 
 
 @torch.no_grad()

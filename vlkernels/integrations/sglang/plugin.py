@@ -29,5 +29,7 @@ def _tower_forward(stock: Callable[..., Tensor], tower: Any, x: Tensor, grid_thw
     def encode(rows: Tensor, grids: list[list[int]]) -> Tensor:
         return stock(tower, rows, torch.tensor(grids, device="cpu"))
 
+    # As enable_precise_embedding_interpolation. Without it, SGLang's positions are not those the model was trained on.
+    tower.align_corners = True
     grids = grid_thw if isinstance(grid_thw, list) else grid_thw.tolist()
     return encode_in_chunks(encode, x, grids, _vision_chunk or DEFAULT_CHUNK_PATCHES)
