@@ -222,7 +222,8 @@ def test_an_encoded_prompt_gives_the_stock_gradients():
     model, one, group = new_recurrent_model(), prompt(video(2)), [completions(3, 1)]
     model.model.visual.requires_grad_(False)
     expected = values_and_gradients(model, stock_group_logprobs(model, [one], group))
-    encoded, rows = vlk.encode_prompt(vlk.patch(model), one), record_rows(model.model.visual.patch_embed)
+    rows, encoded = record_rows(model.model.visual.patch_embed), vlk.encode_prompt(vlk.patch(model), one)
+    rows.clear()
     assert_same(values_and_gradients(model, vlk.completion_logprobs(model, [encoded], group)), expected)
     assert rows == []
 

@@ -11,7 +11,7 @@ import vlkernels as vlk
 from tests.support import models
 from tests.support.attention import DEVICE
 from vlkernels.doctor.cases import fused_cases
-from vlkernels.ops import delta_net, lora
+from vlkernels.ops import delta_net, lora, rotary
 from vlkernels.ops.attention.memo import Memo, attention_with_memo
 from vlkernels.ops.tiled import tiled
 
@@ -72,6 +72,17 @@ def test_a_gradient_penalty_on_the_model_is_refused(budget):
         )
     with pytest.raises(RuntimeError, match="no second derivative"):
         model(input_ids=ids, labels=ids).loss.backward(create_graph=True)
+
+
+def test_learned_rotary_tables_get_their_gradient():
+    qkv, weight, angles = (x.requires_grad_() for x in random((3, 3, 2, 16), (16,), (3, 8)))
+
+    def gradient(backend):
+        tables = angles.repeat(1, 2).cos(), angles.repeat(1, 2).sin()
+        q, k, _ = rotary.rotate_qkv(qkv, *tables, backend)
+        return torch.autograd.grad(total([k, rotary.norm_rotate(q, weight, 1e-6, *tables, backend)]), angles)
+
+    torch.testing.assert_close(gradient("triton"), gradient("torch"))
 
 
 def test_every_backward_in_the_package_is_marked():

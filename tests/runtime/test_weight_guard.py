@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import vlkernels as vlk
+from instruments.generic_models import generic_model, generic_prompt
 from tests.support import models
 from tests.support.attention import DEVICE
 from tests.support.models import assert_same, new_model, new_text_model, values_and_gradients, with_lora
@@ -64,6 +65,15 @@ def test_every_entry_is_guarded(call):
     model.model.visual.merger.linear_fc2.weight.data.mul_(2)
     with pytest.raises(RuntimeError, match=rf"Linear\.weight was modified {REFUSAL}"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("suffix", ["layers.0.mlp.up_proj.weight", "lm_head.weight", "patch_embedding.weight"])
+def test_a_generic_model_is_guarded(suffix):
+    model = vlk.patch(generic_model("smolvlm"))
+    logprobs = vlk.completion_logprobs(model, [generic_prompt("smolvlm")], [[torch.arange(3, 6)]])
+    named(model, suffix).data.mul_(2)
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        logprobs.sum().backward()
 
 
 def test_weights_that_are_put_back_and_a_frozen_tower_may_change():

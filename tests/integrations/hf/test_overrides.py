@@ -13,6 +13,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
 import vlkernels as vlk
 from instruments.budgets import budget_for_step
+from instruments.generic_models import generic_model
 from tests.support import models
 from tests.support.models import assert_same, new_model, stock_group_logprobs, values_and_gradients, with_lora
 from vlkernels.integrations.hf.fused import is_fused_linear, is_fused_mlp, is_fused_norm
@@ -181,10 +182,13 @@ def test_peft_on_the_norms_or_around_one_part(case, patch_first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("new", "whole"), [(models.new_text_model, False), (new_model, True)])
+@pytest.mark.parametrize(
+    ("new", "whole"),
+    [(models.new_text_model, False), (new_model, True), (lambda: generic_model("llama").to(models.DEVICE), False)],
+)
 def test_a_compiled_model_decodes_in_one_graph(new, whole):
     """`generate` compiles the whole call, and Transformers' manual compiles `forward`."""
-    ids, graphs = models.completions(8)[0][None].to(models.DEVICE), []
+    ids, graphs = torch.arange(3, 11, device=models.DEVICE)[None], []
 
     def backend(graph, _):
         graphs.append(graph)

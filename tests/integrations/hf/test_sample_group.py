@@ -110,8 +110,9 @@ def test_the_tower_and_the_prompt_run_once_and_the_cache_holds_the_prompt_once(m
 @pytest.mark.parametrize("build", [new_model, new_recurrent_model])
 def test_an_encoded_prompt_gives_the_same_samples_without_the_tower(build):
     model = vlk.patch(build().eval().requires_grad_(False))
-    expected, encoded = vlk.sample_group(model, clip_prompt(), 3, 4, seed=0), vlk.encode_prompt(model, clip_prompt())
     patches = record_rows(model.model.visual.patch_embed)
+    expected, encoded = vlk.sample_group(model, clip_prompt(), 3, 4, seed=0), vlk.encode_prompt(model, clip_prompt())
+    patches.clear()
     group = vlk.sample_group(model, encoded, 3, 4, seed=0)
     assert (as_lists(group), patches) == (as_lists(expected), [])
     torch.testing.assert_close(group.logprobs, expected.logprobs, atol=1e-6, rtol=0)

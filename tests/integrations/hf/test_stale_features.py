@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 from torch.nn.modules.module import register_module_forward_hook
 
 import vlkernels as vlk
+from instruments.generic_models import generic_model, generic_prompt
 from tests.integrations.hf.test_encode_prompt import ANSWERS, asked, frozen, tower_rows
 from tests.support.attention import DEVICE
 from tests.support.models import new_model, with_lora
@@ -83,6 +84,22 @@ def test_features_are_not_carried_into_or_out_of_a_condition(condition, at_first
             with pytest.raises(ValueError, match="encode_prompt"):
                 score(model, encoded)
     assert (encoded is asked()) == (at_first and condition not in ("autocast", "number", "module"))
+
+
+@pytest.mark.parametrize("condition", ["autocast", "hook"])
+def test_a_generic_models_features_are_not_carried_into_one_either(condition):
+    model, store = vlk.patch(generic_model("qwen2_5_vl").to(DEVICE).requires_grad_(False)), EncodedFrames()
+    given, answers = generic_prompt("qwen2_5_vl"), [[torch.arange(3, 6)]]
+    encoded = vlk.encode_prompt(model, given)
+    with store.serving(model):
+        vlk.completion_logprobs(model, [given], answers)
+    assert store.bytes
+    with CONDITIONS[condition](model):
+        expected = vlk.completion_logprobs(model, [given], answers)
+        with store.serving(model):
+            assert torch.equal(vlk.completion_logprobs(model, [given], answers), expected)
+        with pytest.raises(ValueError, match="encode_prompt"):
+            vlk.completion_logprobs(model, [encoded], answers)
 
 
 def test_a_hook_that_is_switched_off_for_now_is_not_taken_for_an_observer():

@@ -18,7 +18,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
     """Softmax attention over a pack, differentiable in q, k and v.
 
     It is a registered op, so `torch.compile(fullgraph=True)`, fake tensors and `FlopCounterMode` work. There is no
-    dropout, bias or second derivative. A NaN in one sequence or completion does not reach the outputs of another.
+    dropout or bias. Backward with `create_graph=True` raises, and so does forward-mode differentiation. A NaN in one
+    sequence or completion does not reach the outputs of another.
 
     | Back end | Takes |
     |---|---|

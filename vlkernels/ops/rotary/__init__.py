@@ -1,6 +1,6 @@
 """Rotary position embedding, for the tower's fused QKV and for the decoder's normalised heads.
 
-`cos` and `sin` are [tokens, dim] constants with equal halves. Element i of a head turns with element i + dim / 2.
+`cos` and `sin` are [tokens, dim] tables with equal halves. Element i of a head turns with element i + dim / 2.
 A normalised head may be wider than the tables, and its other elements do not turn.
 """
 
@@ -19,7 +19,7 @@ from vlkernels.ops.rotary import naive
 
 def rotate_qkv(qkv: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Triple:
     """[tokens, 3, heads, dim] -> q and k, rotated in fp32, and v."""
-    if uses_kernel("rotary", backend, qkv):
+    if not _are_trained(cos, sin) and uses_kernel("rotary", backend, qkv):
         return _RotateQKV.apply(qkv.contiguous(), cos, sin)
     q, k, v = qkv.unbind(1)
     cos, sin = cos.float(), sin.float()
@@ -32,11 +32,16 @@ def norm_rotate(
     """RMSNorm of each head of [tokens, heads, dim], and then the rotation. `zero_centered` scales by 1 + weight."""
     if zero_centered:
         weight = 1 + weight.to(sum_dtype(weight.dtype))
-    if uses_kernel("norm_rotary", backend, x):
+    if not _are_trained(cos, sin) and uses_kernel("norm_rotary", backend, x):
         return _norm_rotate(x.contiguous(), cos, sin, weight.contiguous(), eps)
     if zero_centered:
         return naive.norm_rotate(x, cos, sin, weight, eps)
     return naive.rotate(weight * torch.nn.functional.rms_norm(x, weight.shape, eps=eps), cos, sin)
+
+
+def _are_trained(cos: Tensor, sin: Tensor) -> bool:
+    """The kernels give the tables no gradient, which learned frequencies need."""
+    return cos.requires_grad or sin.requires_grad
 
 
 class _RotateQKV(torch.autograd.Function):

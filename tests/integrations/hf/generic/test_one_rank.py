@@ -1,6 +1,7 @@
 """Models of no tuned family, against their own forward, one sample at a time."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -158,9 +159,10 @@ def test_an_encoded_prompt_runs_no_tower_and_follows_a_trained_embedding_table()
     model, (prompts, groups) = vlk.patch(generic_model("qwen2_5_vl")), mixed_groups("qwen2_5_vl")
     assert vlk.encode_prompt(model, prompts[0]) is prompts[0], "the tower is trained"
     model.model.visual.requires_grad_(False)
-    encoded = [vlk.encode_prompt(model, prompt) for prompt in prompts]
+    calls, encoded = tower_calls(model), [vlk.encode_prompt(model, prompt) for prompt in prompts]
     model.get_input_embeddings().weight.data.mul_(1.5)
-    expected, calls = values_and_gradients(model, stock_group_logprobs(model, prompts, groups)), tower_calls(model)
+    expected = values_and_gradients(model, stock_group_logprobs(model, prompts, groups))
+    calls.clear()
     assert_same_gradients(values_and_gradients(model, vlk.completion_logprobs(model, encoded, groups)), expected)
     assert not calls
 
@@ -212,3 +214,15 @@ def test_the_models_own_calls_stay_stock_and_unpatch_and_copies_work():
     vlk.unpatch(model).requires_grad_(False).lm_head.weight.zero_()
     assert not any("forward" in vars(module) for module in model.modules())
     assert torch.equal(vlk.completion_logprobs(twin, prompts, groups), logprobs)
+
+
+def test_threads_and_compiled_calls_get_their_own_results():
+    model, (prompts, groups) = vlk.patch(generic_model("llama")), mixed_groups("llama")
+    calls = [lambda: model(**prompts[0]).logits, lambda: vlk.completion_logprobs(model, prompts, groups)] * 8
+    expected = [call() for call in calls[:2]] * 8
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(lambda call: call(), calls), expected))
+    model.model.layers[0].compile(backend="eager")
+    compiled = torch.compile(model, backend="eager")
+    assert torch.equal(vlk.completion_logprobs(compiled, prompts, groups), expected[1])
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(**prompts[0]).logits, expected[0])
