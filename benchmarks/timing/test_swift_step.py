@@ -17,17 +17,22 @@ def serve(connection, folder, plugin, flags, completion_tokens):
     import instruments.hosts.megatron_environment  # noqa: F401
 
     # isort: split
+    import torch
     import torch.distributed as dist
 
     from instruments.hosts.swift_run import Rollouts, Run
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     run = Run(folder, plugin, Rollouts((completion_tokens,)), **flags)
+    adapters = dict(run.trainer.unwrapped_models[0].named_parameters())
+    for name in [name for name in adapters if "lora_A" in name]:  # their first values depend on what was imported
+        adapters[name].data.normal_(std=1 / 8, generator=torch.Generator().manual_seed(len(name)))
     while connection.recv():
-        loss = run.step()["loss"]
+        run.step()
         if plugin:
             print("prompt tokens:", (run.micro_batches()[0]["pack"].packed.pack.uses == GROUP).sum(), flush=True)
-        connection.send(loss)
+        # These start at zero, so after the first step they are its update.
+        connection.send(torch.cat([adapters[name].data.flatten() for name in adapters if "lora_B" in name]).numpy())
 
 
 def save_files(folder, frames):
@@ -59,7 +64,9 @@ def test_step(compare, sized, tmp_path, monkeypatch):
             process.start()
             far.close()
             stack.callback(process.kill)
-            return lambda: (near.send(True), near.recv())
+            return lambda: near.send(True) or {"update": near.recv()}
 
         entries = {"vlkernels": lambda: trainer(True), "stock": lambda: trainer(False)}
-        compare(f"ms-swift GRPO step, {frames} frames, G = {GROUP}", entries, baseline="stock", rounds=3)
+        compare(
+            f"ms-swift GRPO step, {frames} frames, G = {GROUP}", entries, baseline="stock", rounds=3, tolerance=1e-4
+        )

@@ -9,8 +9,10 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 import vlkernels as vlk
+from instruments.steps import flat_gradients
 from vlkernels.integrations.hf.loading import stock_prompt
 from vlkernels.integrations.hf.small_models import small_processor
 
@@ -39,11 +41,20 @@ def test_update(compare, sized, tmp_path):
     def trainer(kind):
         sizes = {"num_generations": GROUP, "per_device_train_batch_size": 1, "gradient_accumulation_steps": GROUP}
         args = trl.GRPOConfig(str(tmp_path), max_steps=1, activation_checkpointing=False, **sizes, **QUIET)
+        args.max_grad_norm = 1e9  # clipping would hide a wrong scale
         lora = peft.LoraConfig(r=8, target_modules=r".*language_model.*_proj")
+        torch.manual_seed(0)  # for the adapters
         built = kind(model, reward, args, rows, peft_config=lora, rollout_func=lambda *_: dict(rollouts))
         built.prompts = [prompt]
-        return built.train
+        outcome = {}
+
+        class Keeping(TrainerCallback):
+            def on_pre_optimizer_step(self, *_, **__):
+                outcome["gradients"] = flat_gradients(built.model)
+
+        built.add_callback(Keeping)
+        return lambda: built.train() and dict(outcome)
 
     entries = {"vlkernels": lambda: trainer(GRPOTrainer), "stock": lambda: trainer(StockWithVideo)}
     case = f"TRL GRPO update, {prompt['input_ids'].numel():,} prompt tokens, G = {GROUP}"
-    compare(case, entries, baseline="stock", rounds=3)
+    compare(case, entries, baseline="stock", rounds=3, tolerance=1e-4)

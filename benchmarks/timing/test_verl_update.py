@@ -15,6 +15,7 @@ GROUP = 16
 
 def serve(connection, folder, switch, frames):
     """The switch and verl's own patches change their process, so each engine has one."""
+    import torch
     import torch.distributed as dist
 
     from instruments.hosts.verl_run import batch_of, group_rows, new_worker, save_model, set_loss, switch_on
@@ -25,10 +26,18 @@ def serve(connection, folder, switch, frames):
     worker = new_worker(save_model(folder, width=128), model={"lora_rank": 32, "exclude_modules": ".*visual.*"})
     set_loss(worker, entropy_coeff=0.0)
     rows = group_rows(worker.model_config, 0, GROUP, frames, (160, 288), answer=15)  # 0.3% of the prompt, as at 8B
+    gradients, step = [], worker.engine.optimizer_step
+
+    def keeping_the_gradients():
+        trained = [parameter for parameter in worker.engine.module.parameters() if parameter.requires_grad]
+        gradients[:] = [parameter.grad.full_tensor().flatten().clone() for parameter in trained]
+        return step()
+
+    worker.engine.optimizer_step = keeping_the_gradients
     while connection.recv():
         batch, start = batch_of(rows, worker, calculate_entropy=False), time.process_time()
         worker.train_mini_batch(batch)
-        connection.send((len(rows[0]["prompts"]), time.process_time() - start))
+        connection.send((len(rows[0]["prompts"]), time.process_time() - start, torch.cat(gradients).numpy()))
 
 
 @pytest.mark.skipif(not find_spec("verl"), reason="needs verl: scripts/setup-host verl")
@@ -47,9 +56,11 @@ def test_update(compare, sized, tmp_path):
 
             def update():
                 near.send(True)
-                print("{}: {} prompt tokens, {:.2f} s of CPU time".format(name, *near.recv()))
+                tokens, seconds, gradients = near.recv()
+                print(f"{name}: {tokens} prompt tokens, {seconds:.2f} s of CPU time")
+                return {"gradients": gradients}
 
             return update
 
         entries = {"vlkernels": lambda: engine("vlkernels"), "stock": lambda: engine("stock")}
-        compare(f"verl update, {frames} frames, G = {GROUP}", entries, baseline="stock", rounds=3)
+        compare(f"verl update, {frames} frames, G = {GROUP}", entries, baseline="stock", rounds=3, tolerance=1e-4)
