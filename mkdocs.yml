@@ -64,6 +64,7 @@ nav:
       - rollouts.md
       - context-parallelism.md
       - qwen3.5.md
+      - other-models.md
       - megatron.md
   - Fitting a run:
       - planner.md
@@ -72,6 +73,7 @@ nav:
   - Reference:
       - how-it-works.md
       - attention.md
+      - architectures.md
       - commands.md
       - api.md
       - performance.md

@@ -23,7 +23,13 @@ def patch(
     tile_mlp: bool | None = None,
     activation_budget: int | str | None = None,
 ) -> AnyModel:
-    """Make this Transformers Qwen3-VL, Qwen3 or Qwen3.5 run batches as packs, in place, and return it.
+    """Make this Transformers decoder or vision-language model share prompts, in place, and return it.
+
+    Qwen3-VL, Qwen3 and Qwen3.5 are tuned families. Any other model whose attention is plainly causal takes the generic
+    path: `completion_logprobs`, `trajectory_logprobs`, `encode_prompt`, `sample_group` and the trainers share its
+    prompts, while `model(**batch)` stays the stock forward. It is compared with that forward on first use, and what
+    cannot be exact raises a ValueError with the reason. The rest of this text is about the tuned families, but for the
+    arguments `cp_group`, `backend`, `all_to_all`, `offload` and `activation_budget`.
 
     Patching again changes the options that are given and keeps the others. A refused patch changes nothing.
 
@@ -42,8 +48,8 @@ def patch(
     - A flattened row is cut at `cu_seq_lens_q`. Without that, it is cut where text positions jump, if there is no
       `attention_mask` and `position_ids` is 2-D or has 4 rows. Positions that restart in any other way get a warning,
       and the sequences see each other, as in the stock model.
-    - A placeholder id that the policy sampled is plain text, where the stock model raises. Only a whole span of a
-      frame's size (4 or more) needs zeros in `mm_token_type_ids`; otherwise its pixels are taken to be missing.
+    - A placeholder id that the policy sampled is plain text, where the stock model raises. A whole vision span of
+      4 or more placeholders without pixels is refused; `trajectory_logprobs` can score one that the policy sampled.
     - A shared prompt gets one dropout mask. Asking for over 8 GiB of logits gets a warning. Without `use_cache=True`,
       the cache's place holds an object that raises when it is used.
 
@@ -73,7 +79,7 @@ def patch(
 
     **What is refused**
 
-    - Another model, and Transformers before 5.5.
+    - Transformers before 5.5.
     - `dynamic` and `longrope` rotary scaling, which depend on the padded length; `yarn` is served.
     - Sliding-window layers, and pixels given to a text model.
     - A `device_map` over several devices, FSDP1 and DeepSpeed ZeRO-3.
@@ -223,8 +229,8 @@ def completion_logprobs(
 ) -> Any:
     """The log-probability of every completion token, with each prompt run once.
 
-    The head runs on completion tokens only, in chunks, in both directions. A placeholder id in a completion is text. So
-    is a whole vision span, such as a later screenshot, which gets a warning: use `trajectory_logprobs` for it.
+    The head runs on completion tokens only, in chunks, in both directions. A placeholder id in a completion is text. A
+    later image, such as a screenshot, needs `trajectory_logprobs` and its pixels: a whole vision span is refused here.
 
     Args:
         model: a patched model, as the trainer holds it. It is entered once, through its outermost `__call__`.
@@ -262,7 +268,8 @@ def trajectory_logprobs(
     features.
 
     A mask of the wrong length is refused. So is one that scores a first token, padding or a placeholder, and an
-    `attention_mask` with zeros between its ones.
+    `attention_mask` with zeros between its ones. A vision span without pixels is text if the mask scores it, since the
+    policy sampled it, and is otherwise refused.
 
     Args:
         model: a patched model, as the trainer holds it.

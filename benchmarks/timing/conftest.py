@@ -3,7 +3,8 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import pytest
 

@@ -78,7 +78,7 @@ def test_demo_on_the_interpreted_triton_kernels(saved, tmp_path):
         "3",
         "--json",
     )
-    environment = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLKERNELS_CACHE_DIR": str(tmp_path)}
+    environment = {"CUDA_VISIBLE_DEVICES": "", "VLKERNELS_CACHE_DIR": str(tmp_path)}
     result = run("-m", "vlkernels", "demo", *flags, **environment)
     assert result.returncode == 0, result.stderr
     print(report := json.loads(result.stdout))

@@ -11,9 +11,13 @@ from string import Template
 import pytest
 import torch
 from PIL import Image
+from transformers import LlamaConfig
 
+from instruments.generic_models import TEXT, generic_model
+from instruments.trained_models import TEXT_MODEL
 from tests.docs.pages import PAGES, blocks
 from tests.support.processes import ROOT, run
+from tests.support.processors import text_tokenizer
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
@@ -53,6 +57,8 @@ def folder(tmp_path_factory):
     for name, recurrent in (("Qwen/Qwen3-VL-2B-Instruct", False), ("Qwen/Qwen3.5-9B", True)):
         small_model(processor, width=64, recurrent=recurrent).save_pretrained(folder / name)
         processor.save_pretrained(folder / name)
+    for part in (generic_model(LlamaConfig(**TEXT | {"vocab_size": 272})), text_tokenizer()):
+        part.save_pretrained(folder / TEXT_MODEL)
     write_sample_video(folder / "clip.mp4", 6)
     Image.new("RGB", (96, 64), "teal").save(folder / "screen.png")
     return folder

@@ -17,10 +17,11 @@ from torch import Tensor
 
 import vlkernels as vlk
 from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
-from vlkernels.integrations.hf.loading import load_pretrained, stock_prompt, with_checkpointing, with_lora
+from vlkernels.integrations.hf.loading import load_model, load_processor, stock_prompt, with_checkpointing, with_lora
 from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.measure import peak_bytes, timed
 from vlkernels.ops.choice import served
+from vlkernels.packing.processors import keeps_frames
 
 # Frame size, completion length and LoRA rank. The small model keeps the real workload's ratio of prompt to completion.
 _SMALL = (46_080, 14, 8)
@@ -73,20 +74,21 @@ def _prepare(
     options: Namespace, device: torch.device, progress: Callable[[str], None]
 ) -> tuple[Any, Group, dict[str, Any]]:
     max_pixels, completion_tokens, lora_rank = _PRETRAINED if options.model else _SMALL
+    processor = load_processor(options.model) if options.model else small_processor()
+    is_tuned = keeps_frames(processor)  # any other processor sizes the frames itself
     with tempfile.TemporaryDirectory() as folder:
         progress(f"Reading {options.video}" if options.video else f"Writing an MP4 of {options.frames} frames")
         path = options.video or write_sample_video(Path(folder) / "sample.mp4", options.frames)
-        video = vlk.load_video(path, options.frames, options.max_pixels or max_pixels)
+        video = vlk.load_video(path, options.frames, options.max_pixels or (max_pixels if is_tuned else None))
 
     progress(f"Loading {options.model}" if options.model else "Building a small Qwen3-VL with random weights")
     if options.model:
-        model, processor = load_pretrained(options.model, device)
-        with_checkpointing(model)
+        model = with_checkpointing(load_model(options.model, device))
     else:
-        processor = small_processor()
         model = small_model(processor).to(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    group = random_group(stock_prompt(processor, video, QUESTION), options.group, completion_tokens)
-    context = model.config.text_config.max_position_embeddings
+    prompt = stock_prompt(processor, video, QUESTION) if is_tuned else vlk.video_prompt(processor, QUESTION, video)
+    group = random_group(prompt, options.group, completion_tokens)
+    context = model.config.get_text_config().max_position_embeddings
     if group.prompt_tokens + completion_tokens > context:
         raise ValueError(
             f"the prompt has {group.prompt_tokens:,} tokens, more than the model's context of {context:,}; "

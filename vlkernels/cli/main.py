@@ -38,11 +38,16 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--video", help="a video file or a folder of frames (default: a generated MP4)")
     demo.add_argument("--frames", type=count(1, MAX_FRAMES), default=180, help="frames to sample (default: 180)")
     demo.add_argument(
-        "--max-pixels", type=count(1024, 2**24), help="per frame (default: 46080, or 501760 with --model)"
+        "--max-pixels", type=count(1024, 2**24), help="per frame, for Qwen3-VL (default: 46080, or 501760 with --model)"
     )
     demo.add_argument("--group", type=count(1, 4096), default=16, help="completions of the prompt (default: 16)")
     demo.add_argument("--cp", type=count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
-    demo.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help="as for patch (default: auto)")
+    demo.add_argument(
+        "--backend",
+        choices=("auto", *BACKENDS),
+        default="auto",
+        help="as for patch; on a CPU, triton is interpreted (default: auto)",
+    )
     demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
     demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
@@ -89,10 +94,14 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
+    import torch
+
     from vlkernels.cli.ranks import launched_world_size, start_ranks
 
     if options.video and not os.path.exists(os.path.expanduser(options.video)):
         vlkernels.load_video(options.video)  # raises, before any rank or host has started
+    if options.backend == "triton" and not torch.cuda.device_count():
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     launched = launched_world_size()
     if launched and options.cp not in (None, launched):
         raise ValueError(f"--cp {options.cp} does not match torchrun's {launched} ranks; leave it out")

@@ -13,7 +13,8 @@ def architecture(config: Any) -> Architecture:
         size, heads, layers = text.vocab_size, text.num_attention_heads, text.num_hidden_layers
     except AttributeError as error:
         raise TypeError(
-            f"vlkernels needs a decoder with attention, but {error}; train this model without vlkernels"
+            f"vlkernels needs a decoder with attention; the config of {config.model_type} has no {error.name}, so "
+            "train it without vlkernels"
         ) from None
     image, video = (_token(config, kind) for kind in ("image", "video"))
     return Architecture(

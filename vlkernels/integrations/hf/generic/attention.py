@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from threading import RLock
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,8 @@ _INERT |= {"output_attentions", "output_hidden_states", "deterministic"}
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, int], Tensor]  # as `Job.attend`
 
+# A pass switches the model's config and modules for a while, so one thread at a time may be inside a generic model.
+ONE_THREAD = RLock()
 _current: ContextVar["Pass | None"] = ContextVar("vlkernels_generic_pass", default=None)
 
 
@@ -83,7 +86,7 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     """Point an attention module at our function while it has a `PackMask`, which it also has when it is run again."""
     if not any(isinstance(value, PackMask) for value in (*args, *kwargs.values())):
         return call.stock(*args, **kwargs)
-    with _implemented_by_us(call.module.config):
+    with ONE_THREAD, _implemented_by_us(call.module.config):
         return call.stock(*args, **kwargs)
 
 

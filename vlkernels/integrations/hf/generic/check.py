@@ -199,7 +199,6 @@ def _undisturbed(lm: nn.Module, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in lm.modules():
             stack.enter_context(mock.patch.object(module, "training", False))
         yield

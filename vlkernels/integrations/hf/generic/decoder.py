@@ -70,7 +70,7 @@ class _Checkpoints:
 
 def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     """Run a layer, and again in backward if the pass checkpoints it."""
-    plan = _checkpoints.get()
+    plan = None if torch.compiler.is_compiling() else _checkpoints.get()
     if plan is None or call.module not in plan.places or not torch.is_grad_enabled():
         return call.stock(*args, **kwargs)
     name = None if args else next(iter(kwargs))  # of the hidden states

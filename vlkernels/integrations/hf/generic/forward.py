@@ -1,13 +1,14 @@
 """A job's steps on a generic model, and the replacements that `patch` installs for them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vlkernels.integrations.hf.generic.attention import Pass, attention_forward
+from vlkernels.integrations.hf.generic.attention import ONE_THREAD, Pass, attention_forward
 from vlkernels.integrations.hf.generic.decoder import checkpointing, layer_forward, run_decoder
 from vlkernels.integrations.hf.generic.media import Embedded, PackMedia
 from vlkernels.integrations.hf.generic.parts import GenericParts, attention_modules
@@ -32,10 +33,19 @@ def seams(parts: GenericParts) -> Iterator[tuple[nn.Module, Callable[..., Any]]]
         yield from ((module, attention_forward) for module in attention_modules(layer) if module is not layer)
 
 
-@torch.compiler.disable
 def model_forward(call: Replacement, *args: Any, vlk_job: Any = None, **kwargs: Any) -> Any:
     """A batch goes to the stock forward, since only the processor knows which of its pixels belong to which row."""
-    return call.stock(*args, **kwargs) if vlk_job is None else vlk_job.run(call.module)
+    if vlk_job is not None:
+        return _run(vlk_job, call.module)
+    with nullcontext() if torch.compiler.is_compiling() else ONE_THREAD:
+        return call.stock(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _run(job: Any, lm: nn.Module) -> Any:
+    """A compiled layer runs eagerly too, since its graph would hold the stock attention."""
+    with ONE_THREAD, torch.compiler.set_stance("force_eager"):
+        return job.run(lm)
 
 
 class GenericForward:

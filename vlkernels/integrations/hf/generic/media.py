@@ -68,7 +68,7 @@ class PackMedia:
                     continue
                 found[prompt] = embedded
         if self._reuse.store:
-            fresh = (prompt for prompt in found if prompt not in self._reuse.known)
+            fresh = (prompt for prompt in self._prompts if prompt not in self._reuse.known)
             self._reuse.keep({prompt: self._features(prompt, found[prompt]) for prompt in fresh}, 1)
         return [found[prompt] for prompt in self._prompts], in_vain
 

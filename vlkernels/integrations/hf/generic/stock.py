@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from vlkernels.integrations.hf.generic.attention import PackMask, Pass
+from vlkernels.integrations.hf.generic.attention import ONE_THREAD, PackMask, Pass
 from vlkernels.integrations.hf.generic.decoder import quiet_options
 from vlkernels.integrations.hf.generic.parts import GenericParts
 
@@ -64,7 +64,7 @@ def head_output(parts: GenericParts, hidden: Tensor, router_logits: Sequence[Ten
     output = _Hidden(last_hidden_state=hidden[None])
     output.router_logits = tuple(router_logits) or None
     ids = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
-    with _standing_in(parts.bodies, lambda *_, **__: output):
+    with ONE_THREAD, _standing_in(parts.bodies, lambda *_, **__: output):
         return parts.state.forward.stock(input_ids=ids, **quiet_options(parts, bool(router_logits)))
 
 
