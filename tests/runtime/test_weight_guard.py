@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.attention import DEVICE
 from tests.support.models import assert_same, new_model, new_text_model, values_and_gradients, with_lora
 from tests.support.ranks import run_ranks
+from tests.support.rollouts import generated_video
 from vlkernels.runtime.weight_guard import guard_weights
 
 REFUSAL = "between forward and backward"
@@ -73,6 +74,17 @@ def test_a_generic_model_is_guarded(suffix):
     logprobs = vlk.completion_logprobs(model, [generic_prompt("smolvlm")], [[torch.arange(3, 6)]])
     named(model, suffix).data.mul_(2)
     with pytest.raises(RuntimeError, match=REFUSAL):
+        logprobs.sum().backward()
+
+
+@pytest.mark.parametrize("as_frames", [False, True])
+def test_pixels_written_through_numpy_are_refused(as_frames):
+    given = (
+        vlk.video_prompt(models.processor(), "?", generated_video(4)) if as_frames else models.prompt(models.video())
+    )
+    logprobs = vlk.completion_logprobs(vlk.patch(new_model(), vision_chunk=1), [given], [models.completions(3)])
+    given["pixel_values_videos"].numpy()[-1] //= 2
+    with pytest.raises(RuntimeError, match="pixels were changed in place"):
         logprobs.sum().backward()
 
 

@@ -19,6 +19,11 @@ from vlkernels.packing.encoded import NO_PIXELS, EncodedPixels, Features
 from vlkernels.packing.frames import Frames, expand
 from vlkernels.transfers import has_values, to_numpy, upload
 
+CHANGED_PIXELS = (
+    "the pixels were changed in place between forward and backward, which reads them again; "
+    "leave them as they are until backward ends, or pass a copy"
+)
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -61,10 +66,7 @@ class Clip:
         if self.features:
             raise ValueError(NO_PIXELS)
         if _version_of(self.pixels) != self._version:
-            raise RuntimeError(
-                "the pixels were changed in place between forward and backward, which reads them again; "
-                "leave them as they are until backward ends, or pass a copy"
-            )
+            raise RuntimeError(CHANGED_PIXELS)
         per_pair = PAIR if isinstance(self.pixels, Frames) else self.pair_patches
         part = upload(self.pixels[first_pair * per_pair : (first_pair + pairs) * per_pair], device)
         return expand(part, dtype, self.pixels.normalisation) if isinstance(self.pixels, Frames) else part.to(dtype)

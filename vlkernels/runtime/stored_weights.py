@@ -10,7 +10,7 @@ Place = tuple[nn.Module, str]
 
 def fsdp_parameters() -> dict[Place, Any]:
     """Return FSDP2's record of each parameter in the process, since the unit that holds one may be any module above."""
-    found = {}
+    found: dict[Place, Any] = {}
     for unit in list(_module_state_mapping):
         state: Any = unit._get_fsdp_state() if hasattr(unit, "_get_fsdp_state") else None  # type: ignore[operator]
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from math import ceil
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import Chunk, Piece, patches_in
-from vlkernels.packing.clips import Clip, Geometry
+from vlkernels.packing.clips import CHANGED_PIXELS, Clip, Geometry
 from vlkernels.runtime.recompute import recomputed
+from vlkernels.runtime.weight_guard import checksum
+from vlkernels.transfers import has_values
 
 
 class TowerWork:
@@ -48,9 +51,28 @@ def run_tower(
         state = ModuleState(tower)
 
         def run(chunk: Chunk) -> Sequence[Tensor]:
-            return encode(chunk, weight) if work.calls == 1 else recomputed(partial(encode, chunk), weight, state=state)
+            if work.calls == 1 or not torch.is_grad_enabled():
+                return encode(chunk, weight)
+            return recomputed(partial(encode_unchanged, chunk, _pixel_checksums(chunk)), weight, state=state)
+
+        def encode_unchanged(chunk: Chunk, checksums: list[Tensor], weight: Tensor) -> Sequence[Tensor]:
+            is_second_run = torch._C._current_graph_task_id() != -1
+            if is_second_run and not all(map(torch.equal, checksums, _pixel_checksums(chunk))):
+                raise RuntimeError(CHANGED_PIXELS)
+            return encode(chunk, weight)
 
         return encode_chunks(work.chunks, run, spare_chunk(geometry, weight.device), work.calls)
+
+
+def _pixel_checksums(chunk: Chunk) -> list[Tensor]:
+    """A write through NumPy, as by a loader that reuses its buffer, moves no version counter."""
+    sums = []
+    for piece in chunk:
+        pixels = piece.clip.pixels.detach()
+        per_pair = ceil(len(pixels) / piece.clip.grid[0])
+        if has_values(part := pixels[piece.first_pair * per_pair :][: piece.pairs * per_pair]):
+            sums.append(checksum(part))
+    return sums
 
 
 def patch_rows(chunk: Chunk, like: Tensor) -> Tensor:

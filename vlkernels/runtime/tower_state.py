@@ -63,7 +63,8 @@ def check_origin(then: Origin, now: Origin, tower: nn.Module) -> None:
         raise ValueError(f"the vision tower might no longer give this prompt's features, because {reason}; {_AGAIN}")
     if then.state != now.state:
         raise ValueError(
-            f"the vision tower's settings, weights or adapters have changed since this prompt was encoded; {_AGAIN}"
+            f"the vision tower's weights or adapters have changed since this prompt was encoded, or its modules have; "
+            f"{_AGAIN}"
         )
     if then.ranks != now.ranks:
         raise ValueError(f"this prompt was encoded on another rank, or in another context-parallel group; {_AGAIN}")

@@ -54,11 +54,11 @@ class _Guard:
         by_device: dict[torch.device, dict[int, Tensor]] = {}
         for index, (weight, sharded) in enumerate(zip(self._weights, self._sharded, strict=True)):
             if has_values(weight.tensor) and type(values := stored(weight.tensor, sharded)) is Tensor:
-                by_device.setdefault(values.device, {})[index] = _checksum(values)
+                by_device.setdefault(values.device, {})[index] = checksum(values)
         return {tuple(sums): torch.stack(list(sums.values())) for sums in by_device.values()}
 
 
-def _checksum(values: Tensor) -> Tensor:
+def checksum(values: Tensor) -> Tensor:
     """Sum the bits as the widest integers that fit. That wraps round, so it is exact in any order and needs no copy."""
     flat = values.contiguous().view(-1)
     word = _WORDS[gcd(8, flat.nbytes, flat.storage_offset() * flat.element_size())]

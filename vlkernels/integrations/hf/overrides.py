@@ -34,7 +34,7 @@ def is_unmodified(module: nn.Module) -> bool:
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     if hooked or has_global_hooks() or not vars(module).keys().isdisjoint(_CALLED):
         return False
-    kind = type(module)
+    kind: type = type(module)
     return all(is_own_method(kind, getattr(kind, name)) for name in _CALLED if hasattr(kind, name))
 
 
@@ -52,7 +52,7 @@ def overridden(modules: Iterable[nn.Module]) -> str | None:
 
 
 def _overridden_in_class(module: Any) -> str | None:
-    kind = type(module)
+    kind: type = type(module)
     for name in _METHODS:
         if chain := list(wrapper_chain(method_of(kind, name))):
             is_borrowed = package_of(chain[-1]) == "transformers" and not is_own_method(kind, chain[-1])

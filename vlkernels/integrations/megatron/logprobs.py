@@ -13,6 +13,7 @@ from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.runtime.encoding import check_prompt, prompt_packer, with_features
 from vlkernels.runtime.job import Job, Request
 from vlkernels.runtime.scoring import Scoring, answers, completion_packer, trajectory_packer
+from vlkernels.runtime.tower_code import why_unrepeatable
 from vlkernels.runtime.tower_state import is_frozen
 
 
@@ -47,11 +48,14 @@ def trajectory_logprobs(
 def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
     """As `vlkernels.encode_prompt`, on every rank of TP x CP. A pipeline stage without the tower keeps the prompt."""
     runner = runner_of(model)
-    if (tower := runner.tower()) is None or not is_frozen(tower):
+    if (tower := runner.tower()) is None or not is_frozen(tower) or why_unrepeatable(tower, trust_new_hooks=True):
         check_prompt(prompt)
         return prompt
     job = plan_scoring(model, Scoring(prompt_packer(prompt)))
-    return with_features(prompt, job.request.pack.clips, job.encode_only(runner.encode), job.shard.device)
+    features = job.encode_only(runner.encode)
+    return (
+        prompt if why_unrepeatable(tower) else with_features(prompt, job.request.pack.clips, features, job.shard.device)
+    )
 
 
 def _logprobs(model: nn.Module, scoring: Scoring) -> Any:
