@@ -2,9 +2,9 @@
 
 A prompt of 42,610 tokens with 16 completions of 124, for a library that plans each shape:
 
-    keys          0           40,960   41,984   42,610   44,594
+    keys          0           38,400   42,240   42,610   44,594
     queries    0  | triangle           |
-          41,984  | rest      | rest   | rest   |
+          42,240  | rest      | rest   | rest   |
           42,546  | rectangle | rest   | rest   | rest   |
 """
 
@@ -24,16 +24,19 @@ _KEY_TILE = 128  # of cuDNN's backward on sm_90
 
 
 class _Grid(NamedTuple):
-    """The lengths that have at most `bits` significant bits, or that are multiples of `widest_step`."""
+    """The multiples of `step` from `start` on, and below that the lengths of at most `bits` significant bits."""
 
     bits: int
-    widest_step: int
+    start: int
+    step: int
 
 
-_TRIANGLES = _Grid(4, 1024)
+# With even steps, no shape is much rarer than another, so a run has soon met them all. They start below 8,000 tokens.
+_TRIANGLES = _Grid(4, 7680, 1280)
 # A rectangle has a grid for its queries and one for its keys. The two lengths vary apart, so the grids must be coarse
 # for shapes to repeat. A ring's are finer, since nearly all its work is in rectangles.
-_RECTANGLES, _RING_RECTANGLES = (_Grid(1, 8192), _Grid(2, 8192)), (_Grid(4, 8192), _Grid(3, 8192))
+_RECTANGLES = _Grid(1, 8192, 8192), _Grid(2, 7680, 7680)
+_RING_RECTANGLES = _Grid(4, 65_536, 8192), _Grid(3, 32_768, 8192)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Prices:
 
     def rows_within(self, length: int, grid: _Grid) -> int:
         """The most of so many queries that the library should take."""
-        step = max(self.shortest, min(grid.widest_step, 1 << max(0, length.bit_length() - grid.bits)))
+        step = grid.step if length >= grid.start else max(self.shortest, 1 << max(0, length.bit_length() - grid.bits))
         return length - length % step if self.rounded else length
 
     def keys_within(self, length: int, grid: _Grid) -> int:
