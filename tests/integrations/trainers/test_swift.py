@@ -128,6 +128,8 @@ ON_AND_OFF = {
         | {"loss_type": "dapo", "top_entropy_quantile": 0.6, "log_entropy": True}
         | {"micro_batch_size": 2, "rollout_importance_sampling_mode": "token_truncate"},
     ),
+    "two data-parallel ranks, two rows in a micro-batch": ("dense", 2, {"micro_batch_size": 2}),
+    "the same, with a mean over each one's tokens": ("dense", 2, {"micro_batch_size": 2, "loss_type": "bnpo"}),
     "MoE with its balance loss, two data-parallel ranks": (
         "moe",
         2,

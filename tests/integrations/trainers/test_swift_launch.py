@@ -83,17 +83,13 @@ def windows(script):
     return {"dataset": clips / "windows.jsonl", "save_steps": 100}
 
 
-def test_the_stock_step_hands_over_uint8_and_scores_a_window_as_sampled(
+def test_a_colocated_engine_gets_uint8_and_a_window_is_scored_as_sampled(
     script, windows, files, tmp_path, record_property
 ):
-    flags = ONE_RANK | windows | {"model": files["dense"], "output_dir": tmp_path, "moe_z_loss_coeff": 0.1}
-    (seen,) = run_ranks(1, launch, *script, flags, is_not_packed, check=False)
+    flags = ONE_RANK | windows | {"model": files["dense"], "output_dir": tmp_path}
+    (seen,) = run_ranks(1, launch, *script, flags, check=False)
     assert_engine_agrees([seen], 8, record_property)
     assert_uint8_and_shared(seen["frames"])
-
-
-def is_not_packed(trainer):
-    assert type(trainer).__name__ == "CheckedGRPOTrainer"
 
 
 def test_server_mode_and_a_server_that_sizes_frames_otherwise(script, windows, files, tmp_path, record_property):

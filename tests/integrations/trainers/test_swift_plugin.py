@@ -3,14 +3,19 @@
 import gc
 import logging
 import os
+import pickle
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from instruments.hosts.swift_run import Rollouts, Run, processor
+from instruments.hosts.swift_run import FLAGS, Rollouts, Run, pipeline_for, processor, words_of
 from tests.integrations.trainers.comparing import assert_small, differences
+from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.ranks import run_ranks
+from vlkernels.cli.plugins import plugin_path
+from vlkernels.integrations.swift.samples import Media
 from vlkernels.packing.frames import Frames
 from vlkernels.packing.pack import padded
 
@@ -101,11 +106,59 @@ def test_smaller_packs_give_the_same_update(full, stock_update, tmp_path, record
     assert_small(differences(update, stock_update), record_property)
 
 
-def test_what_cannot_be_packed_runs_the_stock_step_on_our_attention(full, stock_update, tmp_path, record_property):
-    flags = full | {"moe_z_loss_coeff": 0.1, "context_parallel_size": 2}
-    (update, _, _, heard), _ = run_ranks(2, one_update, tmp_path, flags, {})
-    assert len(heard) == 1 and "ms-swift's own GRPO step" in heard[0] and "--moe_z_loss_coeff" in heard[0]
-    assert_small(differences(update, stock_update), record_property)
+def hooks():
+    import swift.megatron.trainers as trainers
+    from mcore_bridge.model.register import MODEL_MAPPING
+    from swift.template.templates.qwen import Qwen3VLTemplate
+
+    return trainers.MegatronGRPOTrainer, MODEL_MAPPING["qwen3_vl"].loader, Qwen3VLTemplate.replace_tag
+
+
+def unserved_commands(_, folder, flags):
+    from swift.arguments import RLHFArguments
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.utils import parse_args
+
+    stock, heard = hooks(), listening()
+    assert type(Run(folder, True, **flags, moe_z_loss_coeff=0.1).trainer) is stock[0]
+    flags = flags | {"external_plugins": plugin_path("swift"), "model_type": "qwen3_vl", "output_dir": folder}
+    plain = {name: FLAGS[name] for name in ("rlhf_type", "template", "check_model", "reward_funcs", "torch_dtype")}
+    plain |= {"use_cpu": True, "per_device_train_batch_size": 8}
+    for kind, more in ((MegatronRLHFArguments, FLAGS | {"use_ray": True}), (RLHFArguments, plain)):
+        parse_args(kind, words_of(flags | more))[0].get_template()
+    assert hooks() == stock
+    return [message for message in heard if message.startswith("vlkernels")]
+
+
+def test_a_command_that_cannot_share_says_why_and_stays_stock(full, tmp_path):
+    (heard,) = run_ranks(1, unserved_commands, tmp_path, full)
+    for message, cause in zip(heard, ("--moe_z_loss_coeff", "--use_ray", "only Megatron's trainers"), strict=True):
+        assert "prompts are not shared" in message and cause in message
+
+
+def in_a_loader_worker(_, pickled):
+    stock = hooks()
+    pickle.loads(pickled)
+    return hooks()[2] is not stock[2]
+
+
+def sent_to_a_loader(_):
+    from vlkernels.integrations.swift.template import install_videos
+
+    install_videos(template := SimpleNamespace())
+    return pickle.dumps(template)
+
+
+def test_a_spawned_loader_worker_gets_the_videos_with_its_template():
+    assert run_ranks(1, in_a_loader_worker, *run_ranks(1, sent_to_a_loader)) == [True]
+
+
+def test_a_vision_span_without_pixels_is_text_only_if_the_policy_sampled_it():
+    def read(store, ids, mask):
+        media = Media(SimpleNamespace(config=store.architecture, processor=processor()), torch.float32)
+        return media.read({"input_ids": ids.tolist(), "labels": ids.where(mask != 0, -100).tolist()})
+
+    assert_only_a_sampled_span_is_text(read)
 
 
 def with_little_memory(rank, *arguments):
@@ -155,25 +208,20 @@ def test_evaluation_and_the_engine_length_that_a_prompt_needs(full, tmp_path):
         assert f"pass --vllm_max_model_len {prompt + 16} or more" in message
 
 
-def host_that_differs(_):
-    import swift.megatron.trainers as trainers
-    from mcore_bridge.model.register import MODEL_MAPPING
+def host_that_differs(_, folder, flags):
     from swift.rlhf_trainers.utils import resolve_reward_funcs
-    from swift.template.templates.qwen import Qwen3VLTemplate
 
-    from vlkernels.integrations.swift.install import install
-
-    def hooks():
-        return trainers.MegatronGRPOTrainer, MODEL_MAPPING["qwen3_vl"].loader, Qwen3VLTemplate.replace_tag
+    def install():
+        pipeline_for(folder, True, **FLAGS | flags)
 
     stock = hooks()
     with pytest.MonkeyPatch.context() as change:
-        change.delattr(stock[0], "_maybe_compute_logps")
-        with pytest.raises(ImportError, match=r"_maybe_compute_logps.*ms-swift that work are 4\.6"):
-            install()
-    with pytest.MonkeyPatch.context() as change:
         change.setenv("VLKERNELS_PACK_SAMPLES", "many")
         with pytest.raises(ValueError, match="VLKERNELS_PACK_SAMPLES"):
+            install()
+    with pytest.MonkeyPatch.context() as change:
+        change.delattr(stock[0], "_maybe_compute_logps")
+        with pytest.raises(ImportError, match=r"_maybe_compute_logps.*ms-swift that work are 4\.6"):
             install()
     version = metadata.version
     metadata.version = lambda name: {"vllm": "0.35.0", "datasets": "4.1.1"}.get(name) or version(name)
@@ -191,5 +239,5 @@ def host_that_differs(_):
     assert reward(["<answer>B</answer>", "C"], solution=["b", "b"]) == [1, 0]
 
 
-def test_a_host_that_differs_is_named_and_left_unpatched():
-    run_ranks(1, host_that_differs)
+def test_a_host_that_differs_is_named_and_left_unpatched(full, tmp_path):
+    run_ranks(1, host_that_differs, tmp_path, full)

@@ -15,8 +15,19 @@ _DECODERS = min(8, len(os.sched_getaffinity(0)))  # videos at a time; more than 
 _stock_replace_tag, _stock_batch_encode = Qwen3VLTemplate.replace_tag, InferEngine._batch_encode
 
 
-def install() -> None:
-    Qwen3VLTemplate.replace_tag, InferEngine._batch_encode = _replace_tag, _batch_encode
+class _Installed:
+    """Making one installs the videos. So does unpickling one, as a spawned loader worker does with its template."""
+
+    def __init__(self) -> None:
+        Qwen3VLTemplate.replace_tag, InferEngine._batch_encode = _replace_tag, _batch_encode
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Installed, ()
+
+
+def install_videos(template: Any) -> None:
+    """Decode Qwen3-VL's videos with our loader, in this process and in any that is sent `template`."""
+    template.vlk_installed = _Installed()
 
 
 def decode_side_by_side(template: Any, rows: Iterable[Any]) -> None:

@@ -18,10 +18,8 @@ from torch import Tensor
 from vlkernels import environment
 from vlkernels.integrations import regroup
 from vlkernels.integrations.megatron.advice import summary
-from vlkernels.integrations.megatron.mcore_bridge import reasons_to_stay_stock
 from vlkernels.integrations.megatron.micro_batches import loss_mask, pack_bounds
 from vlkernels.integrations.megatron.runner import runner_of
-from vlkernels.integrations.stacks import require_stack
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
 from vlkernels.packing.sample import Sample
@@ -32,17 +30,6 @@ _logger = get_logger()
 
 class PackedGRPOTrainer(CheckedGRPOTrainer):
     """ms-swift still makes its micro-batches. Each holds only its loss terms, and the pack that it belongs to."""
-
-    def __new__(cls, args: Any, template: Any, **kwargs: Any) -> Any:
-        if args.use_vllm:
-            require_stack("swift")
-        template.vlk_window_times = True
-        stock = reasons_to_stay_stock(template.config, advice.settings_of(args))
-        if reasons := stock or advice.reasons_not_to_pack(args, template.config):
-            because = " and ".join(reasons)
-            _logger.warning(f"vlkernels: ms-swift's own GRPO step will run, with every sample apart, because {because}")
-            return (grpo_trainer.MegatronGRPOTrainer if stock else CheckedGRPOTrainer)(args, template, **kwargs)
-        return super().__new__(cls)
 
     def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
         super().__init__(args, template, **kwargs)
