@@ -209,6 +209,21 @@ def test_the_old_pass_stays_wherever_it_matters(folder):
     assert run_ranks(1, old_passes, folder, [[], *([flag] for flag in flags)]) == [[False] + [True] * len(flags)]
 
 
+def recalled(rank, folder, options):
+    switch_on()
+    worker = new_worker(folder, **options)
+    rows = [row for prompt in range(2) for row in group_rows(worker.model_config, prompt, 3, frames=2)]
+    wanted = worker.infer_batch(batch_of(rows, worker, compute_loss=False))
+    worker.train_mini_batch(batch_of(rows, worker, vlkernels_is_old_pass=True, calculate_entropy=False))
+    got = worker.infer_batch(batch_of(rows, worker, compute_loss=False, vlkernels_recall=True))
+    return {name: (got[name].values() - wanted[name].values()).abs().max().item() for name in ("log_probs", "entropy")}
+
+
+def test_the_update_answers_the_old_pass_in_the_order_of_the_rows(folder, record_property):
+    options = {"use_dynamic_bsz": True, "max_token_len_per_gpu": 200, "infer_max_token_len_per_gpu": 300}
+    assert_small(*run_ranks(1, recalled, folder, options), record_property)
+
+
 def patched_things():
     things = EngineRegistry.new, BaseEngine.train_batch, PPOTrainerSync._balance_batch, RayPPOTrainer._balance_batch
     return [thing for thing in things if thing.__globals__["__name__"].startswith("vlkernels")]
