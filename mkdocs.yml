@@ -80,3 +80,4 @@ nav:
   - Project:
       - extending.md
       - CONTRIBUTING.md
+      - CHANGELOG.md

@@ -7,7 +7,7 @@ from types import ModuleType
 import lazy_loader
 import wrapt
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _BENEATH_THE_OPS = tuple(f"{__name__}.{name}" for name in ("ops", "layout", "native", "transfers"))
 

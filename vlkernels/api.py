@@ -35,8 +35,12 @@ def patch(
 
     It renames no parameter and changes no class, so `save_pretrained` writes the same files, and a copy of the model is
     patched too. PEFT's `modules_to_save` may name any part. Liger-Kernel's patch may come before or after this one.
-    Transformers' Hub kernels (`use_kernels`) are turned off, since `train()` would set them over our forwards. They
-    stay off after `unpatch`, and after a patch that is refused for an overridden forward.
+    Transformers' Hub kernels (`use_kernels`) are turned off, since `train()` would set them over our forwards;
+    `unpatch` turns them on again. PEFT may wrap the whole model, or its tower or decoder alone. `torch.compile` takes a
+    decoding step as one graph, as on the stock model.
+
+    **Your own code in the model.** A fused kernel stands in for a norm, an MLP or a linear layer only while it has no
+    hook, no global hook is set, and its `forward` is its class's own. Otherwise the module itself is called.
 
     **How a batch is packed**, by `model(**batch)` and `model.model(**batch)`
 
@@ -60,15 +64,17 @@ def patch(
     - An attention mask that is not 2-D or hides a part of a clip, fractional positions, PEFT's `adapter_names`, or an
       argument that vlkernels does not know.
     - Labels predicted from a padding position. With left padding, set each row's first real label to -100 too.
-    - Attention dropout, NEFTune in training, PEFT's prompt learning and activated LoRA. `completion_logprobs`,
-      `trajectory_logprobs` and `sample_group` refuse these.
+    - Attention dropout, NEFTune in training, PEFT's prompt learning and activated LoRA, and code that was overridden
+      after the patch, which also takes the stock tower. `completion_logprobs`, `trajectory_logprobs` and
+      `sample_group` refuse these.
 
     **Between forward and backward.** Backward runs some work again: tiles, chunks, and checkpointed layers.
 
-    - After a change of `eval()` or `train()`, the active adapter or its scale, forward hooks, `requires_grad`, or a
-      number or string on a module, it runs the module as it was in forward, and leaves your change in place.
-    - It raises if a weight was stepped, loaded or replaced, an adapter merged, the model unpatched, or pixels edited.
-      A write that autograd does not count, such as one through `.data`, goes unnoticed, as in the stock model.
+    - After a change of `eval()` or `train()`, the active adapter or its scale, hooks, `requires_grad`, or a number or
+      string on a module, it runs the module as it was in forward, and leaves your change in place.
+    - It raises if a weight was stepped, loaded, replaced or written through `.data`, or an adapter merged, under any
+      budget. For that, each direction reads the weights once more, and backward waits once for the device.
+    - It raises if work that it runs again has other pixels or another `forward`, as after `unpatch`.
     - A tower block with checkpointing on runs under its own checkpoint function. A reentrant one is replaced by
       PyTorch's non-reentrant one, since it would hand DDP each gradient once per chunk.
 
@@ -83,7 +89,10 @@ def patch(
     - `dynamic` and `longrope` rotary scaling, which depend on the padded length; `yarn` is served.
     - Sliding-window layers, and pixels given to a text model.
     - A `device_map` over several devices, FSDP1 and DeepSpeed ZeRO-3.
-    - A model, layer or attention whose `forward` has been overridden, since the packed path would bypass it.
+    - A model, layer, attention or tower block whose `forward` has been overridden, on the instance or on its class,
+      since the packed path would bypass it. So are a replaced `get_rope_index`, `get_video_features` or
+      `apply_rotary_pos_emb` and their like, and a custom attention function. Liger-Kernel's are accepted.
+    - Backward with `create_graph=True`, and forward-mode differentiation.
     - More than 16,777,216 tokens in a call, or 100,000 frames in a video. Sizes are checked before anything is copied.
 
     Args:
@@ -202,8 +211,13 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
     """Run a frozen tower now. The result goes wherever a prompt goes, and the tower does not run for it again.
 
     It holds features on the model's device in place of pixels, and under context parallelism only this rank's part.
-    Another model refuses it, even a copy, and so does this one once its tower has changed or is trained. With a trained
-    tower or none, the prompt is returned as it is. Under FSDP2 every rank makes the call, even for a prompt of text.
+    Another model refuses it, even a copy, and so does this one once its tower has changed or is trained. The call that
+    uses it must have the same autocast, unless that casts to the weights' own dtype. Under FSDP2 every rank makes the
+    call, even for a prompt of text.
+
+    The prompt is returned as it is if there is no tower, or if the tower may not give the same features twice: it is
+    trained, applies dropout, or has a custom `forward` or a hook that changes values. A hook that only looks must be
+    registered before this call, which watches it. One that changed nothing then is taken to go on so.
 
     `generate`, the engines and calls that take the stock decoder need the prompt as it was. Each use compares a
     checksum of the tower's weights (under FSDP2, of the rank's shards), so a write through `.data` is seen, and

@@ -152,7 +152,7 @@ def listing(results: dict[str, dict[str, Outcome]]) -> str:
             exact[titles[image.verdict] if image else "Text models"].append(f"`{name}`{limited}")
         elif text.verdict == REFUSED:
             reason = re.sub(r"^\w+Error: |;.*| \(.*\)| by [\d.e+-]+(?= from)", "", text.detail)
-            refused[re.sub(r"\d+ ", "", reason)].append(f"`{name}`")
+            refused[re.sub("^vlkernels", "it", reason)].append(f"`{name}`")
     unbuilt = [f"`{name}`" for name, outcomes in sorted(results.items()) if outcomes["text"].verdict == UNBUILT]
 
     def table(title: str, rows: dict[str, list[str]]) -> list[str]:

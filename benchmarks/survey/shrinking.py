@@ -14,7 +14,8 @@ _SIZES = {
     "embedding_size projection_dim output_dim input_embedding_size output_embedding_size lru_width",
     96: "intermediate_size ffn_dim n_inner d_ff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp "
     "dense_intermediate_size projector_hidden_size mlp_dim",
-    32: "mamba_d_head moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size",
+    32: "mamba_d_head moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size",
     16: "head_dim kv_channels v_head_dim qk_head_dim global_head_dim kv_lora_rank q_lora_rank image_size "
     "hidden_size_per_layer_input index_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",

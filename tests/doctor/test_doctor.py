@@ -97,13 +97,14 @@ def test_a_back_end_that_fails_anywhere_wins_nowhere():
     assert (found.fastest, found.failed) == ({"a": ["flash", "triton"]}, ["attention/cudnn"])
 
 
-def test_a_file_without_costs_opens_whole_and_steers(first_use):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_a_file_without_costs_opens_whole_and_steers(first_use, release):
     """As version 0.1.0 first wrote format 1."""
     stored = {"fastest": {"float32/32/forward": ["torch"]}, "failed": ["attention/triton"]}
     first_use.folder.mkdir()
     name = "doctor-cpu.json" if DEVICE == "cpu" else findings.path_for(HERE).name
     (first_use.folder / name).write_text(
-        json.dumps({"format": 1, "versions": findings.versions(HERE) | {"vlkernels": "0.1.0"}, **stored})
+        json.dumps({"format": 1, "versions": findings.versions(HERE) | {"vlkernels": release}, **stored})
     )
     assert findings.load(HERE) == Findings(**stored)
     arguments = *random_inputs(5)[:3], vlk.Mask.causal([5])

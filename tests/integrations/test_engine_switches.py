@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import run_ranks
-from vlkernels import environment
+from vlkernels import chat_prompt, environment
 from vlkernels.integrations import sglang, vllm
+from vlkernels.integrations.hf.small_models import small_processor
 from vlkernels.integrations.hosts import Host
 from vlkernels.runtime.engine_tower import encode_across_ranks, encode_in_chunks
 
@@ -80,3 +81,16 @@ def test_three_ranks_share_mixed_clips_and_all_get_the_whole_output():
     shares = run_ranks(3, _dealt)
     assert sum(shares) == 144
     assert min(shares) >= 36
+
+
+def test_a_request_that_vllm_would_tokenise_otherwise_is_refused():
+    processor, frames = small_processor(), torch.zeros((4, 3, 64, 64), dtype=torch.uint8)
+    processor.tokenizer.add_tokens([" <0"])  # Qwen's joins a space to the bracket of a timestamp likewise
+
+    def request(text):
+        content = [{"type": "text", "text": text}, {"type": "video", "video": frames}]
+        return vllm.video_request(processor, chat_prompt(processor, [{"role": "user", "content": content}]))
+
+    assert request("Watch:\n")["prompt_token_ids"].count(processor.video_token_id) == 1
+    with pytest.raises(ValueError, match="end that text with a newline"):
+        request("Watch: ")

@@ -1,4 +1,4 @@
-"""An H100 that is not there, and the rules that a real one would hold our calls to."""
+"""The memory of a GPU that is not there, and the rules that a real one would hold our calls to."""
 
 from collections import Counter
 
@@ -6,7 +6,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from instruments.fake_gpu import fake_h100 as fake_h100
 from vlkernels.runtime import retention
 
 

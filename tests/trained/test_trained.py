@@ -14,10 +14,25 @@ from vlkernels.integrations.hf.loading import with_lora
 pytestmark = pytest.mark.trained
 
 
+def remember_results(encoder):
+    """The frozen tower's blocks take most of a minute in bf16 on a CPU. They are stock on both sides."""
+    seen, forward = [], encoder.forward
+
+    def remembering(inputs_embeds, **options):
+        same = (result for x, result in seen if x.dtype == inputs_embeds.dtype and torch.equal(x, inputs_embeds))
+        if (result := next(same, None)) is None:
+            seen.append((inputs_embeds, result := forward(inputs_embeds=inputs_embeds, **options)))
+        return result
+
+    encoder.forward = remembering
+
+
 @pytest.fixture(scope="module", params=["SmolVLM2", "SmolLM2"])
 def trained(request):
     """The model with LoRA, a prompt, two answers that it sampled, and stock's fp32 results for them."""
     model, prompt = video_model_and_prompt(1) if request.param == "SmolVLM2" else text_model_and_prompt()
+    if request.param == "SmolVLM2":
+        remember_results(model.model.vision_model.encoder)
     group = vlk.sample_group(vlk.patch(model), prompt, 2, 10, seed=0).tokens
     model = with_lora(vlk.unpatch(model), 8)
     return model, prompt, group, values_and_gradients(model, stock_group_logprobs(model, [prompt], [group]))

@@ -140,8 +140,10 @@ def test_deep_and_transparent_images(name, pixels, grey, tmp_path):
 def test_an_image_is_read_or_named(tmp_path):
     Image.new("L", (8, 8)).save(tmp_path / "0.5", "PNG")
     Image.fromarray(np.full((8, 8), 200, np.uint16)).save(tmp_path / "1.png")
-    with pytest.warns(UserWarning, match=r"1\.png has 16 bits"):
-        assert len(vlk.load_video(tmp_path).frames) == 2
+    with pytest.raises(ValueError, match=r"1\.png has 16 bits"):
+        vlk.load_video(tmp_path)
+    Image.fromarray(np.full((8, 8), 20_000, np.uint16)).save(tmp_path / "1.png")
+    assert len(vlk.load_video(tmp_path).frames) == 2
     Image.fromarray(np.full((8, 8), -3, np.float32)).save(tmp_path / "1.png", "TIFF")
     with pytest.raises(ValueError, match=r"1\.png holds values from -3"):
         vlk.load_video(tmp_path)

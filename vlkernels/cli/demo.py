@@ -74,6 +74,8 @@ def _prepare(
     options: Namespace, device: torch.device, progress: Callable[[str], None]
 ) -> tuple[Any, Group, dict[str, Any]]:
     max_pixels, completion_tokens, lora_rank = _PRETRAINED if options.model else _SMALL
+    if options.backend == "triton" and device.type == "cpu":  # the interpreter takes seconds for each token
+        completion_tokens = _SMALL[1]
     processor = load_processor(options.model) if options.model else small_processor()
     is_tuned = keeps_frames(processor)  # any other processor sizes the frames itself
     with tempfile.TemporaryDirectory() as folder:

@@ -100,12 +100,13 @@ def _demo(options: argparse.Namespace) -> int:
 
     if options.video and not os.path.exists(os.path.expanduser(options.video)):
         vlkernels.load_video(options.video)  # raises, before any rank or host has started
-    if options.backend == "triton" and not torch.cuda.device_count():
-        os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
     launched = launched_world_size()
     if launched and options.cp not in (None, launched):
         raise ValueError(f"--cp {options.cp} does not match torchrun's {launched} ranks; leave it out")
-    if launched or options.cp in (None, 1):
+    if options.backend == "triton" and not (launched or torch.cuda.device_count() or "TRITON_INTERPRET" in os.environ):
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, so the work goes to new processes
+        start_ranks(options.cp or 1, partial(_demo_rank, options))
+    elif launched or options.cp in (None, 1):
         _demo_rank(options)
     else:
         start_ranks(options.cp, partial(_demo_rank, options))

@@ -41,6 +41,7 @@ def answer_reward(
     completions: Sequence[Completion],
     solution: Sequence[object] | None = None,
     prompts: Sequence[Completion] | None = None,
+    thought_is_open: Sequence[bool] | None = None,
     **_: object,
 ) -> list[float | None]:
     """Gives 1 if a completion's answer is the row's `solution`, and else 0. A row without a solution is not scored.
@@ -48,11 +49,15 @@ def answer_reward(
     The answer is in the last `<answer>` tags outside any thought, or is all that follows the last thought. Case,
     spacing, Unicode's variant forms, and the quotes, brackets and full stop around it do not count. The brackets of
     an interval or a tuple do. Numbers count by value, so `1,000`, `1e3` and `2000/2` are equal.
+
+    Some chat templates open a thought themselves. Our TRL trainer tells of that in `thought_is_open`. Another trainer
+    shows it only if its prompts are templated text; otherwise a completion without `</think>` is taken as spoken.
     """
     if solution is None:
         raise ValueError("answer_reward needs a dataset column named solution; add it, or use a reward of your own")
-    rows = zip(prompts or [""] * len(completions), completions, solution, strict=True)
-    return [_score(_reply(prompt, completion), right) for prompt, completion, right in rows]
+    opened = [isinstance(prompt, str) and prompt.rstrip().endswith("<think>") for prompt in prompts or ()]
+    rows = zip(thought_is_open or opened or [False] * len(completions), completions, solution, strict=True)
+    return [_score(_reply(completion, is_open), right) for is_open, completion, right in rows]
 
 
 def compute_score(solution_str: str, ground_truth: object, **_: object) -> float:
@@ -60,12 +65,15 @@ def compute_score(solution_str: str, ground_truth: object, **_: object) -> float
     return _score(solution_str, ground_truth) or 0.0
 
 
-def _reply(prompt: Completion, completion: Completion) -> str:
+def _reply(completion: Completion, thought_is_open: bool) -> str:
     """Gives the model's last words, with the opening of its thought if the prompt supplied that."""
-    if not isinstance(completion, str):
-        is_tools_turn = completion[-1].get("role", "assistant") != "assistant"
-        return "" if is_tools_turn else str(completion[-1].get("content") or "")
-    return "<think>" * (isinstance(prompt, str) and prompt.rstrip().endswith("<think>")) + completion
+    if isinstance(completion, str):
+        return "<think>" * thought_is_open + completion
+    last = completion[-1]
+    if last.get("role", "assistant") != "assistant":
+        return ""
+    is_parsed = any(last.get(key) is not None for key in ("reasoning_content", "thinking"))  # TRL split it off
+    return "<think>" * (thought_is_open and not is_parsed) + str(last.get("content") or "")
 
 
 def _score(reply: str, solution: object) -> float | None:

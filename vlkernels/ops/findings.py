@@ -18,7 +18,7 @@ from platformdirs.unix import Unix
 from vlkernels.ops.dtypes import dtype_name
 
 FORMAT = 1
-_EARLIER_RELEASES = ("0.1.0",)  # whose findings still hold
+_EARLIER_RELEASES = ("0.1.0", "0.2.0")  # whose findings still hold
 _DISTRIBUTIONS = ("torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
 
 

@@ -1,6 +1,5 @@
 """Images as RGB, through Pillow, and a sequence of them as a video."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,10 +92,7 @@ def _eight_bits(pixels: np.ndarray, sixteen_bits: bool, name: str) -> np.ndarray
         return (pixels * 255).round().astype(np.uint8)
     if low >= 0 and not is_float and high < 2**16 and (sixteen_bits or high > 255):
         if 0 < high < 256:
-            warnings.warn(
-                f"vlkernels: {name} has 16 bits but no value over {high}, so it loads black; save it with 8 bits",
-                stacklevel=2,
-            )
+            raise ValueError(f"{name} has 16 bits but no value over {high}, so it would be black; save it with 8 bits")
         return (pixels >> 8).astype(np.uint8)
     if low >= 0 and high <= 255 and (high > 16 or not is_float):  # a float a little over 1 is a highlight
         return pixels.round().astype(np.uint8)

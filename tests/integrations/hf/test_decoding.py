@@ -11,8 +11,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from transformers import AutoModelForImageTextToText
 
 import vlkernels as vlk
+from instruments.fake_gpu import fake_h100
 from tests.support.attention import DEVICE
-from tests.support.fake_gpu import DeviceRules, fake_h100
+from tests.support.fake_gpu import DeviceRules
 from tests.support.fake_graphs import fake_graphs
 from tests.support.models import new_model, new_recurrent_model, prompt, video, with_lora
 from vlkernels.integrations.hf import decoding, sampling

@@ -7,7 +7,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForImageTextToText
 
 import vlkernels as vlk
-from tests.support.fake_gpu import DeviceRules, fake_h100
+from instruments.fake_gpu import fake_h100
+from tests.support.fake_gpu import DeviceRules
 from tests.support.models import mixed_groups, new_model
 from tests.support.processes import run_python
 from vlkernels.distributed import agreement

@@ -62,11 +62,14 @@ def run(tmp_path_factory):
     ("ranks", "layout"), [(1, ""), (4, f"--context-parallel-size 2 {DYNAMIC}")], ids=["one rank", "DP2 x CP2"]
 )
 def test_an_update_equals_slimes_own(run, averaging, ranks, layout, record_property):
-    # In bridge mode slime averages each micro-batch's tokens apart. At 100 tokens, too, each row is one.
+    runs = [1] * len(UNEVEN)
+    if averaging and slime_run.HAS_BRIDGE:  # it averages each micro-batch apart, so both sides need the same ones
+        runs[1] = min(ranks, 2)  # and each rank equally many, which splits this group
+        layout = layout.replace(DYNAMIC, "")
     (off,) = run("text", 1, averaging)
     on = run("text", ranks, f"{ON} {averaging} {layout}")
     assert_small(errors_between(on[0], off), record_property)
-    assert prompt_runs(on, rows_for(UNEVEN)) == [1] * len(UNEVEN)
+    assert prompt_runs(on, rows_for(UNEVEN)) == runs
 
 
 def mean_over_tokens(total_lengths, response_lengths, loss_masks, per_token):

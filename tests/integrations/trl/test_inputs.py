@@ -16,6 +16,7 @@ import vlkernels as vlk
 from tests.integrations.trl.runs import ours
 from vlkernels.cli.main import main
 from vlkernels.integrations.hf.small_models import small_processor
+from vlkernels.integrations.rewards import answer_reward
 
 QUESTION = {"type": "text", "text": "What?"}
 ONE_GROUP = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_completion_length": 1}
@@ -269,3 +270,15 @@ def test_a_turn_that_qwens_template_leaves_out(files, roles, has_video):
     with refusal if len(roles) < 3 else nullcontext():
         prompt = prompt_of(files, [row], processing_class=processor)
         assert processor.decode(prompt["input_ids"][0]).count("What?") == len(roles)
+
+
+def test_an_answer_in_a_thought_that_the_template_opened_is_not_rewarded(files):
+    processor = small_processor()
+    processor.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    run = ours(files, options={"processing_class": processor}, **ONE_GROUP)
+    run.trainer.train()
+    columns = run.columns
+    said = ["<answer>A</answer>, or", "Hm.</think><answer>A</answer>", "Hm.</think>A"]
+    replies = [[{"role": "assistant", "content": text}] for text in said]
+    replies.append([{"role": "assistant", "reasoning_content": "Hm.", "content": "A"}])
+    assert answer_reward(replies, ["A"] * 4, columns["prompts"], columns["thought_is_open"]) == [0, 1, 1, 1]

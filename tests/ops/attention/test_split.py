@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vlkernels as vlk
 from instruments.cudnn_plans import count_plans
+from instruments.fake_gpu import fake_h100
 from tests.support.attention import Case, assert_all_close, cases, dense_results, our_results, random_inputs
-from tests.support.fake_gpu import DeviceRules, fake_h100
+from tests.support.fake_gpu import DeviceRules
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.spans import spans_from_bytes, visible_pairs

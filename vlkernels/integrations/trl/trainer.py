@@ -32,6 +32,7 @@ _CURE = (
     "make per_device_train_batch_size x gradient_accumulation_steps x cp_size a multiple of num_generations, and keep "
     "steps_per_generation at its default"
 )
+_THOUGHT_TOKENS = 12  # enough for "<think>" and the newlines after it, even as single bytes
 
 
 class GRPOTrainer(StockTrainer):
@@ -138,6 +139,10 @@ class GRPOTrainer(StockTrainer):
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         rows = [row | shown for row, shown in zip(self._rows, inputs, strict=True)]
+        # A reward is shown the messages, which do not tell that the chat template has opened a thought.
+        endings = self.processing_class.batch_decode([ids[-_THOUGHT_TOKENS:] for ids in self._generation.own_ids()])
+        if any(is_open := [text.rstrip().endswith("<think>") for text in endings]):
+            rows = [row | {"thought_is_open": one} for row, one in zip(rows, is_open, strict=True)]
         return super()._calculate_rewards(rows, prompts, completions, completion_ids_list)
 
     def _generate(self, prompts: list[Any]) -> Any:

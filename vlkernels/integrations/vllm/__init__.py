@@ -47,7 +47,7 @@ def video_request(
     In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
 
     The engine neither samples nor resizes its frames. vLLM tokenises a video's timestamps apart from the text before
-    it. If the two would share a token, as after a space, this warns; end that text with a newline.
+    it. If the two would share a token, as after a space, this raises; end that text with a newline.
     """
     from vlkernels.integrations.vllm import request
 

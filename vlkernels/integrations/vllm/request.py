@@ -1,7 +1,6 @@
 """A request that leaves vLLM nothing to decide: no frames to sample, no size to pick, one placeholder for each clip."""
 
 import re
-import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -38,10 +37,9 @@ def _unexpanded(processor: Any, prompt: Any) -> list[int]:
         pieces += both
     tokens = tokenizer([*pieces, text], add_special_tokens=False)["input_ids"]
     if sum(map(len, tokens)) != len(ids) or [token for piece in tokens for token in piece] != ids:
-        warnings.warn(
-            "vlkernels: the text before a video shares a token with its first timestamp, which vLLM tokenises apart, "
-            "so the engine's ids will differ from the trainer's there; end that text with a newline",
-            stacklevel=4,
+        raise ValueError(
+            "the text before a video shares a token with its first timestamp, which vLLM tokenises apart, so the "
+            "engine's ids would differ from the trainer's there; end that text with a newline"
         )
     around = [re.sub(f"(?:{image})+", processor.image_token, piece) for piece in [*pieces[::2], text]]
     return tokenizer(processor.video_token.join(around), add_special_tokens=False)["input_ids"]

@@ -130,7 +130,7 @@ def work_between_the_embedding_and_the_decoder(model):
         (late_scale_by_index, "each token's index in the batch"),
         (mask_of_its_own, "do not run on a pack|does not get the mask"),
         (unknown_keyword, r"unknown argument \(slopes\)"),
-        (looped_layers, "not once each"),
+        (looped_layers, "once each"),
         (capacity, "expert_capacity drops tokens"),
         (work_between_the_embedding_and_the_decoder, "logits differ"),
     ],
@@ -152,6 +152,16 @@ def test_an_eager_attention_that_does_more_than_it_says(monkeypatch):
     monkeypatch.setattr(llama, "eager_attention_forward", capped)
     with pytest.raises(UnsupportedModel, match="not a plain softmax"):
         score(generic_model("llama", attn_implementation="eager").bfloat16())
+
+
+def test_a_model_that_leaves_its_media_on_its_layers():
+    model, prompt = generic_model("smolvlm"), generic_prompt("smolvlm")
+    mlp = model.get_decoder().layers[0].mlp
+    mlp.condition = 0
+    before(mlp, lambda x: x + mlp.condition)
+    model.model.connector.register_forward_hook(lambda _, __, features: setattr(mlp, "condition", features.mean()))
+    with pytest.raises(UnsupportedModel, match="changes its decoder's modules"):
+        score(model, prompt)
 
 
 def test_a_balance_loss_of_another_form(monkeypatch):

@@ -130,12 +130,12 @@ def _attention(
     if not isinstance(attention_mask, PackMask):
         run = _current.get()
         assert run is not None, "our implementation is set only inside a pass, or for a PackMask"
-        raise run.parts.refusal(f"its {type(module).__name__} does not get the mask that Transformers made for it")
+        raise run.parts.refusal(f"its attention does not get the mask that Transformers made ({type(module).__name__})")
     run = attention_mask.run
     attention_mask.check()
     _check_options(run, module, options)
     if run.attend is None or module not in run.layer_of or len(q) != 1 or q.shape[2] != k.shape[2]:
-        raise run.parts.refusal(f"its {type(module).__name__} attends to something other than the decoder's tokens")
+        raise run.parts.refusal("its attention is not that of one layer over the decoder's tokens")
 
     scale = q.shape[3] ** -0.5 if scaling is None else float(scaling)
     value_size, size = v.shape[3], max(q.shape[3], v.shape[3])

@@ -67,16 +67,16 @@ class _Check:
         self._calls: list[tuple[int, Tensor, Tensor, float]] = []  # each layer's index, q, k and scale
 
     def run(self, lm: nn.Module) -> dict[str, Any]:
-        sequence = torch.cat([self._prompt, self._last_twin])
-        stock = self._stock_logits(self._ids[sequence])  # an error here is the model's own
+        sequence, failure = torch.cat([self._prompt, self._last_twin]), "its own forward does not run on text alone"
         try:
+            stock, failure = self._stock_logits(self._ids[sequence]), "its layers do not run on a pack"
             self._parts.state.findings = self._examine(stock, sequence)
         except UnsupportedModel as refusal:
             self.refusal = refusal
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            reason = f"its layers do not run on a pack ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+            reason = f"{failure} ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
             self.refusal = self._parts.refusal(reason)
             self.refusal.__cause__ = error
         return {}
@@ -95,7 +95,7 @@ class _Check:
             hidden, router_logits = self._decode(run, is_sparse)
         layers = [layer for layer, *_ in self._calls]
         if not layers or len(set(layers)) < len(layers):
-            raise parts.refusal(f"its {len(parts.layers)} layers call attention {len(layers)} times, and not once each")
+            raise parts.refusal("its layers do not call attention once each")
         if len(shapes := {(q.shape[1], k.shape[1]) for _, q, k, _ in self._calls}) > 1:
             raise parts.refusal("its layers have different numbers of heads")
         tolerance = _tolerance(self._calls[0][1])

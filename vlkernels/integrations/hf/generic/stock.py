@@ -1,6 +1,7 @@
 """The two ends of a generic model's own forward: up to its decoder, and from there to the logits."""
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -39,9 +40,13 @@ def decoder_inputs(parts: GenericParts, inputs: Mapping[str, Any], length: int) 
 
     def stop(*args: Any, **kwargs: Any) -> NoReturn:
         found.update(zip(inspect.signature(parts.decoder.forward).parameters, args, strict=False), **kwargs)
+        now = _attributes(parts.decoder)
+        if len(now) != len(before) or not all(map(operator.is_, now, before)):
+            raise parts.refusal("its forward changes its decoder's modules for a prompt with media", _TEXT_ONLY)
         raise _ReachedDecoder
 
     with Pass(parts, None, length).active(), _standing_in([parts.decoder], stop), suppress(_ReachedDecoder):
+        before = _attributes(parts.decoder)
         parts.state.forward.stock(**inputs, **quiet_options(parts))
 
     embeddings, positions = found.get("inputs_embeds"), found.get("position_ids")
@@ -84,6 +89,12 @@ def _check_mask(parts: GenericParts, mask: Any) -> None:
             each.check()
         elif each is not None and not (isinstance(each, Tensor) and each.ndim == 2 and each.all()):
             raise parts.refusal("it builds an attention mask of its own for a prompt with media", _TEXT_ONLY)
+
+
+def _attributes(decoder: nn.Module) -> list[object]:
+    """What a forward could change to hand the layers its media, or to switch an adapter on for them."""
+    tables = ((vars(module), module._forward_pre_hooks, module._forward_hooks) for module in decoder.modules())
+    return [value for each in tables for table in each for value in table.values()]
 
 
 @cache
