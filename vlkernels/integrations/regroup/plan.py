@@ -62,12 +62,6 @@ class Plan:
     known: dict[int, Tensor] = field(default_factory=dict)  # by row, what `score_ahead` found
     owed: dict[int, Tensor] = field(default_factory=dict)  # by row, the loss's gradient for those
 
-    def join_micro_batches(self) -> None:
-        """Keep the packs, but give the first one a single loss over all the rows. The others are then scored ahead."""
-        self.micro_batches, self.ahead = [range(len(self.samples))], self.packs[1:]
-        for pack in self.packs:
-            pack.micro_batches = [0] if pack is self.packs[0] else []
-
 
 class RowPack:
     """`rows` of a plan's samples, which run as one pack, and the `micro_batches` whose losses are computed with it.

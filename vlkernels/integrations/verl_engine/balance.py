@@ -50,9 +50,10 @@ def regroup(
         return None
     order = np.arange(len(uids)).reshape(ranks, len(uids) // update.mini_batch, -1)
     for step in range(order.shape[1]):
-        rows = order[:, step].flatten()
-        groups, shared, whole = ([column[row] for row in rows] for column in (uids, prompt_lengths, lengths))
-        order[:, step] = rows[np.array(assign_groups(groups, shared, whole, ranks, equal_rows=True))]
+        rows = order[:, step].flatten().tolist()
+        shared, whole = ([column[row] for row in rows] for column in (prompt_lengths, lengths))
+        dealt = assign_groups([uids[row] for row in rows], shared, whole, ranks, equal_rows=True)
+        order[:, step] = [[rows[place] for place in places] for places in dealt]
     by_rank = order.reshape(ranks, -1).tolist()
     metrics.update(log_seqlen_unbalance(list(lengths), by_rank, "global_seqlen"))
     return (flat := list(chain(*by_rank))), origins_of(flat, ranks)

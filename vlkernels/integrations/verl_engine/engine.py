@@ -25,6 +25,7 @@ from vlkernels.families import architecture_of
 from vlkernels.integrations import regroup
 from vlkernels.integrations.regroup import SampleStore, SharingLog, cut_packs
 from vlkernels.integrations.regroup.drivers import driver_of
+from vlkernels.integrations.regroup.handover import all_gather_objects
 from vlkernels.integrations.verl_engine import settings
 from vlkernels.integrations.verl_engine.losses import sums_rows
 from vlkernels.integrations.verl_engine.origins import ORIGINS, Origins
@@ -131,19 +132,23 @@ class SharedEngine:
                 _frames().clear()
 
     def _planned(self, data: TensorDict, cut: Callable[..., Any], loss_function: Any, learns: bool) -> Pass:
-        micro_batches = MicroBatches(*cut(data))
+        micro_batches, origins = MicroBatches(*cut(data)), None
+        if learns and self._needs_origins(data, loss_function):
+            moved = Origins(data, comm := Communicator(self.get_data_parallel_group()))
+            stock = MicroBatches(*cut(moved.stock_batch()))
+            # Long rows fill a micro-batch each, wherever they are. Then no rows meet, and nothing is scored twice.
+            if not all(all_gather_objects(len(stock.data) == len(micro_batches.data) == len(data), comm)):
+                micro_batches, origins = stock, moved
         samples = read_samples(data, SampleStore(self.architecture), self.takes_positions)
-        rows, rescore = micro_batches.rows if learns else None, learns and self.may_rescore
+        rows = [list(range(len(data)))] if origins else micro_batches.rows if learns else None
+        most, rescore = environment.pack_samples(), learns and self.may_rescore
         with torch.set_grad_enabled(learns):
-            plan = cut_packs(self.model, samples, rows, most_samples=environment.pack_samples(), rescore=rescore)
+            plan = cut_packs(self.model, samples, rows, most_samples=most, rescore=rescore)
         if learns:
             self.log.note(plan)
-        current: Pass
-        if learns and self._needs_origins(data, loss_function):
-            origins = Origins(data, Communicator(self.get_data_parallel_group()))
-            current = PassAtOrigins(data, plan, MicroBatches(*cut(origins.stock_batch())), origins)
-        else:
-            current = Pass(data, plan, micro_batches, learns)
+        current = (
+            PassAtOrigins(data, plan, micro_batches, origins) if origins else Pass(data, plan, micro_batches, learns)
+        )
         if plan.ahead:
             with torch.no_grad():
                 self.score_ahead(current)

@@ -131,7 +131,7 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
 
 def _patched_by_trainer(model: nn.Module) -> str | None:
     """Say which class has a forward of the trainer's. A stock engine, such as a critic's, puts it there."""
-    for kind in dict.fromkeys(map(type, model.modules())):
+    for kind in dict.fromkeys(type(module) for module in model.modules()):
         if getattr(kind.forward, "__module__", "").startswith(("verl.", "trinity.")):
             name = kind.__name__.removeprefix("FSDP")
             return f"another model in this process, such as a critic, has had verl replace {name}.forward"

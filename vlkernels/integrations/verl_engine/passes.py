@@ -78,11 +78,11 @@ class PassAtOrigins(Pass):
     """An update whose loss depends on which rows meet in a micro-batch, after the driver has regrouped them.
 
     The scores go to the ranks that verl would have given the rows to. There the loss runs on verl's own micro-batches,
-    and its gradients come back. This is gradient caching, so all packs but the first are scored twice.
+    and its gradients come back. This is gradient caching: the plan has all the rank's rows as one micro-batch, and
+    all its packs but the first are scored twice.
     """
 
     def __init__(self, data: TensorDict, plan: Plan, stock_micro_batches: MicroBatches, origins: Origins) -> None:
-        plan.join_micro_batches()
         super().__init__(data, plan, stock_micro_batches, learns=True)
         self._origins, self.indices = origins, [list(range(len(data)))]
 
@@ -97,7 +97,7 @@ class PassAtOrigins(Pass):
         for index, rows in enumerate(self._rows):
             output = model_output([layouts[row] for row in rows], Scores([leaves[row] for row in rows]))
             self._call(loss, index, output).backward()
-        gradients = self._origins.from_origin(_on_cpu([leaf.grad for leaf in leaves]))  # type: ignore[misc]
+        gradients = self._origins.from_origin(_on_cpu([leaf.grad for leaf in leaves]))
         if self._keeps_output:
             self._keep(0, model_output(self._layouts, scores))
         return (torch.cat(scores.rows) * torch.cat(gradients).to(device)).sum()
