@@ -16,7 +16,7 @@ from vlkernels.integrations.hf.loading import with_lora
 @pytest.mark.trained
 def test_update(compare, sized):
     """Each side runs the frozen tower inside its update, and stock runs all 16 samples."""
-    model, prompt = video_model_and_prompt(frames := sized(smoke=1, cpu=4, gpu=32))
+    model, prompt = video_model_and_prompt(frames := sized(smoke=1, cpu=2, gpu=32))
     model, group = with_lora(model.to(DEVICE), 8).train(), random_group(prompt, sized(smoke=2, cpu=16, gpu=16), 14)
 
     def outcome(logprobs):

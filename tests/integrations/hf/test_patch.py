@@ -158,7 +158,7 @@ def test_accelerate_may_wrap_after_patching_but_not_before(fresh_accelerate):
 
 @pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), "Qwen/Qwen3-VL-8B-Instruct", None])
 def test_unsupported_model(model):
-    with pytest.raises(TypeError, match=f"Qwen3VLForConditionalGeneration.*got {type(model).__name__}"):
+    with pytest.raises(TypeError, match=f"language-model head.*got {type(model).__name__}"):
         vlk.patch(model)
 
 
