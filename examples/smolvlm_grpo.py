@@ -42,7 +42,7 @@ def cut_films(folder: Path) -> Path:
 
 
 def read_clips(folder: Path) -> tuple[Dataset, Dataset]:
-    """The clips to train on, and those that are held out."""
+    """The clips to train on, with the labels in turn and equally often, and those that are held out."""
     clips = load_dataset("videofolder", data_dir=str(folder), split="train", drop_labels=False)
     labels, numbers = clips.features["label"].names, np.array(clips["label"])
     clips = clips.add_column("prompt", [f"Answer with one of these: {', '.join(labels)}."] * len(clips))
@@ -50,7 +50,8 @@ def read_clips(folder: Path) -> tuple[Dataset, Dataset]:
     if len(labels) < 2 or min(map(len, by_label)) < 2:
         raise SystemExit(f"{folder} needs two or more folders, each named for a label and with two or more clips")
     train, held_out = zip(*(np.split(rows, [len(rows) * 5 // 8]) for rows in by_label), strict=True)
-    return clips.select(np.concatenate(train)), clips.select(np.concatenate(held_out))
+    in_turn = np.stack([np.resize(rows, max(map(len, train))) for rows in train], axis=1).ravel()
+    return clips.select(in_turn), clips.select(np.concatenate(held_out))
 
 
 def train(folder: Path, options: argparse.Namespace) -> None:
@@ -61,8 +62,11 @@ def train(folder: Path, options: argparse.Namespace) -> None:
         pairs = zip(completions, label, strict=True)
         return [float(text.strip().lower().startswith(labels[n].lower())) for text, n in pairs]
 
-    sizes = {"num_generations": 16, "per_device_train_batch_size": 16, "per_device_eval_batch_size": 16}
-    schedule = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "max_steps": options.steps, "logging_steps": 1}
+    # A large group costs little, since its prompt runs once, and it finds an answer that the model rarely gives.
+    sizes = {"num_generations": 128, "per_device_train_batch_size": 128, "per_device_eval_batch_size": 128}
+    # Each step has a clip of every label. Otherwise the model may stop ever saying one, and then cannot learn it.
+    sizes |= {"gradient_accumulation_steps": len(labels), "shuffle_dataset": False}
+    schedule = {"learning_rate": 5e-4, "lr_scheduler_type": "constant", "max_steps": options.steps, "logging_steps": 1}
     device = {"use_cpu": not torch.cuda.is_available(), "bf16": torch.cuda.is_available()}
     args = GRPOConfig(options.output, max_completion_length=4, report_to="none", **sizes, **schedule, **device)
     lora = LoraConfig(target_modules=["q_proj", "v_proj"])
@@ -71,7 +75,7 @@ def train(folder: Path, options: argparse.Namespace) -> None:
     )
 
     def accuracy() -> float:
-        """Of 16 sampled answers for each held-out clip."""
+        """Of all the sampled answers for each held-out clip."""
         trainer.evaluate()
         return trainer.state.log_history[-1]["eval_reward"]
 
@@ -88,7 +92,7 @@ def plot(rewards: list[float], before: float, after: float, chance: float, path:
 
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="right answers", ylim=(0, 1.04))
-    axes.plot(range(1, len(rewards) + 1), rewards, label="the step's clip")
+    axes.plot(range(1, len(rewards) + 1), rewards, label="the step's clips")
     axes.plot([0, len(rewards)], [before, after], "o", label="held-out clips")
     axes.axhline(chance, color="grey", linestyle=":", label="chance")
     axes.legend(loc="lower right")
@@ -98,7 +102,7 @@ def plot(rewards: list[float], before: float, after: float, chance: float, path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--clips", type=Path)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--frames", type=int, default=2)
     parser.add_argument("--output", default="output", help="where the adapter is saved")
     parser.add_argument("--plot", type=Path)
