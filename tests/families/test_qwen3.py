@@ -22,6 +22,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import run_ranks
+from vlkernels.families import family_of
 from vlkernels.integrations.hf.loading import with_checkpointing
 from vlkernels.integrations.hf.reference import stock_logprobs
 
@@ -125,8 +126,6 @@ def test_pixels_and_multimodal_positions_are_refused():
         model(input_ids=ids, position_ids=torch.arange(40).expand(3, 1, -1))
 
 
-def test_another_models_error_lists_the_supported_ones():
-    with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1))
-    with pytest.raises(TypeError, match=r"Qwen3VLMoeFor.*Qwen3ForCausalLM or Qwen3MoeForCausalLM.*got LlamaFor"):
-        vlk.patch(model)
+def test_where_only_tuned_families_run_the_error_lists_them():
+    with pytest.raises(TypeError, match=r"llama models here; it supports qwen3_vl, .*qwen3, qwen3_moe"):
+        family_of(transformers.LlamaConfig())

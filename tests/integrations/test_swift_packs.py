@@ -27,8 +27,8 @@ def test_each_group_is_a_pack_of_its_own():
     assert pack_bounds(64, 32, 16, 1, None) == [range(start, start + 16) for start in (0, 16, 32, 48)]
 
 
-def test_the_plugin_file_names_the_hosts_that_it_needs(capsys, monkeypatch):
+def test_the_plugin_file_names_the_host_that_it_needs(capsys, monkeypatch):
     assert main(["plugin-path", "swift"]) == 0
-    monkeypatch.setitem(sys.modules, "megatron", None)
-    with pytest.raises(ImportError, match=r"megatron-core that work are 0\.16, 0\.19, 0\.20, 0\.21"):
+    monkeypatch.setitem(sys.modules, "swift", None)
+    with pytest.raises(ImportError, match=r"ms-swift that work are 4\.6"):
         runpy.run_path(capsys.readouterr().out.strip())

@@ -92,7 +92,7 @@ def test_a_whole_span_without_pixels_is_text_only_where_the_policy_sampled_it(sp
     whole["mm_token_type_ids"][:, 7:] = 0
     sampled = torch.arange(7 + len(completion)) >= 7
     logprobs = vlk.trajectory_logprobs(model, [whole], [sampled])
-    with pytest.raises(ValueError, match=r"trajectory 0 has a whole vision span.*at token 8 without pixels"):
+    with pytest.raises(ValueError, match=f"trajectory 0 has a whole vision span.*at token {8 + span.index(START)} "):
         vlk.trajectory_logprobs(
             model, [whole], [sampled & ~torch.isin(whole["input_ids"][0].cpu(), torch.tensor(span))]
         )

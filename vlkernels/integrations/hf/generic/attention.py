@@ -92,7 +92,7 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
 
 def _implemented_by_us(config: Any) -> Any:
     """The public property would also set the tower's config."""
-    return mock.patch.dict(vars(config), _attn_implementation_internal=IMPLEMENTATION)
+    return mock.patch.object(config, "_attn_implementation_internal", IMPLEMENTATION)
 
 
 def _mask(

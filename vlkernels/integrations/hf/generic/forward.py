@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vlkernels.integrations.hf.generic.attention import ONE_THREAD, Pass, attention_forward
 from vlkernels.integrations.hf.generic.decoder import checkpointing, layer_forward, run_decoder
-from vlkernels.integrations.hf.generic.media import Embedded, PackMedia
+from vlkernels.integrations.hf.generic.media import PackMedia
 from vlkernels.integrations.hf.generic.parts import GenericParts, attention_modules
 from vlkernels.integrations.hf.generic.stock import logits_of
 from vlkernels.integrations.hf.replacement import PatchSettings, Replacement
@@ -54,7 +54,7 @@ class GenericForward:
     def __init__(self, job: Job, parts: GenericParts, settings: PatchSettings) -> None:
         self._parts, self._offload, self._longest = parts, settings.offload, _longest_sequence(job.request.pack)
         self._media = None if parts.tower is None else PackMedia(parts, job.request.pack, job.shard.device)
-        self._embedded: list[Embedded] = []
+        self._position_tables: list[Tensor] = []  # of each prompt with media, once it is embedded
         self._groups: list[Any] = []
         self.reserve(0)
 
@@ -100,7 +100,7 @@ class GenericForward:
     def _embeddings(self, media: PackMedia, job: Job) -> Tensor:
         shard = job.shard
         embedded, in_vain = media.embed()
-        self._embedded = [(features[:0].detach(), *rest) for features, *rest in embedded]  # for the positions
+        self._position_tables = [table for _, table, _ in embedded]
         ids, text_rows = shard.text()
         text = self._parts.embedding(ids)[0]
         if not (features := [one[0] for one in embedded] + in_vain):
@@ -119,7 +119,7 @@ class GenericForward:
 
     def _positions(self, job: Job, rows: Ints, ahead: int = 0) -> Tensor:
         if self._media:
-            return self._media.positions(self._embedded, rows, ahead)
+            return self._media.positions(self._position_tables, rows, ahead)
         # A pack's spare rows have negative positions, which a learned table does not have.
         return to_device(job.request.pack.tokens[rows, POSITION].T[:1].clip(0) + ahead, job.shard.device)
 

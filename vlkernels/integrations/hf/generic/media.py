@@ -79,12 +79,12 @@ class PackMedia:
             for prompt, one in zip(self._prompts, self.embed(is_kept=True)[0], strict=True)
         }
 
-    def positions(self, embedded: Sequence[Embedded], rows: Ints, ahead: int = 0) -> Tensor:
+    def positions(self, tables: Sequence[Tensor], rows: Ints, ahead: int = 0) -> Tensor:
         """[axes, rows] of these rows of the pack, or of the tokens that would come so far `ahead` of them."""
         indexes, owners = self._pack.tokens[rows, POSITION][:, 0].clip(0) + ahead, self._prompt_of_rows()[rows]
-        axes = max((table.shape[1] for _, table, _ in embedded), default=1)
+        axes = max((table.shape[1] for table in tables), default=1)
         positions = to_device(indexes, self._device)[:, None].repeat(1, axes)
-        for number, (_, table, _) in enumerate(embedded):
+        for number, table in enumerate(tables):
             places = np.flatnonzero(owners == number)
             within = np.minimum(indexes[places], len(table) - 1)
             beyond = to_device(indexes[places] - within, self._device)[:, None]
