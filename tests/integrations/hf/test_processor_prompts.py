@@ -58,7 +58,7 @@ def of_frames(processor, video, metadata=None, **options):
     text = processor.apply_chat_template(user({"type": "video"}, QUESTION), add_generation_prompt=True)
     options |= {"video_metadata": [video.metadata | (metadata or {})], "do_sample_frames": False}
     options["add_special_tokens"] = not text.startswith("<s>")
-    return text, processor(text=[text], videos=[video.frames], return_tensors="pt", **options)
+    return text, processor(text=[text], videos=[[video.frames]], return_tensors="pt", **options)
 
 
 @pytest.mark.parametrize("kinds", [(), ("video",), ("image", "image"), ("video", "video")], ids=str)

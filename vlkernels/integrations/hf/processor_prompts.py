@@ -58,7 +58,7 @@ def templated_video_prompt(processor: Any, text: str, video: Video, keep_size: b
     media = _Media(processor, {"image": [], "video": [{"source": video}]}, keep_size, {})
     bos = processor.tokenizer.bos_token
     options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}  # as `apply_chat_template` does
-    return _inputs(media.processor(text=[text], videos=list(media.videos), return_tensors="pt", **options))
+    return _inputs(media.processor(text=[text], videos=[list(media.videos)], return_tensors="pt", **options))
 
 
 def _inputs(output: BatchFeature) -> BatchFeature:

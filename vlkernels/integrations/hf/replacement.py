@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -60,7 +61,7 @@ class Replacement:
 
     @property
     def stock(self) -> Callable[..., Any]:
-        return self._previous or type(self.module).forward.__get__(self.module)
+        return self._previous or partial(type(self.module).forward, self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
