@@ -173,9 +173,8 @@ def test_settings_that_hurt_or_do_nothing_get_one_warning_each(full, tmp_path):
     # With Adam, bf16, and a policy that samples a video placeholder.
     flags |= {"optimizer": "adam", "use_distributed_optimizer": True, "torch_dtype": "bfloat16", "bf16": True}
     rollouts = Rollouts(first_token=processor().video_token_id)
-    ((update, logs, _, heard),) = run_ranks(
-        1, with_little_memory, tmp_path, flags, {"MAX_PIXELS": "501760"}, True, rollouts
-    )
+    variables = {"MAX_PIXELS": "501760", "VLKERNELS_ACTIVATION_BUDGET": "off"}  # a budget would choose to recompute
+    ((update, logs, _, heard),) = run_ranks(1, with_little_memory, tmp_path, flags, variables, True, rollouts)
     cures = ["is on", "--lora_dropout 0 ", "--global_batch_size 4", "VIDEO_MAX_TOKEN_NUM=490", "granularity full"]
     assert len(heard) == len(cures) and all(cure in message for cure, message in zip(cures, heard, strict=True))
     assert all(value.isfinite().all() for value in update.values()) and any(value.any() for value in update.values())
