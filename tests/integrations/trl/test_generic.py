@@ -163,7 +163,7 @@ def test_the_example_on_real_footage_and_on_a_users_folder(own_clips, files, tmp
     runpy.run_path(str(ROOT / "examples/smolvlm_grpo.py"), run_name="__main__")
     said = capsys.readouterr().out
     assert (
-        f"rows run as {2 if own_clips else 3} packs" in said
+        f"{128 * (2 if own_clips else 3)} rows run as 1 pack" in said
         and f"after; chance is {0.5 if own_clips else 0.33:.2f}." in said
     )
     assert (tmp_path / "output/checkpoint-2/adapter_model.safetensors").exists()
