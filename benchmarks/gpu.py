@@ -30,7 +30,8 @@ ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 GPU_TESTS = [
     "ops",
-    *(f"integrations/hf/test_{name}.py" for name in ("logprobs", "forward", "sample_group", "decoding", "fused")),
+    *(f"backends/transformers/test_{name}.py" for name in ("logprobs", "forward", "fused")),
+    "generation",
     "runtime/test_budget.py",
 ]
 FIRST_TESTS = ["ops/attention/test_gpu.py", "distributed/test_one_device.py"]

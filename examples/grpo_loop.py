@@ -23,8 +23,8 @@ from PIL import Image
 from torch import Tensor
 
 import vlkernels as vlk
-from vlkernels.integrations.hf.loading import stock_prompt
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.backends.transformers.loading import stock_prompt
+from vlkernels.models.small import small_model, small_processor
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255)}
 QUESTION, GROUP, ANSWER_TOKENS, SIDE, SQUARE = "Colour?", 16, 4, 64, 40

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import vlkernels as vlk
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 Turn = dict[str, Tensor]
 

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 import vlkernels as vlk
 from instruments.meter import StockOnMeta, meta_as_gpu
 from instruments.reference_workload import GRID, GROUP, config_8b, random_model
+from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops.attention.kernels.forward import MASKED_BLOCK_N
 from vlkernels.ops.attention.kernels.split_tile import split_head
 from vlkernels.ops.attention.kernels.tiles import tiles_for
 from vlkernels.ops.attention.schedule import query_schedule
 from vlkernels.ops.decode.plan import DecodePlanner
-from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
 def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:

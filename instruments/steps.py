@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import vlkernels as vlk
+from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.cli.workload import Group, patched_update, stock_update
-from vlkernels.integrations.hf.reference import stock_logprobs
 
 
 def patched_step(model: Any, group: Group) -> Tensor:

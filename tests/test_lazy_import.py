@@ -25,7 +25,7 @@ def test_the_lazy_names_are_those_that_a_type_checker_sees():
         "import vlkernels; assert 'torch' not in sys.modules; import torch",
         pytest.param("import torch, vlkernels", marks=pytest.mark.slow),
         pytest.param("from vlkernels import Mask; import torch", marks=pytest.mark.slow),
-        pytest.param("import vlkernels.transfers, torch; vlkernels.load_video", marks=pytest.mark.slow),
+        pytest.param("import vlkernels.layout.transfers, torch; vlkernels.load_video", marks=pytest.mark.slow),
     ],
 )
 def test_a_program_that_only_imports_finds_the_ops_of_its_saved_graphs(imports, tmp_path):

@@ -9,7 +9,7 @@ import wrapt
 
 __version__ = "0.3.0"
 _import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-_BENEATH_THE_OPS = tuple(f"{__name__}.{name}" for name in ("ops", "layout", "native", "transfers"))
+_BENEATH_THE_OPS = tuple(f"{__name__}.{name}" for name in ("ops", "layout", "native"))
 
 
 def __getattr__(name: str) -> object:

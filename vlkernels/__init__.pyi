@@ -9,16 +9,20 @@ from .api import (
     unpatch,
     video_prompt,
 )
+from .data.video.loading import load_video
+from .data.video.video import Video
 from .distributed.attention import ring_attention
+from .generation.rollout_check import RolloutReport, check_rollout
 from .layout.mask import Mask
-from .layout.partition import partition
+from .layout.partition import Partition, partition
 from .ops.attention import attention
 from .ops.pack_frames import pack_frames
-from .rollout_check import check_rollout
-from .video.loading import load_video
 
 __all__ = [
     "Mask",
+    "Partition",
+    "RolloutReport",
+    "Video",
     "attention",
     "chat_prompt",
     "check_rollout",

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from vlkernels.samples import Samples
-from vlkernels.video.video import Video
+from vlkernels.data.video.video import Video
+from vlkernels.generation.samples import Samples
 
 AnyModel = TypeVar("AnyModel", bound=nn.Module)
 
@@ -113,7 +113,7 @@ def patch(
             "36GiB"; by default, or with "auto", the device's free memory, less a margin. "off" leaves it all to
             the model's own checkpointing.
     """
-    from vlkernels.integrations.hf import patching
+    from vlkernels.backends.transformers import patching
 
     patching.patch(
         model,
@@ -131,7 +131,7 @@ def patch(
 
 def unpatch(model: AnyModel) -> AnyModel:
     """Give the model its stock behaviour back, in place, and return it. Harmless if it is not patched."""
-    from vlkernels.integrations.hf import patching
+    from vlkernels.backends.transformers import patching
 
     patching.unpatch(model)
     return model
@@ -154,7 +154,7 @@ def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = F
         keep_size: only round the frames to whole tokens, and ignore the processor's pixel budget for the clip.
             Otherwise that applies, with a warning if it shrinks frames that were loaded with `max_pixels`.
     """
-    from vlkernels.integrations.hf import chats
+    from vlkernels.data import chats
 
     return chats.video_prompt(processor, text, video, keep_size)
 
@@ -201,7 +201,7 @@ def chat_prompt(
         tools: JSON schemas or functions, for the chat template.
         chat_template_kwargs: other arguments of the template, such as `enable_thinking`.
     """
-    from vlkernels.integrations.hf import chats
+    from vlkernels.data import chats
 
     template = {**(chat_template_kwargs or {}), **({"tools": list(tools)} if tools else {})}
     return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size, template)
@@ -227,7 +227,7 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
         model: a patched model, as the trainer holds it.
         prompt: one processor output, `video_prompt` or `chat_prompt`. It is left as it is.
     """
-    from vlkernels.integrations.hf import encoding
+    from vlkernels.backends.transformers import encoding
 
     return encoding.encode_prompt(model, prompt)
 
@@ -259,7 +259,7 @@ def completion_logprobs(
         float32 [all completions, longest], in order, with zeros past each end. It may be edited in place. With either
         flag, a tuple of the log-probs, then the entropy, then the loss.
     """
-    from vlkernels.integrations.hf import logprobs
+    from vlkernels.backends.transformers import logprobs
 
     return logprobs.completion_logprobs(model, prompts, completions, temperature, return_entropy, return_aux_loss)
 
@@ -297,7 +297,7 @@ def trajectory_logprobs(
         float32 [trajectories, most scored tokens], in order, with zeros past each end. With either flag, a tuple of
         the log-probs, then the entropy, then the loss.
     """
-    from vlkernels.integrations.hf import logprobs
+    from vlkernels.backends.transformers import logprobs
 
     return logprobs.trajectory_logprobs(model, trajectories, loss_masks, temperature, return_entropy, return_aux_loss)
 
@@ -353,7 +353,7 @@ def sample_group(
         `.tokens` and `.logprobs`, n 1-D tensors each, with the stop token; and `.stopped`, False for each sample that
         was cut off. The log-probs are `log_softmax(logits / temperature)`, before top-k and top-p.
     """
-    from vlkernels.integrations.hf import sampling
+    from vlkernels.generation import sampling
 
     options = sampling.SamplingOptions(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed, cuda_graph)
     return sampling.sample_group(model, prompt, options)

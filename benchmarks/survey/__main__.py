@@ -26,7 +26,7 @@ from transformers.models.auto import modeling_auto
 import vlkernels as vlk
 from benchmarks.survey.shrinking import image_prompt, small_config
 from instruments.generic_models import without_zeros
-from vlkernels.integrations.hf.reference import sample_inputs
+from vlkernels.backends.transformers.reference import sample_inputs
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / "benchmarks/results/survey.json", ROOT / "docs/architectures.md"

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.report import table
 from benchmarks.timing.peers import Unavailable
 from benchmarks.timing.results import DEVICE, Results, quantiles, relative_errors
-from vlkernels.measure import timed
+from vlkernels.doctor.measure import timed
 
 _RESULTS = pytest.StashKey()
 

@@ -12,8 +12,8 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.timing.peers import Shape
 from benchmarks.timing.results import DEVICE, Results, quantiles
+from vlkernels.doctor.measure import timed
 from vlkernels.layout.mask import spans_of
-from vlkernels.measure import timed
 from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.attention.kernels.tiles import Tile, Tiles, tiles_for
 from vlkernels.ops.launching import architecture

@@ -8,9 +8,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.timing.peers import require
 from benchmarks.timing.results import DEVICE
+from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode.plan import DecodePlanner
-from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 NEW_TOKENS, LAYERS = 62, 36
 HEADS = {128: (32, 8), 256: (16, 4)}  # by head size, with the KV heads

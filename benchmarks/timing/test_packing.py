@@ -8,8 +8,8 @@ import torch
 
 import vlkernels as vlk
 from benchmarks.timing.peers import Unavailable
-from vlkernels.integrations.hf.small_models import small_processor
 from vlkernels.layout.mask import spans_of
+from vlkernels.models.small import small_processor
 from vlkernels.ops.attention.schedule import key_schedule, query_schedule
 from vlkernels.ops.attention.slices import slices_of
 

@@ -4,9 +4,9 @@ import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES
 from instruments.reference_workload import GROUP, reference_group
 from instruments.steps import flat_gradients
+from vlkernels.backends.transformers.loading import with_lora
 from vlkernels.cli.workload import patched_update, random_group, stock_update
-from vlkernels.integrations.hf.loading import with_lora
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 
 def test_update(compare, sized):

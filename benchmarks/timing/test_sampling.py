@@ -8,9 +8,9 @@ import torch
 import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES, relative_errors
 from instruments.reference_workload import COMPLETION_TOKENS, GROUP, config_8b, random_model, reference_group
-from vlkernels.integrations.hf.reference import stock_logprobs
-from vlkernels.integrations.hf.small_models import small_model, small_processor
-from vlkernels.runtime.group_cache import GroupCache
+from vlkernels.backends.transformers.reference import stock_logprobs
+from vlkernels.generation.group_cache import GroupCache
+from vlkernels.models.small import small_model, small_processor
 
 
 @pytest.fixture(scope="module")

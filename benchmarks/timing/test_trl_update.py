@@ -13,8 +13,8 @@ from transformers import TrainerCallback
 
 import vlkernels as vlk
 from instruments.steps import flat_gradients
-from vlkernels.integrations.hf.loading import stock_prompt
-from vlkernels.integrations.hf.small_models import small_processor
+from vlkernels.backends.transformers.loading import stock_prompt
+from vlkernels.models.small import small_processor
 
 GROUP, QUESTION = 16, "What happens?"
 

@@ -11,10 +11,10 @@ import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES
 from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group
 from instruments.steps import flat_gradients, patched_step, stock_step
+from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
 from vlkernels.cli.workload import patched_update, random_group, stock_update
-from vlkernels.integrations.hf.loading import with_checkpointing, with_lora
-from vlkernels.integrations.hf.small_models import small_model, small_processor
-from vlkernels.measure import peak_bytes
+from vlkernels.doctor.measure import peak_bytes
+from vlkernels.models.small import small_model, small_processor
 
 
 @pytest.fixture(scope="module")

@@ -31,10 +31,10 @@ from instruments.fake_cluster import join_fake_cluster
 from instruments.hosts.swift_run import pipeline_for, processor
 from instruments.meter import Meter
 from instruments.reference_workload import config_8b, reference_group
+from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.cli.workload import Group
 from vlkernels.integrations import regroup
-from vlkernels.integrations.megatron.micro_batches import pack_bounds
-from vlkernels.limits import MAX_TOKENS
+from vlkernels.layout.limits import MAX_TOKENS
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.sample import Sample
 from vlkernels.planner.run import GIB
@@ -105,7 +105,7 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         meter.peak = meter.live
 
         (model,), args = trainer.wrapped_models, trainer.args
-        (pack,) = regroup.cut_packs(model, samples, [range(len(samples))], most_rows=MAX_TOKENS, in_step=()).packs
+        (pack,) = regroup.cut_packs(model, samples, [range(len(samples))], max_tokens=MAX_TOKENS, in_step=()).packs
         slices = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
         shape = (-(-pack.packed.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vlkernels.integrations.hosts import Host
+from vlkernels.frameworks.hooks import Host
 
 _cache = tempfile.TemporaryDirectory()
 os.environ.update(

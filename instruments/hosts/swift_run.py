@@ -24,7 +24,7 @@ from swift.template.templates.qwen import Qwen3VLTemplate
 
 from instruments.hosts.text_models import small_text_model
 from vlkernels.cli.plugins import plugin_path
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 
 @cache

@@ -12,7 +12,7 @@ import trl
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 QUIET = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 

@@ -12,7 +12,7 @@ from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import ppo_loss
 
 from instruments.hosts.text_models import small_text_model
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 TEMPERATURE = 0.7
 _FUSIONS = ("apply_rope", "bias_activation", "bias_dropout", "gradient_accumulation", "masked_softmax")

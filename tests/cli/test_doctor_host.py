@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, run_python
 from vlkernels.cli.main import main
-from vlkernels.integrations.stacks import ENGINE_PACKAGES, STACKS, examine_stack, require_stack
+from vlkernels.frameworks.requirements import ENGINE_PACKAGES, STACKS, examine_stack, require_stack
 
 SWIFT = {
     "ms-swift": ("swift", "4.6.0"),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import vlkernels
 from vlkernels.cli.workload import write_sample_video
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -21,7 +21,7 @@ from tests.support.processors import text_tokenizer
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 pytestmark = pytest.mark.slow
 

@@ -17,9 +17,9 @@ from tests.integrations.trainers.comparing import differences
 from tests.support.models import new_model, processor
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
+from vlkernels.backends.transformers.loading import stock_prompt
+from vlkernels.backends.transformers.reference import sample_inputs
 from vlkernels.cli.workload import write_sample_video
-from vlkernels.integrations.hf.loading import stock_prompt
-from vlkernels.integrations.hf.reference import sample_inputs
 
 CASES = [(6, "A cat."), (2, "Nothing happens at all."), (4, "Rain."), (3, "No")]
 

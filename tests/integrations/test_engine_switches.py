@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import run_ranks
-from vlkernels import chat_prompt, environment
+from vlkernels import chat_prompt
+from vlkernels.frameworks import environment
+from vlkernels.frameworks.hooks import Host
+from vlkernels.generation.engine_tower import encode_across_ranks, encode_in_chunks
 from vlkernels.integrations import sglang, vllm
-from vlkernels.integrations.hf.small_models import small_processor
-from vlkernels.integrations.hosts import Host
-from vlkernels.runtime.engine_tower import encode_across_ranks, encode_in_chunks
+from vlkernels.models.small import small_processor
 
 GRIDS = [[7, 2, 4], [1, 6, 6], [1, 2, 2], [3, 4, 4]]
 

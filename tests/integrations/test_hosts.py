@@ -2,8 +2,8 @@
 
 import pytest
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import Hooks
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import Hooks
 
 INSTALLED = Host("packaging", (Host("packaging", ()).version,))
 OTHER = Host("packaging", ("1.0", "1.1"), "commit abc1234")

@@ -12,11 +12,11 @@ from tests.support.processes import run_python
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.families import architecture_of
 from vlkernels.integrations import nemo_rl, slime
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import read_row, scored_tokens
 from vlkernels.integrations.slime import dealing
+from vlkernels.models import architecture_of
 
 without_hosts = pytest.mark.skipif(bool(find_spec("slime") or find_spec("nemo_rl")), reason="a host is installed")
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.cli.main import main
-from vlkernels.integrations.megatron.micro_batches import pack_bounds
 
 
 @given(st.integers(1, 4), st.integers(1, 12), st.integers(1, 4), st.integers(1, 16), st.none() | st.integers(1, 9))

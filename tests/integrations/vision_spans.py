@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.integrations.regroup import SampleStore
+from vlkernels.models.small import small_model, small_processor
 from vlkernels.packing.sample import pack_samples
 
 

@@ -19,11 +19,11 @@ from tests.support.models import (
     values_and_gradients,
 )
 from tests.support.models import video as random_frames
-from vlkernels.integrations.hf.prompts import chat_text
-from vlkernels.integrations.hf.small_models import small_processor
-from vlkernels.measure import peak_bytes
+from vlkernels.data.prompts import chat_text
+from vlkernels.data.video.video import Video, describe
+from vlkernels.doctor.measure import peak_bytes
+from vlkernels.models.small import small_processor
 from vlkernels.native import libraries
-from vlkernels.video.video import Video, describe
 
 
 def stock_rows(frames, **options):

@@ -15,7 +15,7 @@ from tests.support.models import (
     values_and_gradients,
     with_lora,
 )
-from vlkernels import rules
+from vlkernels.layout import rules
 from vlkernels.ops.tiled import tiled
 
 

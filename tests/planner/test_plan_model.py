@@ -13,8 +13,8 @@ from instruments.fsdp2_runs import prepared, trace_of
 from instruments.planned_runs import planned_config
 from instruments.reference_workload import random_model
 from tests.support.models import processor, tiny_frames
+from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.distributed.all_to_all import best_ulysses_size
-from vlkernels.integrations.megatron.micro_batches import pack_bounds
 from vlkernels.planner.configs import find_model
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
 from vlkernels.planner.prompts import Prompt, frame_token_budget, image_token_budget, video_prompt, with_images

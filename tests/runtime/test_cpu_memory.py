@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vlkernels.runtime import cpu_memory
+from vlkernels.memory import cpu as cpu_memory
 
 V2 = {"memory.max": 400, "memory.current": 350, "memory.stat": "anon 9\nactive_file 20\ninactive_file 30\nshmem 7"}
 V1 = {

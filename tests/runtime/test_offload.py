@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from instruments.fake_gpu import fake_h100
 from tests.support.attention import DEVICE
 from tests.support.fake_gpu import fake_memory
-from vlkernels.budget import Choice, LayerBytes, PackBytes
+from vlkernels.memory.policy import Choice, LayerBytes, PackBytes
 from vlkernels.runtime import offload, retention
 from vlkernels.runtime.offload import Offload, same_storage
 from vlkernels.runtime.retention import Budget

@@ -21,8 +21,8 @@ from tests.support.models import (
     weighted_sum,
     with_lora,
 )
-from vlkernels import rules
-from vlkernels.integrations.hf import tower
+from vlkernels.backends.transformers import tower
+from vlkernels.layout import rules
 
 # The modules that each way of recomputing runs again.
 TARGETS = {

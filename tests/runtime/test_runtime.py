@@ -13,8 +13,8 @@ from tests.support.models import assert_same, completions, mixed_groups, new_mod
 from tests.support.ranks import run_ranks
 from vlkernels.distributed.communicator import Communicator, gather_for_one_loss, gather_rows
 from vlkernels.distributed.parallelism import Parallelism
-from vlkernels.families import architecture_of
 from vlkernels.integrations.hf import chunked_tower
+from vlkernels.models import architecture_of
 from vlkernels.packing.clips import read_media
 from vlkernels.packing.sample import Sample, pack_samples
 from vlkernels.runtime.job import Job, Request

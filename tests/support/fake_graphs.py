@@ -71,8 +71,8 @@ def fake_graphs():
             watch.close()
 
     with (
-        mock.patch("vlkernels.integrations.hf.decoding.on_gpu", return_value=True),
-        mock.patch("vlkernels.runtime.cuda_graph._on_capture_stream", nullcontext),
+        mock.patch("vlkernels.generation.decoding.on_gpu", return_value=True),
+        mock.patch("vlkernels.generation.cuda_graph._on_capture_stream", nullcontext),
         mock.patch.multiple(
             torch.cuda,
             CUDAGraph=lambda: _Graph(counts),

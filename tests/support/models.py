@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 import vlkernels as vlk
 from tests.support.attention import DEVICE
-from vlkernels.integrations.hf.reference import sample_inputs, stock_logprobs
-from vlkernels.integrations.hf.releases import release
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.backends.transformers.reference import sample_inputs, stock_logprobs
+from vlkernels.frameworks.transformers_releases import release
+from vlkernels.models.small import small_model, small_processor
 
 processor = cache(small_processor)
 MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")

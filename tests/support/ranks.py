@@ -24,7 +24,7 @@ def preload(*modules):
     _context.set_forkserver_preload(list(modules))
 
 
-preload("tests.conftest", "tests.support.models", "vlkernels.integrations.hf.sampling")
+preload("tests.conftest", "tests.support.models", "vlkernels.generation.sampling")
 
 
 def recorder():

@@ -3,7 +3,7 @@
 from PIL import Image
 
 from tests.support.models import video
-from vlkernels.video.video import Video, describe
+from vlkernels.data.video.video import Video, describe
 
 
 def generated_video(frames, height=64, width=96, seed=0, fps=2.0, max_pixels=None):

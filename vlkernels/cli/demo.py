@@ -16,10 +16,16 @@ from rich.table import Table
 from torch import Tensor
 
 import vlkernels as vlk
+from vlkernels.backends.transformers.loading import (
+    load_model,
+    load_processor,
+    stock_prompt,
+    with_checkpointing,
+    with_lora,
+)
 from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
-from vlkernels.integrations.hf.loading import load_model, load_processor, stock_prompt, with_checkpointing, with_lora
-from vlkernels.integrations.hf.small_models import small_model, small_processor
-from vlkernels.measure import peak_bytes, timed
+from vlkernels.doctor.measure import peak_bytes, timed
+from vlkernels.models.small import small_model, small_processor
 from vlkernels.ops.choice import served
 from vlkernels.packing.processors import keeps_frames
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from vlkernels.integrations.stacks import examine_stack, faults_of
+from vlkernels.frameworks.requirements import examine_stack, faults_of
 
 
 def run_doctor_host(options: Namespace) -> int:

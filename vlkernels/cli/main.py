@@ -11,8 +11,8 @@ from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
-from vlkernels.integrations.stacks import STACKS, SWIFT, examine_stack, faults_of
-from vlkernels.limits import BACKENDS, MAX_FRAMES
+from vlkernels.frameworks.requirements import STACKS, SWIFT, examine_stack, faults_of
+from vlkernels.layout.limits import BACKENDS, MAX_FRAMES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vlkernels.budget import AUTO, size_text
+from vlkernels.memory.policy import AUTO, size_text
 from vlkernels.planner.engine import context_length
 from vlkernels.planner.layouts import work_of
 from vlkernels.planner.parts import Parts

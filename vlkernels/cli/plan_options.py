@@ -2,10 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlkernels.budget import OFF
 from vlkernels.cli.plan_prompt import FRAMES, prompt_of
 from vlkernels.cli.values import budget, count, gibibytes, pixels, rate, resolution, seconds, share
-from vlkernels.limits import MAX_FRAMES, MAX_RANKS, MAX_TOKENS
+from vlkernels.layout.limits import MAX_FRAMES, MAX_RANKS, MAX_TOKENS
+from vlkernels.memory.policy import OFF
 from vlkernels.planner.configs import find_model
 from vlkernels.planner.run import GIB, Rates, Run
 from vlkernels.planner.sizes import BUILT_IN

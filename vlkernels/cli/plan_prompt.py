@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import replace
 from math import floor
 
-from vlkernels.limits import MAX_FRAMES
+from vlkernels.layout.limits import MAX_FRAMES
 from vlkernels.planner.prompts import FPS, Prompt, Size, prompt_of_length, video_prompt, with_images
 from vlkernels.planner.sizes import Model, Tower
 
@@ -40,7 +40,7 @@ def _video(options: Namespace, tower: Tower, source: Size, text: int) -> Prompt:
     duration = span = options.duration
     available = MAX_FRAMES + 1
     if options.video:
-        from vlkernels.video.loading import probe_video
+        from vlkernels.data.video.loading import probe_video
 
         clip = probe_video(options.video, FPS)
         source, duration, span, available = clip.size, clip.duration, clip.seconds, clip.frames

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import vlkernels as vlk
-from vlkernels.integrations.hf.reference import stock_logprobs
+from vlkernels.backends.transformers.reference import stock_logprobs
 
 QUESTION = "Which way does the square move?"
 SAMPLE_SIZE = (160, 288)  # 45 tokens a frame pair

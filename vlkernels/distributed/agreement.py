@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.layout.spans import Ints
-from vlkernels.transfers import to_device, to_numpy
+from vlkernels.layout.transfers import to_device, to_numpy
 
 # One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
 # Its message stands in the place of the facts.

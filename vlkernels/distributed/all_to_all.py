@@ -8,10 +8,10 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from vlkernels.distributed.communicator import Communicator, exchange_rows
+from vlkernels.layout.limits import whole_number
+from vlkernels.layout.rules import cheapest_ulysses_size, ulysses_sizes
 from vlkernels.layout.spans import Ints
-from vlkernels.limits import whole_number
 from vlkernels.ops.rows import RowMap, place_rows
-from vlkernels.rules import cheapest_ulysses_size, ulysses_sizes
 
 
 class UlyssesGroup:

@@ -16,9 +16,9 @@ from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.layout.queries import spans_for_queries
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import cpu_table
 from vlkernels.ops.attention import attention, checked_inputs
 from vlkernels.ops.attention.memo import Memo, attention_with_memo
-from vlkernels.transfers import cpu_table
 
 
 class ShardedAttention:

@@ -10,11 +10,11 @@ from vlkernels.distributed.communicator import Communicator, Transfer
 from vlkernels.layout.partition import spans_between, spans_within
 from vlkernels.layout.queries import spans_for_queries
 from vlkernels.layout.spans import Ints, visible_pairs
+from vlkernels.layout.transfers import cpu_table, usable_beside
 from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
 from vlkernels.ops.attention.memo import Memo, attention_with_memo, recalled
 from vlkernels.ops.attention.registered import attention_backward_into, attention_forward_into
 from vlkernels.ops.derivatives import first_order
-from vlkernels.transfers import cpu_table, usable_beside
 
 
 class Ring:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.attention.merge import merge
 from vlkernels.ops.decode import decode_attention
@@ -18,7 +19,6 @@ from vlkernels.ops.rms_norm import add_rms_norm, rms_norm
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.ops.swiglu import swiglu
-from vlkernels.runtime.group_cache import PAGE_SIZE, GroupCache
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from vlkernels.doctor.cases import decode_case, fused_cases, random_tensor
+from vlkernels.doctor.measure import timed
+from vlkernels.layout.limits import BACKENDS
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.spans import visible_pairs
-from vlkernels.limits import BACKENDS
-from vlkernels.measure import timed
 from vlkernels.native.libraries import library_for
 from vlkernels.ops import pack_frames
 from vlkernels.ops.attention.backend import Triple

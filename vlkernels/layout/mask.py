@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from vlkernels.layout.limits import check_token_count, whole_number
 from vlkernels.layout.spans import Ints
-from vlkernels.limits import check_token_count, whole_number
-from vlkernels.transfers import to_numpy
+from vlkernels.layout.transfers import to_numpy
 
 
 class Mask:

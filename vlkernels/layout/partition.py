@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlkernels.layout.limits import MAX_RANKS, whole_number
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.spans import Ints, enumerate_runs, keys_per_query, offsets_of
-from vlkernels.limits import MAX_RANKS, whole_number
 
 _EVEN_ENOUGH = 1.005  # the busiest rank's work over the mean
 

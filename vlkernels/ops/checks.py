@@ -21,8 +21,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vlkernels.layout.transfers import has_values
 from vlkernels.ops import findings
-from vlkernels.transfers import has_values
 
 ALLOWED_ERROR_RATIO = 2.0
 _OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC(ATION)?_FAILED", re.IGNORECASE)  # of Triton, cuBLAS and cuDNN

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.limits import BACKENDS
+from vlkernels.layout.limits import BACKENDS
 from vlkernels.ops import checks
 from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.examples import layout_of, random_like

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.dtypes import dtype_name
-from vlkernels.transfers import to_device
 
 _WIDEST_STRIDE = 2**18  # rows further apart would make a large example, and get a contiguous one
 

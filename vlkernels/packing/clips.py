@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from vlkernels.layout.limits import MAX_FRAMES, check_token_count
 from vlkernels.layout.spans import Ints
-from vlkernels.limits import MAX_FRAMES, check_token_count
+from vlkernels.layout.transfers import has_values, to_numpy, upload
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.encoded import NO_PIXELS, EncodedPixels, Features
 from vlkernels.packing.frames import Frames, expand
-from vlkernels.transfers import has_values, to_numpy, upload
 
 CHANGED_PIXELS = (
     "the pixels were changed in place between forward and backward, which reads them again; "

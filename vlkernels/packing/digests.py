@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from vlkernels.layout.spans import offsets_of
-from vlkernels.transfers import has_values, to_device, to_numpy
+from vlkernels.layout.transfers import has_values, to_device, to_numpy
 
 _BLOCK_BYTES = 2**25  # read at a time, which bounds the temporaries
 

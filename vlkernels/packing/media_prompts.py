@@ -14,12 +14,12 @@ import xxhash
 from torch import Tensor
 
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_numpy
 from vlkernels.packing.clips import Clip, ClipSet, place_of, read_integers
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.encoded import EncodedPixels
 from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.packing.tokens import FEATURE, POSITION, text_tokens
-from vlkernels.transfers import to_numpy
 
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 # The others of a processor's outputs that are not about the media.

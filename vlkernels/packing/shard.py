@@ -8,10 +8,10 @@ from vlkernels.distributed.communicator import gather_rows
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.layout.partition import owners_of, partition
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW, Pack
 from vlkernels.packing.tokens import FEATURE, ID, TEXT
-from vlkernels.transfers import to_device
 
 
 class Shard:

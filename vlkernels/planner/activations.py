@@ -3,10 +3,10 @@
 from math import ceil
 from typing import NamedTuple
 
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES, MOST_LIVE_ROWS, head_calls, mlp_tiles
 from vlkernels.planner.layouts import Layout, Work, ulysses_size
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES, MOST_LIVE_ROWS, head_calls, mlp_tiles
 
 
 class TowerBytes(NamedTuple):

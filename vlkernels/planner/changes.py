@@ -6,8 +6,8 @@ from functools import partial
 from heapq import nsmallest
 from typing import Any
 
-from vlkernels.budget import read_budget, size_text
-from vlkernels.limits import MAX_GPU_GIB, MAX_RANKS
+from vlkernels.layout.limits import MAX_GPU_GIB, MAX_RANKS
+from vlkernels.memory.policy import read_budget, size_text
 from vlkernels.planner.engine import engine_tp
 from vlkernels.planner.layouts import Layout, valid_layouts
 from vlkernels.planner.run import GIB, Run

@@ -2,9 +2,9 @@
 
 from math import ceil
 
+from vlkernels.layout.rules import divisors
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
-from vlkernels.rules import divisors
 
 _LENGTH_STEP = 1024
 _SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens

@@ -6,6 +6,7 @@ The terms count the tensors that are alive. Without vlkernels, CP is all-to-all 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vlkernels.layout.rules import head_calls
 from vlkernels.planner.activations import head_chunk_bytes, head_gradient_copies, levels_of, tower_bytes
 from vlkernels.planner.layouts import Layout, Work
 from vlkernels.planner.parts import BF16, FP32, Parts
@@ -19,7 +20,6 @@ from vlkernels.planner.weights import (
     fsdp2_trained_element,
     tower_trained,
 )
-from vlkernels.rules import head_calls
 
 
 class _Units(NamedTuple):

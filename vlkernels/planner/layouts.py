@@ -6,9 +6,9 @@ from functools import cache
 from math import ceil, gcd, lcm
 from typing import NamedTuple
 
+from vlkernels.layout.rules import cheapest_ulysses_size, divisors
 from vlkernels.planner.run import Run
 from vlkernels.planner.trainers import FSDP2, SWIFT, TRL
-from vlkernels.rules import cheapest_ulysses_size, divisors
 
 
 @dataclass(frozen=True)

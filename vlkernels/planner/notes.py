@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from vlkernels.budget import AUTO
+from vlkernels.memory.policy import AUTO
 from vlkernels.planner.commands.trl import trl_objection
 from vlkernels.planner.engine import context_length, engine_needs, engine_sizes, engine_tp
 from vlkernels.planner.layouts import Layout, work_of

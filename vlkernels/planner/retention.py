@@ -4,15 +4,15 @@ from functools import cache
 from math import ceil
 from typing import NamedTuple
 
-from vlkernels import footprint
-from vlkernels.budget import IN_TRANSIT, Choice, PackBytes
-from vlkernels.footprint import LayerSizes, Setup, Sizing
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.memory import footprint
+from vlkernels.memory.footprint import LayerSizes, Setup, Sizing
+from vlkernels.memory.policy import IN_TRANSIT, Choice, PackBytes
 from vlkernels.planner.layouts import Layout, Work
 from vlkernels.planner.parts import BF16
 from vlkernels.planner.run import Run
 from vlkernels.planner.sizes import Model
 from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_element
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES
 
 
 class Retention(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlkernels.budget import AUTO, OFF
+from vlkernels.memory.policy import AUTO, OFF
 from vlkernels.planner.prompts import Prompt
 from vlkernels.planner.sizes import Model
 from vlkernels.planner.trainers import Trainer

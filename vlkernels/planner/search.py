@@ -7,8 +7,8 @@ from math import inf
 from types import ModuleType
 from typing import NamedTuple
 
-from vlkernels.budget import AUTO, default_budget
-from vlkernels.footprint import gathered_bytes
+from vlkernels.memory.footprint import gathered_bytes
+from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
 from vlkernels.planner.engine import group_cache_bytes
 from vlkernels.planner.layouts import Layout, Work, valid_layouts, work_of

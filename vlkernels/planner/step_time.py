@@ -5,6 +5,7 @@ Every FLOP runs at one rate, a message costs only its bytes, and the rollout is 
 
 from typing import NamedTuple
 
+from vlkernels.layout.rules import heads_sent
 from vlkernels.planner.activations import live_share, media_of, tiles_of
 from vlkernels.planner.layouts import Layout, Work, ulysses_size, work_of
 from vlkernels.planner.parts import BF16, FP32
@@ -12,7 +13,6 @@ from vlkernels.planner.retention import Retention
 from vlkernels.planner.run import Run
 from vlkernels.planner.trainers import TRL
 from vlkernels.planner.weights import fsdp2_trained, megatron_share
-from vlkernels.rules import heads_sent
 
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _RULE_CHUNK = 64  # tokens that the delta rule takes at once

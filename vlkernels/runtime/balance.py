@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vlkernels.distributed.communicator import gather_for_one_loss
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_device
 from vlkernels.packing.shard import Shard
-from vlkernels.transfers import to_device
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, token_uses: Ints | None = None) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from vlkernels.distributed.communicator import Communicator, exchange_rows, gather_for_one_loss
 from vlkernels.layout.spans import Ints, offsets_of
+from vlkernels.layout.transfers import upload
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.chunks import pairs_of
 from vlkernels.packing.clips import Clip, ClipSet
 from vlkernels.packing.encoded import Features, Origin
 from vlkernels.packing.placement import home_ranks, place_pairs, route_features
 from vlkernels.packing.tokens import TEXT
-from vlkernels.transfers import upload
 
 
 class FeatureExchange:

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vlkernels.layout.limits import check_token_count
 from vlkernels.layout.spans import Ints
-from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip, ClipSet, count_tokens, read_integers, read_media
 from vlkernels.packing.media_prompts import describe_generic, read_media_prompt

@@ -28,7 +28,9 @@ from torch import Tensor, nn
 from vlkernels.distributed.attention import LocalAttention, ShardedAttention, pack_attention
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.layout.mask import spans_of
+from vlkernels.layout.rules import head_calls
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.architecture import Architecture
@@ -38,7 +40,6 @@ from vlkernels.packing.encoded import Features
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
-from vlkernels.rules import head_calls
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
@@ -46,7 +47,6 @@ from vlkernels.runtime.retention import Retention
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
-from vlkernels.transfers import to_device
 
 
 @dataclass(frozen=True)

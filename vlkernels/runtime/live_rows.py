@@ -4,13 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from vlkernels.distributed.attention import LocalAttention, ShardedAttention
+from vlkernels.layout.rules import MOST_LIVE_ROWS
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.attention.memo import Memo
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.pack import NO_ROW
 from vlkernels.packing.shard import Shard
-from vlkernels.rules import MOST_LIVE_ROWS
 
 _SHORTEST_RUN = 64  # for each run of dead rows: many short ones would cut attention into slivers
 

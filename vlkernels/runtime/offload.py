@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from vlkernels.transfers import copy_stream, has_values
+from vlkernels.layout.transfers import copy_stream, has_values
 
 # PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
 _BLOCK_BYTES = 2**24

@@ -14,12 +14,12 @@ from torch import Tensor
 from vlkernels.distributed.head_exchange import HeadExchange
 from vlkernels.layout.levels import levels_of
 from vlkernels.layout.spans import offsets_of
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.delta_net import convolve, delta_rule
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.rows import RowMap, place_rows
 from vlkernels.packing.architecture import DeltaNet
 from vlkernels.packing.shard import Shard
-from vlkernels.transfers import to_device
 
 
 class DeltaInputs(NamedTuple):

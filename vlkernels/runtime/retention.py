@@ -10,12 +10,12 @@ from glob import glob
 import torch
 from torch import Tensor
 
-from vlkernels.budget import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
-from vlkernels.limits import MAX_TOKENS
+from vlkernels.layout.limits import MAX_TOKENS
+from vlkernels.layout.transfers import has_values
+from vlkernels.memory.cpu import available_cpu_bytes
+from vlkernels.memory.policy import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
 from vlkernels.ops.attention.memo import Memo
-from vlkernels.runtime.cpu_memory import available_cpu_bytes
 from vlkernels.runtime.offload import pinned_cache
-from vlkernels.transfers import has_values
 
 _warned: set[str] = set()
 

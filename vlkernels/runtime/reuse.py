@@ -10,11 +10,11 @@ import numpy as np
 from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.layout.transfers import has_values
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features, Origin
 from vlkernels.runtime.tower_code import watching_hooks, why_unrepeatable
 from vlkernels.runtime.tower_state import check_origin, check_precision, is_frozen, origin_of, precision_of
-from vlkernels.transfers import has_values
 
 _store: ContextVar["FeatureStore | None"] = ContextVar("vlkernels_feature_store", default=None)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 
 
 @dataclass

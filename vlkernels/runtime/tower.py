@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlkernels.layout.transfers import has_values
 from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import Chunk, Piece, patches_in
 from vlkernels.packing.clips import CHANGED_PIXELS, Clip, Geometry
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.weight_guard import checksum
-from vlkernels.transfers import has_values
 
 
 class TowerWork:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.layout.transfers import has_values, to_numpy
 from vlkernels.ops.dtypes import dtype_name
 from vlkernels.packing.digests import row_checksums
 from vlkernels.packing.encoded import Origin
 from vlkernels.runtime.stored_weights import fsdp_parameters, stored
 from vlkernels.runtime.tower_code import why_unrepeatable
-from vlkernels.transfers import has_values, to_numpy
 
 _ROW_BYTES = 4096
 _ADAPTER_SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from vlkernels.layout.limits import check_token_count
 from vlkernels.layout.spans import Ints
-from vlkernels.limits import check_token_count
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import count_tokens, read_integers, read_media
 from vlkernels.packing.media_prompts import read_media_prompt

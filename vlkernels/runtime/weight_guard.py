@@ -11,9 +11,9 @@ from math import gcd
 import torch
 from torch import Tensor, nn
 
+from vlkernels.layout.transfers import has_values
 from vlkernels.ops.module_state import changed_error, weights_of
 from vlkernels.runtime.stored_weights import fsdp_parameters, stored
-from vlkernels.transfers import has_values
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -22,8 +22,8 @@ import vlkernels as vlk
 from tests.support.models import processor, prompt, record_rows, video
 from tests.support.rollouts import generated_video, mixed_chat
 from vlkernels.integrations import sglang as entry
-from vlkernels.integrations.hf.small_models import small_model
 from vlkernels.integrations.sglang import plugin
+from vlkernels.models.small import small_model
 
 
 def hooks_around_the_tower():

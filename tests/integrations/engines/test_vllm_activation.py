@@ -18,9 +18,9 @@ from instruments.hosts.vllm_tower import new_tower, one_rank
 from instruments.hosts.vllm_worker import install_stand_ins
 from tests.support.models import image, processor, prompt, record_rows, video
 from vlkernels.integrations import vllm as entry
-from vlkernels.integrations.hf.small_models import small_model
 from vlkernels.integrations.vllm import plugin
 from vlkernels.integrations.vllm.tower import settings
+from vlkernels.models.small import small_model
 from vlkernels.ops.add_layer_norm import kernel as add_layer_norm
 from vlkernels.ops.rotary import kernel as rotary
 

@@ -12,9 +12,9 @@ from vllm.model_executor.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGene
 
 import vlkernels as vlk
 from tests.support.models import processor
+from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.integrations import vllm as plugin
-from vlkernels.integrations.hf.reference import stock_logprobs
-from vlkernels.integrations.hf.small_models import small_model
+from vlkernels.models.small import small_model
 
 PAIR_PATCHES, CHUNK, QUESTION = 24, 200, "What happens?"
 

@@ -12,7 +12,7 @@ for name in STAND_INS:
 # ruff: noqa: E402
 from instruments.hosts.text_models import small_text_model
 from tests.support import ranks
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 # The experts are not square, because the hosts tell a transposed one by its shape.
 MOE = {"experts": 4, "moe_intermediate_size": 48, "norm_topk_prob": True}

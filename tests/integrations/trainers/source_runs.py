@@ -15,7 +15,7 @@ from megatron.core.utils import unwrap_model
 from instruments.hosts.text_models import small_text_model
 from tests.integrations.trainers.comparing import differences
 from tests.support.processes import ROOT
-from vlkernels.integrations.hf.small_models import small_model, small_processor
+from vlkernels.models.small import small_model, small_processor
 
 PROMPT, PAIR_PATCHES = 61, 24
 _START, _END, _IMAGE, _VIDEO = 260, 261, 262, 263

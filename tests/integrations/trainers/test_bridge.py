@@ -23,9 +23,9 @@ from instruments.hosts.engine_stand_ins import install_apex
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
 from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
-from vlkernels.integrations.hf.reference import stock_logprobs
+from vlkernels.backends.megatron.logprobs import encode_prompt
+from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.integrations.megatron import CoreAttention, completion_logprobs, patch_provider, trajectory_logprobs
-from vlkernels.integrations.megatron.logprobs import encode_prompt
 
 PAIR_PATCHES, LENGTH = 24, 64
 

@@ -19,11 +19,11 @@ from tests.integrations.trainers.source_runs import (
     words_of_example,
 )
 from tests.support.ranks import run_ranks
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import examine_stack
 from vlkernels.integrations import nemo_rl as adapter
-from vlkernels.integrations.hosts import Host
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, WORKER_HOOKS
-from vlkernels.integrations.stacks import examine_stack
 
 ON, OFF = "vlkernels.integrations.nemo_rl:Policy", "nemo_rl.models.policy.lm_policy:Policy"
 UNEVEN = (7, 2, 4, 3)

@@ -25,11 +25,11 @@ from tests.integrations.trainers.source_runs import (
     words_of_example,
 )
 from tests.support.ranks import run_ranks
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import examine_stack
 from vlkernels.integrations import slime as adapter
-from vlkernels.integrations.hosts import Host
 from vlkernels.integrations.slime.flags import unserved_flags
 from vlkernels.integrations.slime.stack import HOOKS
-from vlkernels.integrations.stacks import examine_stack
 
 UNEVEN = (7, 2, 4, 3)
 BATCH = "--rollout-batch-size 4 --n-samples-per-prompt 4 --global-batch-size 16"

@@ -9,7 +9,7 @@ from instruments.hosts.engine_stand_ins import install_apex
 from instruments.hosts.swift_run import FLAGS, Run
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
 from tests.support.ranks import run_ranks
-from vlkernels.integrations.megatron.runner import runner_of
+from vlkernels.backends.megatron.runner import runner_of
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 EVERYTHING_TRAINED = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}

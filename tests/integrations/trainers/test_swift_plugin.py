@@ -162,7 +162,7 @@ def test_a_vision_span_without_pixels_is_text_only_if_the_policy_sampled_it():
 
 
 def with_little_memory(rank, *arguments):
-    from vlkernels.integrations.megatron import advice
+    from vlkernels.backends.megatron import advice
 
     advice._MANY_ACTIVATIONS = 2**10
     return one_update(rank, *arguments)

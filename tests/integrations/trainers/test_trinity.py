@@ -32,7 +32,7 @@ from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.plugins import plugin_path
-from vlkernels.integrations.hosts import Host
+from vlkernels.frameworks.hooks import Host
 
 LOSS_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
 COPY = Path(trinity.__file__).parent / "plugins/vlkernels_trinity.py"

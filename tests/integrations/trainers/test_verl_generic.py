@@ -14,7 +14,7 @@ from instruments.hosts.verl_run import batch_of, new_worker, switch_on
 from tests.integrations.trainers.comparing import assert_small
 from tests.integrations.trainers.verl_updates import errors_of, messages, run_side, sizes_at, update
 from tests.support.ranks import run_ranks
-from vlkernels.integrations.hf.small_models import small_processor
+from vlkernels.models.small import small_processor
 
 GROUP = 4
 PADDED = {"model": {"use_remove_padding": False}}  # or verl's own attention of Qwen2.5-VL needs flash-attn

@@ -22,7 +22,7 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.tokenizer import build_multimodal_processor_inputs
 
 from tests.support.planned_commands import planned, words_of
-from vlkernels.integrations.hf.small_models import small_processor
+from vlkernels.models.small import small_processor
 
 
 def configured(arguments):

@@ -25,8 +25,8 @@ from tests.integrations.trainers.verl_updates import errors_of, messages, sizes_
 from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.verl_engine.rows import read_samples
+from vlkernels.frameworks.hooks import Host
+from vlkernels.training.verl_engine.rows import read_samples
 
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
 PROMPTS, FIRST_LAYER = 8, "language_model.layers.0.input_layernorm"

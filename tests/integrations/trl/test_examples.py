@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 from instruments.hosts.trl_run import QUIET, save_clip, save_model
 from tests.support.processes import ROOT, clean_environment
-from vlkernels.integrations.hf.small_models import small_model, small_processor
 from vlkernels.integrations.rewards import answer_reward
 from vlkernels.integrations.trl import GRPOTrainer
+from vlkernels.models.small import small_model, small_processor
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255)}
 

@@ -15,8 +15,8 @@ from PIL import Image
 import vlkernels as vlk
 from tests.integrations.trl.runs import ours
 from vlkernels.cli.main import main
-from vlkernels.integrations.hf.small_models import small_processor
 from vlkernels.integrations.rewards import answer_reward
+from vlkernels.models.small import small_processor
 
 QUESTION = {"type": "text", "text": "What?"}
 ONE_GROUP = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_completion_length": 1}

@@ -10,7 +10,7 @@ from instruments.hosts.trl_run import QUIET, allow_fsdp_on_cpu, join_ranks
 from tests.integrations.trainers.comparing import assert_small
 from tests.integrations.trl.runs import ARGUMENTS, LOSS_TYPES, compared, count_work, ours, packs_of, totals
 from tests.support.ranks import run_ranks
-from vlkernels.integrations.hf.small_models import small_processor
+from vlkernels.models.small import small_processor
 
 # Each rank has half a group, and each CP group a whole one.
 CP2 = {"ddp_backend": "gloo", "options": {"cp_size": 2}, "activation_checkpointing": False}
@@ -26,7 +26,7 @@ def _compare(rank, files, cases):
     allow_fsdp_on_cpu()
     errors = {}
     for name, case in cases.items():
-        with packs_of(case.pop("most_rows", None)):
+        with packs_of(case.pop("max_tokens", None)):
             found, run = compared(files, **CP2 | case)
         assert run.is_fsdp2 == ("fsdp" in case)
         errors |= {f"{name}: {what}": error for what, error in found.items()}
@@ -51,7 +51,7 @@ def test_each_loss_at_dp2_cp2(files, record_property):
 def test_ddp(files, record_property):
     cases = {
         "a reference, with text on one CP group": OFF_POLICY | {"rows": files["rows"][2:4]},
-        "uneven": UNEVEN | {"options": {}, "rows": files["rows"][1:], "top_entropy_quantile": 0.5, "most_rows": 100},
+        "uneven": UNEVEN | {"options": {}, "rows": files["rows"][1:], "top_entropy_quantile": 0.5, "max_tokens": 100},
     }
     assert_cases(files, cases, record_property)
 
@@ -61,7 +61,7 @@ def test_fsdp2(files, record_property):
     cases = {
         "all weights, uneven": FSDP
         | UNEVEN
-        | {"options": {}, "rows": files["rows"][1:], "beta": 0.1, "most_rows": 100},
+        | {"options": {}, "rows": files["rows"][1:], "beta": 0.1, "max_tokens": 100},
         "LoRA": FSDP | OFF_POLICY | frozen,
     }
     assert_cases(files, cases, record_property)

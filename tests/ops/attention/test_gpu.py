@@ -15,8 +15,8 @@ from tests.support.attention import (
     random_inputs,
     with_gradients,
 )
+from vlkernels.layout.transfers import upload
 from vlkernels.ops.attention.choice import why_unsupported
-from vlkernels.transfers import upload
 
 on_gpu = pytest.mark.gpu
 

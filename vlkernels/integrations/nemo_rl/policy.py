@@ -8,14 +8,14 @@ from typing import Any, NoReturn
 import torch
 from transformers import AutoConfig
 
-from vlkernels.families import architecture_of, family_of
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, NEMO_RL, WORKER_MODULE
-from vlkernels.integrations.regroup import SampleStore, assign_groups
-from vlkernels.integrations.regroup.handover import Parcels
-from vlkernels.integrations.regroup.schedule import assign_micro_batches
+from vlkernels.models import architecture_of, family_of
 from vlkernels.packing.architecture import FULL_ATTENTION
+from vlkernels.training.handover import Parcels
+from vlkernels.training.schedule import assign_groups, assign_micro_batches
+from vlkernels.training.store import SampleStore
 
 NEMO_RL.check(*DRIVER_HOOKS)
 

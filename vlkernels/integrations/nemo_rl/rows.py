@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.integrations.regroup import SampleStore
 from vlkernels.packing.sample import Sample
+from vlkernels.training.store import SampleStore
 
 GROUPS, MEDIA = "vlkernels_groups", "vlkernels_media"  # a shard's lists, in the place of its `PackedTensor`s
 MICRO_BATCHES = "vlkernels_micro_batches"  # a number for each row, if the loss needs NeMo-RL's own micro-batches

@@ -1,7 +1,7 @@
 """The commit of NeMo-RL that the adapter works with, and what it uses of it."""
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import BRIDGE, MEGATRON, TRANSFORMER_ENGINE, TRANSFORMERS, Hooks, Package
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import BRIDGE, MEGATRON, TRANSFORMER_ENGINE, TRANSFORMERS, Hooks, Package
 
 NEMO_RL = Host("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a", source_only=True)
 _POLICY = "nemo_rl.models.policy.lm_policy.Policy"

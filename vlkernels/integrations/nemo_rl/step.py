@@ -7,7 +7,8 @@ from typing import Any
 from nemo_rl.models.megatron.train import LossPostProcessor
 from torch import Tensor
 
-from vlkernels.integrations.regroup import RowPack, Scores, score
+from vlkernels.training.plan import RowPack, Scores
+from vlkernels.training.scoring import score
 
 Results = dict[int, dict[str, Any]]  # by the first row that each is of
 

@@ -8,15 +8,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from vlkernels import environment
-from vlkernels.integrations.megatron import patch_provider
-from vlkernels.integrations.megatron.advice import reasons_not_to_pack
-from vlkernels.integrations.megatron.runner import runner_of
+from vlkernels.backends.megatron.advice import reasons_not_to_pack
+from vlkernels.backends.megatron.bridge import patch_provider
+from vlkernels.backends.megatron.runner import runner_of
+from vlkernels.frameworks import environment
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.integrations.nemo_rl.stack import NEMO_RL, WORKER_HOOKS
-from vlkernels.integrations.regroup import EncodedFrames, SampleStore, SharingLog, cut_packs
-from vlkernels.integrations.regroup.handover import micro_batches_within
-from vlkernels.integrations.regroup.schedule import rows_by_key
+from vlkernels.training.cutting import cut_packs
+from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.handover import micro_batches_within
+from vlkernels.training.log import SharingLog
+from vlkernels.training.schedule import rows_by_key
+from vlkernels.training.store import SampleStore
 
 NEMO_RL.check(*WORKER_HOOKS)
 
@@ -74,7 +77,7 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
                 capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
         is_kept = MICRO_BATCHES in data
         batches = rows_by_key(data[MICRO_BATCHES]) if is_kept else micro_batches_within(data[GROUPS], sizes, capacity)
-        plan = cut_packs(self.model, samples, batches, most_samples=self._most_samples)
+        plan = cut_packs(self.model, samples, batches, max_sequences=self._most_samples)
         if self.model.training:
             self._sharing_log.note(plan)
         width = scored.shape[1]

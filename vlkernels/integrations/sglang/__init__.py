@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vlkernels import environment
+from vlkernels.frameworks import environment
 
 if TYPE_CHECKING:
-    from vlkernels.video.video import Video
+    from vlkernels.data.video.video import Video
 
 __all__ = ["enable", "video_request"]
 
@@ -43,7 +43,7 @@ def video_request(
     """
     import torch
 
-    from vlkernels.integrations.hf.chats import request_prompt
+    from vlkernels.data.chats import request_prompt
 
     prompt = request_prompt(processor, text, video, keep_size)
     request = {"input_ids": prompt["input_ids"][0].tolist()}

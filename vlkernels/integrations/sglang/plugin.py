@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.integrations.stacks import SGLANG
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES
-from vlkernels.runtime.engine_tower import encode_in_chunks
+from vlkernels.frameworks.requirements import SGLANG
+from vlkernels.generation.engine_tower import encode_in_chunks
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 
 _TOWER, _HOOKS = "sglang.srt.models.qwen3_vl.Qwen3VLMoeVisionModel.forward", "sglang.srt.plugins.hook_registry"
 _vision_chunk: int | None = None  # until the hook is installed

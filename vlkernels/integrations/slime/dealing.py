@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.integrations.regroup import SampleStore, assign_groups
-from vlkernels.integrations.regroup.handover import Parcels, all_gather_objects, all_to_all_objects
-from vlkernels.integrations.regroup.schedule import assign_micro_batches, rows_by_key
 from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.sample import Sample
+from vlkernels.training.handover import Parcels, all_gather_objects, all_to_all_objects
+from vlkernels.training.schedule import assign_groups, assign_micro_batches, rows_by_key
+from vlkernels.training.store import SampleStore
 
 MEDIA = "multimodal_train_inputs"
 _FOR_THE_ROLLOUT = ("raw_reward", "global_batch_sizes", "num_microbatches", "micro_batch_indices")

@@ -12,21 +12,23 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from vlkernels import environment
+from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
+from vlkernels.backends.megatron.bridge import adopt, patch_provider
+from vlkernels.backends.megatron.runner import runner_of
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.families import architecture_of, family_of
-from vlkernels.integrations.megatron import patch_provider
-from vlkernels.integrations.megatron.advice import balances, reasons_not_to_pack
-from vlkernels.integrations.megatron.bridge import adopt
-from vlkernels.integrations.megatron.runner import runner_of
-from vlkernels.integrations.regroup import EncodedFrames, SharingLog, cut_packs, needs_old_pass
-from vlkernels.integrations.regroup.handover import micro_batches_within
-from vlkernels.integrations.regroup.schedule import rows_by_key
+from vlkernels.frameworks import environment
 from vlkernels.integrations.slime import dealing
 from vlkernels.integrations.slime.flags import unserved_flags
 from vlkernels.integrations.slime.stack import HOOKS, SLIME
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.models import architecture_of, family_of
 from vlkernels.packing.architecture import FULL_ATTENTION
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.training.cutting import cut_packs
+from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.handover import micro_batches_within
+from vlkernels.training.log import SharingLog
+from vlkernels.training.on_policy import needs_old_pass
+from vlkernels.training.schedule import rows_by_key
 
 _logger = logging.getLogger("vlkernels")
 _READ_OLD_LOGPROBS = (
@@ -142,7 +144,7 @@ class _Adapter:
             mine = [row for row in rows if row.step == step]
             samples = dealing.read_rows(mine, architecture)
             batches = rows_by_key([row.micro_batch for row in mine]) if keeps else _micro_batches(args, mine)
-            plan = cut_packs(self._model, samples, batches, most_samples=self._most_samples)
+            plan = cut_packs(self._model, samples, batches, max_sequences=self._most_samples)
             self._log.note(plan, args.n_samples_per_prompt)
             data["num_microbatches"].append(len(plan.packs))
             for pack in plan.packs:

@@ -1,7 +1,7 @@
 """The releases of slime that the adapter works with, and what it uses of them."""
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import MEGATRON, TRANSFORMER_ENGINE, TRANSFORMERS, Hooks, Package
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import MEGATRON, TRANSFORMER_ENGINE, TRANSFORMERS, Hooks, Package
 
 SLIME = Host("slime", ("0.3.0", "0.3.1"), source="THUDM/slime at v0.3.0, v0.3.1 or commit 624b824")
 _BACKEND = "slime.backends.megatron_utils"

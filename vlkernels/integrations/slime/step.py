@@ -9,10 +9,11 @@ from megatron.core import mpu
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from vlkernels.integrations.regroup import RowPack, Scores, model_inputs
 from vlkernels.integrations.slime.dealing import MEDIA
+from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
-from vlkernels.transfers import to_device
+from vlkernels.training.plan import RowPack, Scores
+from vlkernels.training.scoring import model_inputs
 
 
 class PackIndexes(list[int]):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from vlkernels.integrations.megatron import advice as megatron
+from vlkernels.backends.megatron import advice as megatron
 from vlkernels.packing.pack import Pack
 
 _TEACHERS = ("teacher_model", "teacher_model_server", "_teacher_use_disable_adapter")

@@ -4,9 +4,9 @@ import importlib
 from functools import cache, wraps
 from typing import Any
 
-from vlkernels import environment
+from vlkernels.frameworks import environment
+from vlkernels.frameworks.requirements import ENGINE_PACKAGES, MCORE_BRIDGE, MEGATRON, SWIFT, require_stack
 from vlkernels.integrations.rewards import answer_reward
-from vlkernels.integrations.stacks import ENGINE_PACKAGES, MCORE_BRIDGE, MEGATRON, SWIFT, require_stack
 
 _GRPO = "swift.megatron.trainers.grpo_trainer"
 _TRAINER_METHODS = (
@@ -81,7 +81,7 @@ def _start_megatron(args: Any, template: Any) -> None:
     is_grpo = getattr(args, "rlhf_type", None) == "grpo"
     MEGATRON.require("megatron.core.parallel_state.get_tensor_and_context_parallel_group")
     require_stack("swift", optional=() if is_grpo and args.use_vllm else ENGINE_PACKAGES)
-    from vlkernels.integrations.megatron.mcore_bridge import extend_loaders, reasons_to_stay_stock, registered_models
+    from vlkernels.backends.megatron.mcore_bridge import extend_loaders, reasons_to_stay_stock, registered_models
     from vlkernels.integrations.swift import advice
 
     models = registered_models()

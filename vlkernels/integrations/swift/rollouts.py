@@ -9,11 +9,11 @@ import torch.distributed as dist
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.rlhf_trainers.utils import encode_sample
 
+from vlkernels.generation.rollout_check import check_prompt_ids
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.samples import Media
 from vlkernels.integrations.swift.template import decode_side_by_side
 from vlkernels.integrations.swift.videos import keeping_videos
-from vlkernels.rollout_check import check_prompt_ids
 
 _SHOWN_CHARACTERS = 200  # of a request's videos, which may be base64
 

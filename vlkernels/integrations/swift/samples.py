@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlkernels.integrations.regroup import SampleStore
 from vlkernels.packing.processors import FramesProcessor
 from vlkernels.packing.sample import Sample
+from vlkernels.training.store import SampleStore
 
 _IGNORED_LABEL = -100
 

@@ -15,15 +15,15 @@ from swift.rlhf_trainers.utils import build_rollout_logps, encode_sample
 from swift.utils import get_logger
 from torch import Tensor
 
-from vlkernels import environment
+from vlkernels.backends.megatron.advice import summary
+from vlkernels.backends.megatron.micro_batches import loss_mask, pack_bounds
+from vlkernels.backends.megatron.runner import runner_of
+from vlkernels.frameworks import environment
 from vlkernels.integrations import regroup
-from vlkernels.integrations.megatron.advice import summary
-from vlkernels.integrations.megatron.micro_batches import loss_mask, pack_bounds
-from vlkernels.integrations.megatron.runner import runner_of
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
+from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
-from vlkernels.transfers import to_device
 
 _logger = get_logger()
 
@@ -106,7 +106,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         rows, group = np.arange(len(samples)), self.num_generations if model.training else self.num_generations_eval
         batches, groups = rows.reshape(-1, self.micro_batch_size).tolist(), ((first + rows) // group).tolist()
         most = environment.pack_samples()
-        packs = regroup.cut_packs(model, samples, batches, groups=groups, most_samples=most, same_cuts=True).packs
+        packs = regroup.cut_packs(model, samples, batches, groups=groups, max_sequences=most, same_cuts=True).packs
         for pack in packs:
             for topic, message in advice.for_pack(self.args, self.config, pack.packed.pack):
                 if topic not in self._warned:

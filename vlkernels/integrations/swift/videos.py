@@ -17,8 +17,8 @@ from swift.template import load_file
 from torch import Tensor
 from torchvision.transforms.functional import InterpolationMode, resize
 
-from vlkernels.video.loading import read_clip
-from vlkernels.video.video import Outline
+from vlkernels.data.video.loading import read_clip
+from vlkernels.data.video.video import Outline
 
 _LONGEST_NAME = 255  # a longer string without a dot is base64
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from vlkernels.integrations.stacks import require_stack
+from vlkernels.frameworks.requirements import require_stack
 from vlkernels.integrations.trinity import stack
-from vlkernels.integrations.verl_engine import ENGINE_HOOKS
-from vlkernels.integrations.verl_engine.trainer import check_variables
+from vlkernels.training.verl_engine import ENGINE_HOOKS
+from vlkernels.training.verl_engine.trainer import check_variables
 
 
 @cache
@@ -22,7 +22,7 @@ def _trainer(module: Any) -> None:
     stack.TRINITY.check(*stack.HOOKS)
     stack.VERL.check(*ENGINE_HOOKS)
     from vlkernels.integrations.trinity.worker import SharingWorker
-    from vlkernels.integrations.verl_engine.balance import Update, balancing_padded_batches
+    from vlkernels.training.verl_engine.balance import Update, balancing_padded_batches
 
     def update_of(trainer: Any) -> Update:
         """Trinity's loss is a sum of the means of its micro-batches."""

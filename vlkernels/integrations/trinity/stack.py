@@ -1,8 +1,8 @@
 """The releases of Trinity-RFT that work, and what the plugin needs of it and of its verl."""
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import TRANSFORMERS, Hooks, Package
-from vlkernels.integrations.verl_engine import ENGINE_HOOKS
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import TRANSFORMERS, Hooks, Package
+from vlkernels.training.verl_engine import ENGINE_HOOKS
 
 TRINITY = Host("trinity-rft", ("0.6",))
 VERL = Host("verl", ("0.8",))

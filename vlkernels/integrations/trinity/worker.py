@@ -5,8 +5,8 @@ from typing import Any
 from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
 
 from vlkernels.integrations.trinity.stack import VERL
-from vlkernels.integrations.verl_engine import registry, settings
-from vlkernels.integrations.verl_engine.trainer import Trainer
+from vlkernels.training.verl_engine import registry, settings
+from vlkernels.training.verl_engine.trainer import Trainer
 
 _USE_FSDP2 = "set trainer.trainer_strategy to fsdp2"
 _TRAINER = Trainer(

@@ -11,7 +11,7 @@ __all__ = ["GRPOTrainer"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vlkernels.integrations.stacks import require_stack
+    from vlkernels.frameworks.requirements import require_stack
 
     require_stack("trl")
     from vlkernels.integrations.trl import trainer

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from vlkernels.integrations.stacks import require_stack
+from vlkernels.frameworks.requirements import require_stack
 from vlkernels.integrations.trl.stack import TRL
 
 

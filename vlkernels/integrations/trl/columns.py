@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 from PIL import Image
 
-from vlkernels.video.video import Video
+from vlkernels.data.video.video import Video
 
 Row = Mapping[str, Any]
 

@@ -7,10 +7,10 @@ import numpy as np
 from datasets.fingerprint import Hasher
 from torch import Tensor
 
-from vlkernels.integrations.regroup import SampleStore
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.packing.placeholders import refuse_vision_spans
 from vlkernels.packing.sample import Sample
+from vlkernels.training.store import SampleStore
 
 Prompt = dict[str, Any]  # `input_ids` [1, tokens], and any pixels
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
-from vlkernels.integrations.hf.chat_parts import SAMPLING_KEYS, SIZE_KEYS, Part, has_exact_size, without_none
-from vlkernels.integrations.hf.chats import is_templated
+from vlkernels.data.chat_parts import SAMPLING_KEYS, SIZE_KEYS, Part, has_exact_size, without_none
+from vlkernels.data.chats import is_templated
+from vlkernels.data.video.sampling import positive
+from vlkernels.data.video.video import TOKEN_SIDE
 from vlkernels.integrations.trl.columns import MediaColumns, Row
-from vlkernels.limits import MAX_FRAMES, whole_number
+from vlkernels.layout.limits import MAX_FRAMES, whole_number
 from vlkernels.packing.processors import keeps_frames
-from vlkernels.video.sampling import positive
-from vlkernels.video.video import TOKEN_SIDE
 
 _SOURCES = ("url", "path")  # a part's other keys for its data
 _WHICH_FRAMES = {"fps", "nframes", "num_frames", "sample_fps", "resample_fps"}

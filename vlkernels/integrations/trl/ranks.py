@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.limits import whole_number
+from vlkernels.layout.limits import whole_number
 
 
 class ContextRanks:

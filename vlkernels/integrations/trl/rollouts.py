@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from vlkernels.backends.transformers.wrappers import gathers_per_call
+from vlkernels.generation.sampling import SamplingOptions, sample_group
 from vlkernels.integrations import vllm
-from vlkernels.integrations.hf.sampling import SamplingOptions, sample_group
-from vlkernels.integrations.hf.wrappers import gathers_per_call
 from vlkernels.integrations.trl.generation import Generation
 
 

@@ -1,7 +1,7 @@
 """The releases of TRL that work, and what the trainer overrides or calls in them."""
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import TRANSFORMERS, Hooks, Package
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import TRANSFORMERS, Hooks, Package
 
 TRL = Host("trl", ("1.20",))
 _TRAINER = "trl.trainer.grpo_trainer.GRPOTrainer"

@@ -13,12 +13,11 @@ import trl
 from torch import Tensor
 from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
 
-from vlkernels.families import architecture_of
+from vlkernels.backends.transformers import patching
+from vlkernels.backends.transformers.parts import find_lm, parts_of
+from vlkernels.data import chats
+from vlkernels.data.chat_parts import Videos
 from vlkernels.integrations import vllm
-from vlkernels.integrations.hf import chats, patching
-from vlkernels.integrations.hf.chat_parts import Videos
-from vlkernels.integrations.hf.parts import find_lm, parts_of
-from vlkernels.integrations.regroup import EncodedFrames, Scores, SharingLog, score_rows
 from vlkernels.integrations.trl import messages, refusals, rollouts
 from vlkernels.integrations.trl.columns import MediaColumns
 from vlkernels.integrations.trl.generation import Generation, Prompt
@@ -26,7 +25,12 @@ from vlkernels.integrations.trl.loss import Batch, LoggedLoss, Scored
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.stack import HOOKS, TRL
 from vlkernels.integrations.trl.update import PROMPT_INDEX, Update
+from vlkernels.models import architecture_of
 from vlkernels.packing.processors import keeps_frames
+from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.log import SharingLog
+from vlkernels.training.plan import Scores
+from vlkernels.training.scoring import score_rows
 
 _CURE = (
     "make per_device_train_batch_size x gradient_accumulation_steps x cp_size a multiple of num_generations, and keep "

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from vlkernels.integrations.regroup import Plan, RowPack, Scores, cut_packs, score, score_ahead, score_rows
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.loss import ENTROPY_MASK, Batch, Scored, trained_loss
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.training.cutting import cut_packs
+from vlkernels.training.plan import Plan, RowPack, Scores
+from vlkernels.training.scoring import score, score_ahead, score_rows
 
 PROMPT_INDEX = "vlk_prompt"  # in a batch, each row's index among its generation's prompts
 

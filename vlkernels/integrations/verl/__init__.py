@@ -1,6 +1,6 @@
 """verl imports this through its `verl.plugins` entry point. It does nothing unless VLKERNELS_ENABLE is set."""
 
-from vlkernels import environment
+from vlkernels.frameworks import environment
 
 
 def _load() -> None:

@@ -13,8 +13,8 @@ from weakref import WeakSet, WeakValueDictionary, ref
 
 from omegaconf import open_dict
 
-from vlkernels.families import family_of
 from vlkernels.integrations.verl.stored_media import StoredMedia
+from vlkernels.models import family_of
 
 _IS_STOCK = "vlkernels_is_stock"  # in the config that the agent loops' workers get
 
@@ -56,7 +56,7 @@ def install_in_manager(kind: Any) -> None:
 
     @wraps(stock)
     def init(manager: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        from vlkernels.integrations.verl_engine.engine import sharing_actor  # which the loops' workers do not need
+        from vlkernels.training.verl_engine.engine import sharing_actor  # which the loops' workers do not need
 
         actors = filter(None, (getattr(trainer, "actor_rollout_wg", None) for trainer in _trainers))
         if any(workers.execute_func_rank_zero(sharing_actor) is None for workers in actors):

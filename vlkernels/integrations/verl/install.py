@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 from vlkernels.integrations.verl import stack
-from vlkernels.integrations.verl_engine.trainer import Trainer, check_variables
+from vlkernels.training.verl_engine.trainer import Trainer, check_variables
 
 if TYPE_CHECKING:
-    from vlkernels.integrations.verl_engine.balance import Update
+    from vlkernels.training.verl_engine.balance import Update
 
 _TRAINER = Trainer(
     "verl",
@@ -56,7 +56,7 @@ def _install_part(part: Callable[[Any], None], hooks: tuple[str, ...], module: M
 
 def _engines(module: Any) -> None:
     from vlkernels.integrations.verl import on_policy, stored_media
-    from vlkernels.integrations.verl_engine import registry
+    from vlkernels.training.verl_engine import registry
 
     registry.install(_TRAINER)
     on_policy.install_in_engines(module.BaseEngine)
@@ -64,7 +64,7 @@ def _engines(module: Any) -> None:
 
 
 def _workers(module: Any) -> None:
-    from vlkernels.integrations.verl_engine import settings
+    from vlkernels.training.verl_engine import settings
 
     stock = module.ActorRolloutRefWorker.__init__
 
@@ -81,8 +81,8 @@ def _trainer(module: Any) -> None:
     from tensordict import TensorDict
 
     from vlkernels.integrations.verl import agent_loop, on_policy
-    from vlkernels.integrations.verl_engine.balance import regroup
-    from vlkernels.integrations.verl_engine.origins import ORIGINS
+    from vlkernels.training.verl_engine.balance import regroup
+    from vlkernels.training.verl_engine.origins import ORIGINS
 
     stock = module.PPOTrainer._balance_batch
 
@@ -104,7 +104,7 @@ def _trainer(module: Any) -> None:
 
 def _legacy_trainer(module: Any) -> None:
     from vlkernels.integrations.verl import agent_loop
-    from vlkernels.integrations.verl_engine.balance import balancing_padded_batches
+    from vlkernels.training.verl_engine.balance import balancing_padded_batches
 
     module.RayPPOTrainer._balance_batch = balancing_padded_batches(module.RayPPOTrainer._balance_batch, _update_of)
     agent_loop.install_in_trainer(module.RayPPOTrainer)
@@ -133,8 +133,8 @@ def _launcher(module: Any) -> None:
 def _update_of(trainer: Any) -> "Update":
     from verl.trainer.ppo.utils import need_teacher_policy
 
-    from vlkernels.integrations.verl_engine.balance import Update
-    from vlkernels.integrations.verl_engine.losses import config_sums_rows
+    from vlkernels.training.verl_engine.balance import Update
+    from vlkernels.training.verl_engine.losses import config_sums_rows
 
     actor = trainer.config.actor_rollout_ref.actor
     return Update(actor, _mini_batch(trainer), config_sums_rows(actor) and not need_teacher_policy(trainer.config))

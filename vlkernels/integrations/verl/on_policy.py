@@ -13,7 +13,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 from verl.workers.utils.padding import response_from_nested
 
-from vlkernels.integrations.verl_engine.engine import sharing_actor
+from vlkernels.training.verl_engine.engine import sharing_actor
 
 _IS_OLD_PASS, _RECALL = "vlkernels_is_old_pass", "vlkernels_recall"
 # These read nothing of the old policy. One that a user has registered may.

@@ -1,8 +1,8 @@
 """The releases of verl that work, and what the plugin needs of each of its modules."""
 
-from vlkernels.integrations.hosts import Host
-from vlkernels.integrations.stacks import TRANSFORMERS, EntryPoint, Hooks, OwnEnvironment, Package
-from vlkernels.integrations.verl_engine import ENGINE_HOOKS
+from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.requirements import TRANSFORMERS, EntryPoint, Hooks, OwnEnvironment, Package
+from vlkernels.training.verl_engine import ENGINE_HOOKS
 
 VERL = Host("verl", ("0.9",))
 

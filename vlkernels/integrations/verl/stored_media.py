@@ -10,7 +10,7 @@ from typing import Any
 
 from verl.utils import tensordict_utils as tu
 
-from vlkernels.integrations.verl_engine.rows import media_of
+from vlkernels.training.verl_engine.rows import media_of
 
 _FIELD, _HERE, _THERE = "multi_modal_inputs", "vlkernels_stored_as", "vlkernels_stored_in"
 _PIXELS = ("pixel_values", "pixel_values_videos")

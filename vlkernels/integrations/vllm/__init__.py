@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vlkernels import environment
+from vlkernels.frameworks import environment
 
 if TYPE_CHECKING:
-    from vlkernels.video.video import Video
+    from vlkernels.data.video.video import Video
 
 __all__ = ["enable", "video_request"]
 

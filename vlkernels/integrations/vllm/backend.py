@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlkernels.integrations.stacks import VLLM
+from vlkernels.frameworks.requirements import VLLM
 from vlkernels.integrations.vllm.plugin import BACKEND_NAME
 from vlkernels.ops.attention.choice import TRITON_HEAD_SIZES
 from vlkernels.ops.decode import decode_attention, kernels_are_sound

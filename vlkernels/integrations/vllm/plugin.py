@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from vlkernels.integrations.stacks import VLLM
+from vlkernels.frameworks.requirements import VLLM
 from vlkernels.integrations.vllm import tower
-from vlkernels.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 
 BACKEND_NAME = "VLKERNELS_SHARED_PROMPT"
 _MODEL, _REGISTRY = "vllm.model_executor.models.qwen3_vl", "vllm.v1.attention.backends.registry"

@@ -4,8 +4,8 @@ import re
 from copy import deepcopy
 from typing import Any
 
-from vlkernels.integrations.hf.chats import request_prompt
-from vlkernels.video.video import Video
+from vlkernels.data.chats import request_prompt
+from vlkernels.data.video.video import Video
 
 
 def video_request(processor: Any, text: Any, video: Video | None, keep_size: bool) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from vlkernels.generation.engine_tower import Grids, encode_across_ranks, encode_in_chunks
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rotary import rotate_qkv
-from vlkernels.runtime.engine_tower import Grids, encode_across_ranks, encode_in_chunks
 from vlkernels.runtime.settings import Settings
 
 Stock = Callable[..., Any]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.mask import Mask
+from vlkernels.layout.transfers import usable_beside
 from vlkernels.ops.attention.choice import TRITON_HEAD_SIZES
 from vlkernels.ops.attention.registered import attention_forward
 from vlkernels.ops.choice import check_backend_name
-from vlkernels.transfers import usable_beside
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

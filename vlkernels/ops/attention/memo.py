@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlkernels.layout.transfers import usable_beside
 from vlkernels.ops.attention.registered import attention_backward, attention_forward
 from vlkernels.ops.derivatives import first_order
-from vlkernels.transfers import usable_beside
 
 Softmax = tuple[Tensor, Tensor]  # the output and the log-sum-exp
 

@@ -8,11 +8,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.flop_counter import register_flop_formula
 
 from vlkernels.layout.spans import visible_pairs
+from vlkernels.layout.transfers import to_numpy
 from vlkernels.ops.attention.choice import attention_backend
 from vlkernels.ops.attention.costs import PRODUCTS
 from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype
-from vlkernels.transfers import to_numpy
 
 
 @registered_op("attention_forward")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.attention import library_torch as library_torch
 from vlkernels.ops.checks import has_failed
 from vlkernels.ops.choice import checked, uses_kernel
@@ -14,7 +15,6 @@ from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner
 from vlkernels.ops.decode.plan import Read as Read
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.examples import random_like
-from vlkernels.transfers import to_device
 
 
 def decode_attention(

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.ops.choice import checked, uses_kernel
-from vlkernels.transfers import to_device, to_numpy
 
 _NOBODY = -1
 _KEY_STEP, _FEWEST_KEYS = 64, 256  # a task takes whole tiles of keys, and enough of them to be worth its parts

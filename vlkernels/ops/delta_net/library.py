@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from vlkernels.layout.spans import offsets_of
+from vlkernels.layout.transfers import has_values, to_device
 from vlkernels.ops import checks, choice
 from vlkernels.ops.delta_net import naive
 from vlkernels.ops.dtypes import dtype_name
-from vlkernels.transfers import has_values, to_device
 
 _EXAMPLE_LENGTHS = (naive.CHUNK + 6, 1, 2, 19)  # more than a chunk, and less than the convolution
 

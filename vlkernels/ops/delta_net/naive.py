@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.spans import enumerate_runs, offsets_of
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.dtypes import sum_dtype
-from vlkernels.transfers import to_device
 
 CHUNK = 64
 _NORM_EPS = 1e-6

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.choice import checked, uses_kernel
 from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.examples import random_like
 from vlkernels.ops.logprob import naive
-from vlkernels.transfers import to_device
 
 
 def token_logprobs(logits: Tensor, targets: Tensor, temperature: float, entropy: bool, backend: str) -> Tensor:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.limits import MAX_FRAMES
+from vlkernels.layout.limits import MAX_FRAMES
+from vlkernels.layout.transfers import to_device
 from vlkernels.native import libraries
 from vlkernels.ops import checks
 from vlkernels.ops.choice import served
 from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.pack_frames import naive
 from vlkernels.ops.pack_frames.naive import MERGE, PAIR, PATCH, ROW_WIDTH, grid_of
-from vlkernels.transfers import to_device
 
 __all__ = ["MERGE", "PAIR", "PATCH", "ROW_WIDTH", "check_frames", "grid_of", "pack_frames"]
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.spans import Ints, offsets_of
+from vlkernels.layout.transfers import to_device
 from vlkernels.ops.choice import EXAMPLE_ROWS, checked, random_rows, uses_kernel
 from vlkernels.ops.derivatives import first_order, registered_op
 from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.rows import naive
-from vlkernels.transfers import to_device
 
 
 class RowMap:

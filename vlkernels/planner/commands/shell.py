@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
-from vlkernels.budget import AUTO
+from vlkernels.memory.policy import AUTO
 from vlkernels.planner.run import GIB, Run
 
 REWARDS = "vlkernels.integrations.rewards"

@@ -1,0 +1,1 @@
+"""The two model libraries that run a pack: Transformers and Megatron Core."""

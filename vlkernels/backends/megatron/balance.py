@@ -1,0 +1,56 @@
+"""Megatron's load-balancing loss for a pack, equal to that of the micro-batches it stands for."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vlkernels.layout.spans import Ints
+from vlkernels.layout.transfers import to_device
+from vlkernels.packing.shard import Shard
+
+
+class Balance:
+    """Each micro-batch has a loss of its own, over its own tokens, so a shared prompt counts in all of them.
+
+    Args:
+        uses: [micro-batches, pack rows] how many of each one's tokens a row stands for. None if there is one.
+        weight: a micro-batch's share of the step over a pack's, since Megatron averages over the packs.
+    """
+
+    def __init__(self, shard: Shard, uses: Ints | None, weight: float) -> None:
+        uses = shard.pack.uses[None] if uses is None else uses
+        self._uses = to_device(uses[:, shard.held], shard.device).float()
+        self._tokens = to_device(uses.sum(axis=1), shard.device).float().clamp(min=1)
+        self._weight, self._ranks = weight, shard.parallelism.size
+
+    def attach(self, router: Any, probs: Tensor, scores: Tensor, chosen: Tensor, *_: Any, **__: Any) -> Tensor:
+        group, load = router.tp_cp_group, self._uses @ chosen.float()
+        dist.all_reduce(load, group=group)
+        with torch.autocast(scores.device.type, enabled=False):
+            per_micro_batch = (load * (self._uses @ scores.float())).sum(1) / self._tokens**2
+        factor = router.get_aux_loss_coeff("aux_loss") * self._weight
+        loss = per_micro_batch.sum() * factor * scores.shape[1] / router.topk
+        tokens = self._tokens.sum() / self._ranks  # a rank's without sharing, by which a per-token loss scales it
+        return router.attach_and_log_load_balancing_loss(
+            probs, factor, loss, "load_balancing_loss", group, valid_token_count=tokens
+        )
+
+
+def routers_of(layer: Any) -> list[Any]:
+    return [module for module in layer.modules() if hasattr(type(module), "_apply_aux_loss")]
+
+
+def balanced_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """The layer's own forward, with the `Balance` that its `packed_seq_params` carry, if any."""
+    balance: Any = getattr(kwargs.get("packed_seq_params"), "vlk_balance", None)
+    routers = [router for router in routers_of(layer) if router.get_aux_loss_coeff("aux_loss")] if balance else []
+    for router in routers:
+        router._apply_aux_loss = partial(balance.attach, router)
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        for router in routers:
+            del router._apply_aux_loss

@@ -1,0 +1,105 @@
+"""The runner on mcore-bridge's models, which hold Transformers' own tower whole on every rank."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from vlkernels.backends.megatron.attention import unserved_settings
+from vlkernels.backends.megatron.runner import Runner
+from vlkernels.backends.megatron.specs import with_core_attention
+from vlkernels.backends.transformers.tower import patch_tower
+from vlkernels.frameworks import environment
+from vlkernels.frameworks.requirements import MCORE_BRIDGE
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
+from vlkernels.models import FAMILIES, architecture_of, family_of
+from vlkernels.runtime.job import Job
+from vlkernels.runtime.settings import Settings
+from vlkernels.runtime.tower import TowerWork, is_trained
+
+_HOOKS = (
+    "mcore_bridge.model.register.ModelLoader.build_model",
+    "mcore_bridge.model.register.ModelLoader.get_transformer_layer_spec",
+    "mcore_bridge.model.mm_gpts.qwen3_vl.Qwen3VLTransformerBlock._deepstack_process",
+    "mcore_bridge.model.register.MODEL_MAPPING",
+)
+
+
+class McoreBridgeRunner(Runner):
+    def tower(self) -> Any:
+        return getattr(getattr(self.model, "visual", None), "visual", None)
+
+    def install(self) -> None:
+        super().install()
+        if (tower := self.tower()) is not None:
+            patch_tower(tower, Settings(self.vision_chunk))
+
+    def encode(self, work: TowerWork) -> Sequence[Tensor]:
+        tower, ranks = self.tower(), self.gpt.pg_collection.tp.size()
+        levels = tower(vlk_work=work)
+        if is_trained(tower):
+            # Megatron averages the tower's gradients over the tensor-parallel ranks, but each has other frames.
+            for parameter in tower.parameters():
+                parameter.average_gradients_across_tp_domain = True
+            for level in levels:
+                if level.requires_grad:
+                    level.register_hook(lambda gradient: gradient * ranks)
+        return levels
+
+    def angles(self, job: Job) -> Tensor:
+        if (gpt := self.gpt).position_embedding_type != "mrope":
+            return super().angles(job)
+        return gpt.rotary_pos_emb(job.positions[:, None], gpt.mrope_section, gpt.config.mrope_interleaved)
+
+
+class _PackingLoader:
+    """Extends one of mcore-bridge's loaders, which may also build models of no family of ours."""
+
+    config: Any
+
+    def get_transformer_layer_spec(self, vp_stage: int | None = None) -> Any:
+        spec = super().get_transformer_layer_spec(vp_stage)  # type: ignore[misc]
+        return with_core_attention(spec) if self._is_served() else spec
+
+    def build_model(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().build_model(*args, **kwargs)  # type: ignore[misc]
+        if self._is_served():
+            architecture = architecture_of(self.config.hf_config)
+            # With its padding, which this library's own log-probs count too.
+            vocabulary = replace(architecture.vocabulary, size=getattr(model, "language_model", model).vocab_size)
+            chunk = environment.vision_chunk() or DEFAULT_CHUNK_PATCHES
+            McoreBridgeRunner(model, replace(architecture, vocabulary=vocabulary), chunk).install()
+        return model
+
+    def _is_served(self) -> bool:
+        return not reasons_to_stay_stock(self.config.hf_config, vars(self.config))
+
+
+def reasons_to_stay_stock(hf_config: Any, settings: Mapping[str, Any]) -> list[str]:
+    """A model with a tower is meant to be ours, so there a setting that `CoreAttention` cannot serve is an error."""
+    try:
+        family_of(hf_config)  # the generic path runs only under Transformers
+        architecture = architecture_of(hf_config)
+    except (TypeError, ValueError) as error:
+        return [str(error)]
+    if architecture.delta_net:
+        return [
+            "its linear_attention layers run on a pack only under Transformers; train Qwen3.5 with TRL or verl's "
+            "FSDP2 engine"
+        ]
+    given = {name: value for name, value in settings.items() if value is not None}
+    return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unserved_settings(given)]
+
+
+def registered_models() -> list[Any]:
+    """mcore-bridge's entries for our families. It changes nothing."""
+    *_, models = MCORE_BRIDGE.require(*_HOOKS)
+    ours = {model_type for family in FAMILIES for model_type in family.classes}
+    return [meta for meta in models.values() if ours & set(meta.model_types)]
+
+
+def extend_loaders(models: Sequence[Any]) -> None:
+    for meta in models:
+        if not issubclass(meta.loader, _PackingLoader):
+            meta.loader = type(meta.loader.__name__, (_PackingLoader, meta.loader), {})

@@ -1,0 +1,174 @@
+"""The Megatron driver: the runtime's packed forward, on the modules of one pipeline stage."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlkernels.backends.megatron import stage_sizes as budget
+from vlkernels.backends.megatron.advice import balances
+from vlkernels.backends.megatron.balance import Balance, balanced_forward, routers_of
+from vlkernels.backends.megatron.fusion import unfuse_weight_gradients
+from vlkernels.backends.megatron.partitioned import rope_angles
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.layout.spans import Ints
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.tokens import POSITION
+from vlkernels.runtime.job import Job, Request
+from vlkernels.runtime.planning import Lockstep, plan_job
+from vlkernels.runtime.settings import Settings
+from vlkernels.runtime.tower import TowerWork
+
+_PADDING_LOGIT = -1e4  # finite, so that its probability of zero adds nothing to the entropy
+
+
+class Runner:
+    """Runs packs on a `GPTModel` whose layers have `CoreAttention`. A library with a tower extends it."""
+
+    tower_is_split = False
+
+    def __init__(self, model: Any, architecture: Architecture, vision_chunk: int) -> None:
+        self.model, self.architecture, self.vision_chunk = model, architecture, vision_chunk
+        self.gpt = getattr(model, "language_model", model)
+
+    def install(self) -> None:
+        """`model(vlk_job=job)` then runs a pack, through any wrapper. Every other call stays the stock one."""
+        self.model.vlk_runner, self.model.forward = self, self._forward
+        decoder = self.gpt.decoder
+        if hasattr(decoder, "_deepstack_process"):
+            decoder._deepstack_process = partial(_add_deepstack, decoder)
+        for layer in filter(routers_of, decoder.layers):
+            layer.forward = partial(balanced_forward, layer)
+
+    @property
+    def parallelism(self) -> Parallelism:
+        groups = self.gpt.pg_collection
+        cp, tp, tp_cp = map(Communicator, (groups.cp, groups.tp, groups.tp_cp))
+        return Parallelism(cp, tp, tp_cp, self.gpt.config.sequence_parallel, summed_gradients=True)
+
+    def plan(self, request: Callable[[], Request]) -> Job:
+        """On every rank of TP x CP, and in the autograd mode of the forward. `request` reads and packs the input."""
+        parallelism, device = self.parallelism, next(self.gpt.parameters()).device
+        settings = Settings(self.vision_chunk)
+        for layer in self.gpt.decoder.layers[:1]:
+            settings.all_to_all = layer.self_attention.core_attention.ulysses_size(parallelism.cp_size)
+
+        def build() -> Job:
+            job = Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
+            job.retention = budget.retention_for(job, self.gpt, self.tower())
+            return job
+
+        # Experts' ranks trade tokens in each run of a layer, and so must run the same layers again.
+        config, lockstep = self.gpt.config, None
+        expert_ranks = config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1)
+        spans_replicas = config.num_moe_experts and expert_ranks > 1
+        if spans_replicas and self.gpt.training and torch.is_grad_enabled():
+            lockstep = Lockstep([Communicator(self.gpt.pg_collection.tp_dp_cp)], tower=False, head=False)
+        return plan_job(build, parallelism, lockstep=lockstep)
+
+    def max_tokens(self) -> int | None:
+        """The most tokens of a pack within this rank's activation budget, or None for any."""
+        tokens = budget.most_tokens(self.gpt, self.tower(), self.vision_chunk)
+        return tokens and tokens * self.gpt.config.context_parallel_size
+
+    def tower(self) -> nn.Module | None:
+        """Looked up for each pack, since an adapter may wrap it after the model is built."""
+        return None
+
+    def encode(self, work: TowerWork) -> Sequence[Tensor]:
+        raise NotImplementedError("only a model with a tower has frames to encode")
+
+    def angles(self, job: Job) -> Tensor:
+        """[rows, 1, 1, dim] RoPE's, for each of the context-parallel rank's tokens."""
+        farthest = int(abs(job.request.pack.tokens[:, POSITION]).max())
+        return rope_angles(self.gpt.rotary_pos_emb, job.positions[0], farthest)
+
+    def packed_seq_params(self, job: Job) -> Any:
+        from megatron.core.packed_seq_params import PackedSeqParams
+
+        return PackedSeqParams(qkv_format="sbhd")  # for thd, Megatron would work out each token's angle from offsets
+
+    def _forward(
+        self,
+        *args: Any,
+        vlk_job: Job | None = None,
+        vlk_uses: Ints | None = None,
+        vlk_weight: float = 1.0,
+        **kwargs: Any,
+    ) -> Any:
+        """For a job, the last stage returns what `Job.score` does, and the others their hidden states.
+
+        `vlk_uses` and `vlk_weight` are `Balance`'s, for a pack that stands for several micro-batches.
+        """
+        if vlk_job is None:
+            return type(self.model).forward(self.model, *args, **kwargs)
+        job, gpt, trains = vlk_job, self.gpt, self.model.training and torch.is_grad_enabled()
+        # These reach each layer as an argument, so a recomputed layer gets its own pack's.
+        params = self.packed_seq_params(job)
+        params.vlk_job = job
+        if trains and balances(vars(gpt.config)):
+            params.vlk_balance = Balance(job.shard, vlk_uses, vlk_weight)
+
+        hidden, deepstack = self._embed(job) if gpt.pre_process else (None, {})
+        if trains and hidden is not None and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # or a recomputed layer would give its adapters no gradient
+        with budget.keeping(job, gpt.decoder, deepstack.get("deepstack_visual_embeds", ())):
+            hidden = gpt.decoder(
+                hidden_states=hidden,
+                attention_mask=None,
+                rotary_pos_emb=self.angles(job),
+                packed_seq_params=params,
+                **deepstack,
+            )
+        if not gpt.post_process:
+            return hidden
+        unfuse_weight_gradients(gpt.output_layer)  # here, since adapters wrap or copy it after it is built
+        return job.score(self._logits, job.select(hidden.squeeze(1)), gpt.output_layer)
+
+    def _embed(self, job: Job) -> tuple[Tensor, dict[str, Any]]:
+        """[held, 1, width], and the decoder's arguments for what each DeepStack level adds to that."""
+        levels = list(job.encode(self.encode))
+        hidden = job.embed(self._embed_text, levels)[:, None]
+        del levels[:1]
+        for index in range(len(levels)):  # in place, so that only one level exists twice
+            levels[index] = job.add_deepstack(None, levels[index])[:, None]
+        every_token = hidden.new_ones((), dtype=torch.bool)  # a tensor, since the layers' checkpoints save it
+        return hidden, {"deepstack_visual_embeds": levels, "visual_pos_masks": every_token} if levels else {}
+
+    def _embed_text(self, ids: Tensor) -> Tensor:
+        from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
+
+        gpt = self.gpt
+        text = gpt.embedding(input_ids=ids, position_ids=None)
+        if gpt.config.sequence_parallel and not gpt.embedding.scatter_to_sequence_parallel:
+            text = scatter_to_sequence_parallel_region(text, gpt.pg_collection.tp)
+        return text.squeeze(1)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """This rank's part of the vocabulary. What Megatron padded it with gets no probability."""
+        gpt = self.gpt
+        weight = gpt.shared_embedding_or_output_weight() if gpt.share_embeddings_and_output_weights else None
+        logits = gpt.output_layer(hidden[:, None], weight=weight, runtime_gather_output=False)[0].squeeze(1)
+        real = self.architecture.vocabulary.size - gpt.pg_collection.tp.rank() * logits.shape[1]
+        if real >= logits.shape[1]:
+            return logits
+        return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= real, _PADDING_LOGIT)
+
+
+def runner_of(model: Any) -> Runner:
+    """`model` is bare, or in Megatron's wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a Megatron model, got {type(model).__name__}; of a list of chunks, pass one")
+    for module in model.modules():
+        if isinstance(runner := vars(module).get("vlk_runner"), Runner):
+            return runner
+    raise ValueError(f"this {type(model).__name__} cannot run packs; build it from patch_provider(provider)")
+
+
+def _add_deepstack(decoder: Any, hidden: Tensor, mask: Tensor | None, level: Tensor) -> Tensor:
+    if mask is not None and mask.ndim == 0:  # the level has a row for every token
+        return hidden + level.to(hidden.dtype)
+    return type(decoder)._deepstack_process(decoder, hidden, mask, level)

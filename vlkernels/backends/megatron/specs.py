@@ -1,0 +1,42 @@
+"""Putting `CoreAttention` into a layer spec."""
+
+from copy import copy
+from typing import Any
+
+from vlkernels.backends.megatron.attention import CoreAttention
+from vlkernels.frameworks.requirements import MEGATRON
+
+_PATH = ("submodules", "self_attention", "submodules", "core_attention")
+
+
+def with_core_attention(spec: Any) -> Any:
+    """A copy of a layer's or a block's spec whose self-attention uses `CoreAttention`. Nothing else differs."""
+    if getattr(spec, "layer_specs", None) is not None:
+        return _with(spec, ("layer_specs",), [with_core_attention(layer) for layer in spec.layer_specs])
+    if getattr(getattr(spec, "submodules", None), "layer_specs", None) is not None:
+        return _with(spec, ("submodules",), with_core_attention(spec.submodules))
+    part = spec
+    for name in _PATH:
+        if not hasattr(part, name):
+            raise TypeError(
+                f"expected a transformer layer's or block's spec, with {'.'.join(_PATH)}; "
+                f"got a {type(spec).__name__} without {name}"
+            )
+        part = getattr(part, name)
+    return _with(spec, _PATH, CoreAttention)
+
+
+def slime_spec(args: Any, config: Any, vp_stage: int | None = None) -> Any:
+    """For slime's `--spec vlkernels.integrations.megatron slime_spec`: the stock GPT block, with `CoreAttention`."""
+    if getattr(args, "allgather_cp", False):
+        raise ValueError("CoreAttention takes Megatron's zigzag, and --allgather-cp deals one block a rank; drop it")
+    (block_spec,) = MEGATRON.require("megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec")
+    use_engine = args.transformer_impl == "transformer_engine"
+    spec = block_spec(config, use_transformer_engine=use_engine, normalization=config.normalization, vp_stage=vp_stage)
+    return with_core_attention(spec)
+
+
+def _with(holder: Any, path: tuple[str, ...], value: Any) -> Any:
+    changed = copy(holder)
+    setattr(changed, path[0], _with(getattr(holder, path[0]), path[1:], value) if path[1:] else value)
+    return changed

@@ -1,0 +1,80 @@
+"""The sizes of a pack on one pipeline stage, and Megatron's recomputation set from what the budget keeps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from vlkernels.memory.footprint import LayerSizes, Sizing, megatron_layer, megatron_sizing
+from vlkernels.runtime.job import Job
+from vlkernels.runtime.offload import Offload, same_storage
+from vlkernels.runtime.retention import Budget, Retention, may_choose
+from vlkernels.runtime.tower import is_trained
+
+_RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
+
+
+def retention_for(job: Job, gpt: Any, tower: nn.Module | None) -> Retention:
+    if not (gpt.training and may_choose()) or (budget := _budget(gpt)) is None:
+        return Retention()
+    sizes = _sizing(gpt, tower, job.settings.vision_chunk).of(len(job.shard.rows), job.selection.count)
+    config, first = gpt.config, gpt.decoder.layers[0].layer_number - 1
+    selective = config.recompute_granularity == "selective" and "core_attn" in (config.recompute_modules or ())
+    return Retention(sizes, budget.step_for(sizes), first_layer=first, reruns_attention=selective)
+
+
+def most_tokens(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> int | None:
+    """On this context-parallel rank."""
+    if (budget := _budget(gpt)) is None:
+        return None
+    sizing = _sizing(gpt, tower, vision_chunk)
+    return budget.most_tokens(lambda tokens: sizing.of(tokens, tokens))
+
+
+@contextmanager
+def keeping(job: Job, decoder: Any, levels: Sequence[Tensor]) -> Iterator[None]:
+    """Around the decoder's call, which is when it reads these options."""
+    choice, config = job.retention.choice, decoder.config
+    with ExitStack() as stack:
+        if choice and (choice.recomputed or config.recompute_granularity == "full"):
+            stack.callback(vars(config).update, {name: getattr(config, name) for name in _RECOMPUTE})
+            vars(config).update(zip(_RECOMPUTE, ("full", "block", choice.recomputed), strict=True))
+        if choice and choice.offloaded:
+            shape, others = (len(job.shard.held), 1, config.hidden_size), [same_storage(level) for level in levels]
+            offload = Offload(choice.offloaded)
+            stack.callback(offload.settle)
+            stack.enter_context(offload.saving(lambda x: x.shape == shape and not any(same(x) for same in others)))
+        yield
+
+
+def _budget(gpt: Any) -> Budget | None:
+    if not gpt.decoder.layers:
+        return None
+    weight, stages = next(gpt.parameters()), gpt.config.pipeline_model_parallel_size
+    chunks = gpt.config.virtual_pipeline_model_parallel_size
+    return Budget.of(None, weight, weight.device, packs=stages * (chunks + 1) if chunks else stages)
+
+
+def _sizing(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> Sizing:
+    config, tp = gpt.config, gpt.config.tensor_model_parallel_size
+    element, held = config.params_dtype.itemsize, 1 / tp if config.sequence_parallel else 1
+    layers = [_layer_sizes(layer, config, element, held) for layer in gpt.decoder.layers]
+    patches, trained = (0, False) if tower is None else (vision_chunk, is_trained(tower))
+    vocabulary = gpt.post_process * gpt.vocab_size / tp
+    return megatron_sizing(layers, element, config.context_parallel_size, held, vocabulary, patches, trained)
+
+
+def _layer_sizes(layer: Any, config: Any, element: int, held: float) -> LayerSizes:
+    tp = config.tensor_model_parallel_size
+    queries, keys = (
+        config.kv_channels * max(1, n // tp) for n in (config.num_attention_heads, config.num_query_groups)
+    )
+    adapted = any(word in name for name, _ in layer.named_parameters() for word in ("lora_", "adapter."))
+    mlp = config.ffn_hidden_size
+    experts: tuple[Any, ...] = ()
+    if hasattr(layer.mlp, "router"):
+        mlp = config.moe_shared_expert_intermediate_size or 0
+        experts = config.moe_router_topk * held, config.moe_ffn_hidden_size, config.expert_tensor_parallel_size or 1
+    fused = config.bias_activation_fusion
+    return megatron_layer(config.hidden_size, queries, keys, mlp / tp, element, fused, adapted, *experts)

@@ -1,0 +1,37 @@
+"""A mixture of experts' router logits, for the thread that asks for them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from vlkernels.backends.transformers.parts import ModelParts, is_a
+from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
+
+_thread = threading.local()
+
+
+def replace_routers(parts: ModelParts, settings: PatchSettings) -> None:
+    for module in parts.decoder.modules():
+        if is_a(module, parts.family.routers):
+            Replacement(module, router_forward, settings).install()
+    settings.has_routers = True
+
+
+def router_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
+    output = call.stock(*args, **kwargs)
+    if (recorded := getattr(_thread, "recorded", None)) is not None:
+        recorded.append(output[0])
+    return output
+
+
+@contextmanager
+def recording_routers(wanted: bool) -> Iterator[list[Tensor]]:
+    recorded: list[Tensor] = []
+    outer, _thread.recorded = getattr(_thread, "recorded", None), recorded if wanted else None
+    try:
+        yield recorded
+    finally:
+        _thread.recorded = outer

@@ -1,0 +1,198 @@
+"""The parts of a conversation, and what their keys ask of a video or an image. The keys are qwen-vl-utils'."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from vlkernels.data.video.loading import IMAGES_FPS, find_clip
+from vlkernels.data.video.sampling import Sampling, positive, seconds
+from vlkernels.data.video.sources import File
+from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
+from vlkernels.layout.limits import MAX_FRAMES, whole_number
+
+Part = dict[str, Any]
+Size = tuple[int, int]  # height and width
+Videos = dict[Any, Video]  # those that have been read, for prompts that ask several things about one
+
+SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "total_pixels")
+SAMPLING_KEYS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "sample_fps", "resample_fps")
+ANY_AREA = 2**62
+_KEYS = {"image": SIZE_KEYS[:-1], "video": (*SAMPLING_KEYS, "raw_fps", *SIZE_KEYS)}
+_ABOUT_FRAMES = re.compile("frame|fps|pixel|size|height|width|(?<![a-z])(start|end|rate)", re.IGNORECASE)
+
+
+@dataclass
+class Chat:
+    """A conversation whose media parts are bare, with each one's data under "source" in `media`."""
+
+    messages: list[Part]
+    media: dict[str, list[Part]]
+
+    @classmethod
+    def of(cls, messages: Any) -> "Chat":
+        if isinstance(messages, str | Mapping) or not len(messages) or not all(map(_is_message, messages)):
+            raise TypeError(
+                'messages must be one conversation, such as [{"role": "user", "content": ...}]; '
+                "call chat_prompt once for each"
+            )
+        media: dict[str, list[Part]] = {"image": [], "video": []}
+        return cls([without_none(one) | {"content": _content(one.get("content"), media)} for one in messages], media)
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, Mapping) and "role" in message
+
+
+def without_none(fields: Mapping[str, Any]) -> Part:
+    """Drop the unused keys: a dataset's rows hold every key of their column, with None where it is unused."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _content(content: Any, media: dict[str, list[Part]]) -> str | list[Part]:
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = []
+    for given in [content] if isinstance(content, Mapping) else content:
+        part = without_none(given) if isinstance(given, Mapping) else {"text": given}
+        named = (key for key in ("video", "video_url", "image", "image_url", "text") if key in part)
+        kind = str(part.pop("type", None) or next(named, None)).removesuffix("_url")
+        if kind == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+            continue
+        sources = [part.pop(key) for key in (kind, f"{kind}_url", "url", "path") if key in part]
+        if kind not in media or len(sources) != 1:
+            raise ValueError(
+                'a part must hold one text, image or video, as in {"type": "video", "video": "clip.mp4"}; '
+                f"got one of type {kind} with the keys {list(given) if isinstance(given, Mapping) else []}"
+            )
+        (source,) = sources
+        if isinstance(source, Mapping):  # OpenAI's {"url": ...}, or a dataset's {"bytes": ..., "path": ...}
+            part = {key: one for key, one in without_none(source).items() if key not in ("url", "bytes", "path")} | part
+            source = source.get("url") or source.get("bytes") or source.get("path")
+        if kind == "video" and "num_frames" in part and "nframes" not in part:  # the processors' name for it
+            part["nframes"] = part.pop("num_frames")
+        _check_keys(part, kind)
+        media[kind].append(part | {"source": source})
+        parts.append({"type": kind})
+    return parts
+
+
+def _check_keys(part: Part, kind: str) -> None:
+    """Refuse an unknown key that seems to ask for other frames or another size, and warn of any other."""
+    unknown = sorted(part.keys() - {*_KEYS[kind], "detail", "text"})
+    takes = f"{kind} part, which takes {', '.join(_KEYS[kind])}"
+    others = _KEYS["video"] if kind == "image" else ()  # some datasets give all their parts the same keys
+    if asking := [key for key in unknown if _ABOUT_FRAMES.search(key) and key not in others]:
+        raise ValueError(f"{', '.join(asking)} would do nothing in a {takes}; rename or remove it")
+    if unknown:
+        warnings.warn(f"vlkernels: {', '.join(unknown)} does nothing in a {takes}", stacklevel=7)
+
+
+def read_once(part: Part, known: Videos, read: Callable[[], Video]) -> Video:
+    """Read a video, unless another part has asked for the same frames of the same path or bytes."""
+    if not isinstance(part["source"], str | bytes | PathLike):
+        return read()
+    key = part["source"], repr(sorted((key, value) for key, value in part.items() if key != "source"))
+    if key not in known:
+        known[key] = read()
+    return known[key]
+
+
+def count(part: Part, key: str, default: int, least: int = 1, most: int | None = None) -> int:
+    value = part.get(key, default)  # a table's column of integers turns to floats once a row lacks one
+    return whole_number(int(value) if isinstance(value, float) and value.is_integer() else value, key, least, most)
+
+
+def has_exact_size(part: Part) -> bool:
+    if ("resized_height" in part) != ("resized_width" in part):
+        raise ValueError("resized_height and resized_width go together; give both or neither")
+    return "resized_height" in part
+
+
+def frame_limit(part: Part, frames: int, side: int = TOKEN_SIDE) -> int:
+    """Return the most pixels that a part allows each of so many frames. A token is `side` pixels wide."""
+    shared = 2 * count(part, "total_pixels", ANY_AREA) // frames  # the two frames of a pair count once
+    return min(count(part, "max_pixels", ANY_AREA, least=side**2), max(shared, side**2))
+
+
+def asked_size(part: Part, size: Size, least: int, most: int, side: int = TOKEN_SIDE) -> Size:
+    """Return the part's exact size, or else `size` within the part's limits or else these, in whole tokens."""
+    if has_exact_size(part):
+        exact = count(part, "resized_height", 0), count(part, "resized_width", 0)
+        return smart_resize(*exact, factor=side, min_pixels=side**2, max_pixels=ANY_AREA)
+    most = count(part, "max_pixels", most, least=side**2)
+    least = max(side**2, count(part, "min_pixels", min(least, most), least=0, most=most))
+    return smart_resize(*size, factor=side, min_pixels=least, max_pixels=most)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video part's data, and which of its frames the part asks for."""
+
+    source: File | Video | Sequence[Any]
+    sampling: Sampling
+    images_fps: float  # the rate of frames that have no times of their own
+    stated_fps: float | None = None  # the rate that a file is said to have
+
+    @classmethod
+    def of(cls, part: Part, settings: Any) -> "Clip":
+        """Read the part's keys. `settings` is the video processor, whose attributes are a file's defaults."""
+        source = part["source"] if isinstance(part["source"], Video) else find_clip(part["source"])
+        rates = {
+            key: positive(part[key], key) for key in ("raw_fps", "sample_fps", "fps", "resample_fps") if key in part
+        }
+        if isinstance(source, File | Video):
+            if "nframes" in part and (both := sorted(rates.keys() & {"fps", "resample_fps"})):
+                raise ValueError(
+                    f"a video has both {both[0]} and nframes; keep one, and use max_frames to limit a rate"
+                )
+            rate, images_fps = rates.get("resample_fps") or rates.get("fps") or rates.get("sample_fps"), IMAGES_FPS
+        else:  # frames that were sampled before: the other keys give their rate
+            rate, images_fps = rates.pop("resample_fps", None), next(iter(rates.values()), IMAGES_FPS)
+        start, end = (seconds(part.get(key), key) for key in ("video_start", "video_end"))
+        if "nframes" in part:
+            sampling = Sampling(count(part, "nframes", 0, most=MAX_FRAMES), None, start, end)
+            return cls(source, sampling, images_fps, rates.get("raw_fps"))
+        most = getattr(settings, "max_frames", None) or MAX_FRAMES
+        if rate is None:
+            rate, most = _default_sampling(settings, most) if isinstance(source, File) else (None, MAX_FRAMES)
+        least = count(part, "min_frames", getattr(settings, "min_frames", None) or 1)
+        sampling = Sampling(count(part, "max_frames", most, most=MAX_FRAMES), rate, start, end, least)
+        return cls(source, sampling, images_fps, rates.get("raw_fps"))
+
+    def check_rate(self, outline: Outline) -> None:
+        """Refuse a stated rate that is far from the file's own, since it was then meant as a rate to sample at."""
+        if self.stated_fps and isinstance(self.source, File) and not 0.8 < self.stated_fps / outline.fps < 1.25:
+            raise ValueError(
+                f"raw_fps, or a dataset's fps column, says that {self.source.name} has {self.stated_fps:g} frames a "
+                f"second, but it has {outline.fps:.3g}; remove it or, to take that many, rename it to sample_fps"
+            )
+
+
+def _default_sampling(settings: Any, most: int) -> tuple[float | None, int]:
+    """Return the rate at which a video processor samples a file, if it has one, and the most frames that it takes."""
+    rate, frames = getattr(settings, "fps", None), getattr(settings, "num_frames", None)
+    if rate and frames:  # as SmolVLM's has
+        return rate, frames
+    return (rate, frames or most) if settings.do_sample_frames else (None, MAX_FRAMES)
+
+
+def outline(video: Video) -> Outline:
+    """Describe a loaded video as a clip that can be sampled again."""
+    times, (frames, _, height, width) = video.timestamps, video.frames.shape
+    step = (times[-1] - times[0]) / max(frames - 1, 1)
+    end = min(times[-1] + step, video.metadata.get("duration") or float("inf"))
+    return Outline((height, width), times, video.metadata["fps"], max(end, times[-1]))
+
+
+def resampled(video: Video, choose: Choose, resize: Resize) -> Video:
+    numbers, size = choose(outline(video))
+    frames = resize(video.frames if len(numbers) == len(video.frames) else video.frames[list(numbers)], size)
+    indices = [video.metadata["frames_indices"][number] for number in numbers]
+    metadata = video.metadata | {"frames_indices": indices, "height": size[0], "width": size[1]}
+    return Video(frames, [video.timestamps[number] for number in numbers], metadata, video.max_pixels)

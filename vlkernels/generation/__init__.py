@@ -1,0 +1,1 @@
+"""Sampling, its caches, and the check of an engine's rollouts."""

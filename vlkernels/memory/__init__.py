@@ -1,0 +1,1 @@
+"""Budgets and footprints, without torch, for the runtime and the planner alike."""

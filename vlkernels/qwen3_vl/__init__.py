@@ -1,1 +1,0 @@
-"""Only for unpickling: the first release had `Frames` here."""

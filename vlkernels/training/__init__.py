@@ -1,0 +1,1 @@
+"""What trainers share: scheduling groups, cutting packs, losses on packs, and statistics."""

@@ -1,0 +1,50 @@
+"""The one line that says what is on and what it saved, and the warning when it saved nothing."""
+
+from collections.abc import Callable
+
+from vlkernels.training.plan import Plan
+
+Say = Callable[[str], object]
+
+
+class SharingLog:
+    """Make one for a run. Each of its messages is given once.
+
+    Args:
+        what: where packs are on, as in "verl's FSDP2 engine".
+        cure: what the user can change so that a group reaches one rank in one step.
+        info, warn: the trainer's logger's methods. On ranks that are to stay silent, pass ones that do nothing.
+    """
+
+    def __init__(self, what: str, cure: str, info: Say, warn: Say) -> None:
+        self._what, self._cure, self._info, self._warn = what, cure, info, warn
+        self._said = self._warned = False
+        self.tokens = self.saved = 0  # of all the plans so far, on this data-parallel rank
+
+    def note(self, plan: Plan, group_size: int | None = None) -> None:
+        """`group_size` is the trainer's completions for each prompt. If it is not known, groups are expected."""
+        packs = [pack for pack in plan.packs if pack.rows]
+        if not packs:
+            return
+        rows = [row for pack in packs for row in pack.rows]
+        tokens = sum(len(plan.samples[row].ids) for row in rows)
+        saved = tokens - sum(int((pack.packed.pack.uses > 0).sum()) for pack in packs)
+        self.tokens, self.saved = self.tokens + tokens, self.saved + saved
+        if not self._said:
+            self._said = True
+            over = f", each over {plan.cp_size} context-parallel ranks" if plan.cp_size > 1 else ""
+            self._info(
+                f"vlkernels is on in {self._what}: {len(rows)} rows run as {len(packs)} "
+                f"pack{'s' * (len(packs) > 1)}{over}, and sharing saved {saved:,} of their {tokens:,} tokens"
+            )
+        prompt_runs = sum(len(set(plan.groups[pack.rows])) for pack in packs)
+        if prompt_runs < len(rows) or group_size == 1 or self._warned:
+            return
+        self._warned = True
+        if len(set(plan.groups[rows])) == len(rows):
+            self._warn(f"vlkernels: sharing saves nothing, because the groups arrive split; {self._cure}")
+        else:
+            self._warn(
+                "vlkernels: sharing saves nothing, because two rows of a group do not fit in one pack; raise the "
+                "activation budget or the context-parallel size"
+            )

@@ -1,0 +1,107 @@
+"""verl's Megatron engine on a model from a patched provider of Megatron-Bridge."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+from verl.workers.engine.megatron import transformer_impl
+
+from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
+from vlkernels.backends.megatron.attention import check_config
+from vlkernels.backends.megatron.bridge import patch_provider
+from vlkernels.frameworks import environment
+from vlkernels.models import family_of
+from vlkernels.training.plan import RowPack
+from vlkernels.training.verl_engine.engine import SharedEngine
+from vlkernels.training.verl_engine.passes import Pass
+
+_Step = tuple[Tensor, Callable[[Tensor], Any]]  # what a schedule takes from a forward step
+
+
+class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHead):
+    kind, takes_positions = "Megatron", False
+
+    @property
+    def model(self) -> nn.Module:
+        return self.module[0]
+
+    @property
+    def balances(self) -> bool:
+        return balances(vars(self.tf_config))
+
+    def stop_at_batch(self, reason: str) -> None:
+        raise ValueError(
+            f"vlkernels cannot run this batch, because {reason}. The model has been built for packs, so start the "
+            "workers without vlkernels"
+        )
+
+    def _build_tf_config(self) -> None:
+        super()._build_tf_config()
+        try:
+            family_of(self.model_config.hf_config)
+        except TypeError as error:
+            self.stop_sharing(f"{error} under Megatron; for other models, {self.trainer.use_fsdp2}")
+        if self.provider is None:
+            self.stop_sharing(f"the model comes from mbridge; {self.trainer.use_bridge}")
+        elif self.engine_config.dynamic_context_parallel:
+            self.stop_sharing("dynamic_context_parallel is set")
+        elif getattr(self, "enable_routing_replay", False):
+            self.stop_sharing("router_replay.mode is set")
+        elif getattr(self.provider, "experimental_attention_variant", None):
+            self.stop_sharing(f"linear attention runs on a pack only under Transformers; {self.trainer.use_fsdp2}")
+        elif self.shares:
+            settings = vars(self.provider) | {"use_megatron_fsdp": self.engine_config.use_megatron_fsdp}
+            try:
+                if reasons := reasons_not_to_pack(settings, prefix="", joined=True):
+                    raise ValueError(" and ".join(reasons))
+                check_config(self.provider)
+                patch_provider(self.provider, environment.vision_chunk())
+            except (TypeError, ValueError) as error:
+                self.stop_sharing(str(error))
+
+    def _maybe_enable_fused_kernels(self) -> None:
+        """They would replace the forward that runs packs, to avoid logits that a pack does not keep either."""
+        if self.shares:
+            self.engine_config.use_fused_kernels = False
+        super()._maybe_enable_fused_kernels()
+
+    def score_ahead(self, current: Pass) -> None:
+        def keep(pack: RowPack, output: Tensor, non_loss_data: bool) -> None:
+            current.plan.known.update(zip(pack.rows, pack.part(output).rows, strict=True))
+
+        def step(packs: Any, model: nn.Module) -> _Step:
+            return current.score(model, pack := next(packs)), partial(keep, pack)
+
+        get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=iter(current.plan.ahead),
+            model=self.module,
+            num_microbatches=len(current.plan.ahead),
+            seq_length=1,  # the stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=True,
+            collect_non_loss_data=True,
+        )
+
+    def forward_step(
+        self, batch_iter: Any, model: nn.Module, logits_processor_func: Any, postprocess_micro_batch_func: Any
+    ) -> _Step:
+        if (current := self.current) is None:
+            return super().forward_step(batch_iter, model, logits_processor_func, postprocess_micro_batch_func)
+        pack = next(current.remaining)
+        return current.score(model, pack), partial(self._pack_loss, current, pack, postprocess_micro_batch_func)
+
+    def _pack_loss(self, current: Pass, pack: RowPack, postprocess: Any, output: Tensor) -> tuple[Any, ...]:
+        """verl's function scales each micro-batch's loss for the schedule, and for a per-token loss counts tokens."""
+        tokens = torch.zeros((), dtype=torch.int, device=output.device)
+
+        def loss(model_output: dict[str, Tensor], data: Any) -> tuple[Tensor, dict[str, Any]]:
+            value, *counted, result = postprocess(model_output, data=data)
+            tokens.add_(sum(counted))
+            return value, result
+
+        total = current.loss(pack, output, loss)
+        return (total, tokens, {}) if self.tf_config.calculate_per_token_loss else (total, {})
