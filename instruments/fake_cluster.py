@@ -9,7 +9,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from vlkernels.distributed import agreement
+from vlkernels.distributed import consistency
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.layout.spans import Ints
 
@@ -19,7 +19,7 @@ GPUS_PER_NODE = 8
 def join_fake_cluster(rank: int, world_size: int) -> Any:
     """Until the process ends, or the result's `stop` is called."""
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=rank, world_size=world_size)
-    answers = patch.object(agreement, "_all_gather", _everyone_agrees)
+    answers = patch.object(consistency, "_all_gather", _everyone_agrees)
     answers.start()
     return answers
 
@@ -36,5 +36,5 @@ def fake_ranks(rank: int, world_size: int) -> Iterator[Any]:
 
 def _everyone_agrees(words: Ints, comm: Communicator) -> Ints:
     everyone = np.tile(words, (comm.size, 1))
-    everyone[:, agreement._NODE] = np.arange(comm.size) // GPUS_PER_NODE
+    everyone[:, consistency._NODE] = np.arange(comm.size) // GPUS_PER_NODE
     return everyone

@@ -16,7 +16,7 @@ from vlkernels.packing.clips import Clip
 from vlkernels.packing.sample import Sample
 from vlkernels.planner.run import Run
 from vlkernels.planner.sizes import Model
-from vlkernels.runtime.retention import Budget
+from vlkernels.runtime.checkpoint_policy import Budget
 
 _IMAGE, _VIDEO = 1, 2  # the processor's token types
 
@@ -74,12 +74,12 @@ def planned_samples(run: Run, samples: int) -> list[Sample]:
 @contextmanager
 def budget_of(run: Run) -> Iterator[list[int]]:
     """Sets the run's budget as its command does, and collects the steps that the runtime chooses."""
-    steps, stock = [], Budget.step_for
+    steps, stock = [], Budget.level_for
 
-    def step_for(*arguments: Any) -> int:
+    def level_for(*arguments: Any) -> int:
         steps.append(stock(*arguments))
         return steps[-1]
 
     variables = {"VLKERNELS_ACTIVATION_BUDGET": str(run.budget)}
-    with patch.dict("os.environ", variables), patch.object(Budget, "step_for", step_for):
+    with patch.dict("os.environ", variables), patch.object(Budget, "level_for", level_for):
         yield steps

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, run_python
 from vlkernels.cli.main import main
-from vlkernels.frameworks.requirements import ENGINE_PACKAGES, STACKS, examine_stack, require_stack
+from vlkernels.frameworks.requirements import ENGINE_PACKAGES, FRAMEWORKS, check_requirements, require_stack
 
 SWIFT = {
     "ms-swift": ("swift", "4.6.0"),
@@ -98,14 +98,14 @@ def test_the_extra_installs_what_the_doctor_wants(install):
     install({})
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["swift"]
     declared = {need.name: str(need.specifier) or "any" for need in map(Requirement, extra)}
-    wanted = {check.name: check.wanted for check in examine_stack("swift")}
+    wanted = {check.name: check.wanted for check in check_requirements("swift")}
     assert wanted.keys() - declared.keys() == {"Python", "transformer-engine"}
     assert all(declared[name] in (wanted[name], f"=={wanted[name]}.*") for name in declared)
 
 
-@pytest.mark.parametrize("host", STACKS)
+@pytest.mark.parametrize("host", FRAMEWORKS)
 def test_a_missing_host_has_a_cure(host):
-    assert all(check.cure for check in examine_stack(host) if check.status != "ok")
+    assert all(check.cure for check in check_requirements(host) if check.status != "ok")
 
 
 @pytest.mark.parametrize(("value", "is_noted"), [("1", True), ("0", False)])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from vlkernels.distributed import agreement
+from vlkernels.distributed import consistency
 from vlkernels.distributed.communicator import Communicator
 
 
@@ -35,9 +35,9 @@ def machine_with_a_gpu(monkeypatch):
 )
 def test_the_report_goes_to_the_groups_device(backend, device, machine_with_a_gpu, monkeypatch):
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    monkeypatch.setattr(agreement, "to_device", mock.Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(consistency, "to_device", mock.Mock(side_effect=InterruptedError))
     for group in (dist.group.WORLD, dist.new_group([0])):
         with pytest.raises(InterruptedError):
-            agreement.agree(Communicator(group), agreement.Report({}))
-        assert agreement.to_device.call_args.args[1] == torch.device(device)
+            consistency.check_ranks(Communicator(group), consistency.Report({}))
+        assert consistency.to_device.call_args.args[1] == torch.device(device)
         assert torch.device(device) in group._device_types

@@ -22,7 +22,7 @@ from vlkernels.backends.transformers.pack_sizes import max_tokens
 from vlkernels.layout import rules
 from vlkernels.memory.policy import LayerBytes, PackBytes, read_budget
 from vlkernels.runtime import offload
-from vlkernels.runtime.retention import Budget
+from vlkernels.runtime.checkpoint_policy import Budget
 
 LAYERS, GIB = 4, 2**30
 KINDS = {
@@ -180,12 +180,12 @@ def test_a_bad_budget_changes_nothing(value, message):
     assert "forward" not in vars(model)
 
 
-SIZES = PackBytes([LayerBytes(GIB, GIB, 9 * GIB)] * 10, working=5 * GIB, working_whole=2 * GIB)
+SIZES = PackBytes([LayerBytes(GIB, GIB, 9 * GIB)] * 10, working=5 * GIB, working_uncheckpointed=2 * GIB)
 
 
 def test_no_step_needs_more_than_the_one_before():
     for offloads in (False, True):
-        peaks = [SIZES.peak(step, offloads) / GIB for step in range(SIZES.lowest + 1)]
+        peaks = [SIZES.peak(step, offloads) / GIB for step in range(SIZES.max_level + 1)]
         assert peaks == sorted(peaks, reverse=True)
     assert [SIZES.peak(step) / GIB for step in (0, 10, 20, 30)] == [95, 25, 15, 7]
 
@@ -198,8 +198,8 @@ def test_the_default_on_a_gpu_leaves_a_margin_and_refuses_nothing(free, cached, 
     is_over = SIZES.peak(step) > (budget := gpu_budget()).device_bytes
     assert is_over == (free == 9)
     with pytest.warns(UserWarning, match="It runs all the same") if is_over else nullcontext():
-        assert budget.step_for(SIZES) == step
-    assert budget.step_for(SIZES) == step  # a second warning would raise
+        assert budget.level_for(SIZES) == step
+    assert budget.level_for(SIZES) == step  # a second warning would raise
 
 
 def gpu_budget(setting="auto"):
@@ -221,10 +221,10 @@ def test_the_default_stays_within_a_memory_fraction(monkeypatch):
 @pytest.mark.parametrize(("setting", "offloads"), [(7 * GIB, False), ("auto", True)])
 def test_offloading_more_than_cpu_memory_holds_is_refused(setting, offloads, monkeypatch):
     fake_memory(monkeypatch, free=30, cpu=10)
-    assert SIZES.offloaded(gpu_budget(setting).step_for(SIZES, offloads), offloads) == 10 * GIB
+    assert SIZES.offloaded(gpu_budget(setting).level_for(SIZES, offloads), offloads) == 10 * GIB
     fake_memory(monkeypatch, free=30, cpu=9)
     with pytest.raises(ValueError, match=r"would offload 10\.0GiB, but only 9\.0GiB of CPU memory"):
-        gpu_budget(setting).step_for(SIZES, offloads)
+        gpu_budget(setting).level_for(SIZES, offloads)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_offloading_more_than_cpu_memory_holds_is_refused(setting, offloads, mon
 )
 def test_the_ranks_of_a_node_share_its_cpu_memory_also_under_ray(local, world, gpus, ranks, monkeypatch):
     fake_memory(monkeypatch, cpu=64)
-    monkeypatch.setattr("vlkernels.runtime.retention.glob", lambda _: [f"/dev/nvidia{n}" for n in range(gpus)])
+    monkeypatch.setattr("vlkernels.runtime.checkpoint_policy.glob", lambda _: [f"/dev/nvidia{n}" for n in range(gpus)])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", local)
     monkeypatch.setenv("WORLD_SIZE", world)
     assert Budget.of(GIB, torch.ones(1), torch.device("cpu")).cpu_bytes == 32 * GIB / ranks

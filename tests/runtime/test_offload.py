@@ -12,9 +12,9 @@ from instruments.fake_gpu import fake_h100
 from tests.support.attention import DEVICE
 from tests.support.fake_gpu import fake_memory
 from vlkernels.memory.policy import Choice, LayerBytes, PackBytes
-from vlkernels.runtime import offload, retention
+from vlkernels.runtime import checkpoint_policy, offload
+from vlkernels.runtime.checkpoint_policy import Budget
 from vlkernels.runtime.offload import Offload, same_storage
-from vlkernels.runtime.retention import Budget
 
 GIB = 2**30
 
@@ -80,7 +80,7 @@ def test_every_step_offloads_as_much_as_the_first(ranks, monkeypatch):
     machine, sizes = Machine(ranks * 12 * GIB, ranks), PackBytes([LayerBytes(GIB, GIB, 9 * GIB)] * 10, GIB, GIB)
     fake_memory(monkeypatch, free=5)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(retention, "available_cpu_bytes", machine.available)
+    monkeypatch.setattr(checkpoint_policy, "available_cpu_bytes", machine.available)
     monkeypatch.setattr(torch, "empty", machine.empty)
     monkeypatch.setattr(torch.cuda, "host_memory_stats", lambda: {"allocated_bytes.freed": machine.released})
     monkeypatch.setattr(offload, "_BLOCK_BYTES", GIB // 2)
@@ -89,7 +89,7 @@ def test_every_step_offloads_as_much_as_the_first(ranks, monkeypatch):
     weight = torch.ones(1)
 
     def layers_to_offload():
-        return Choice.at(Budget.of("auto", weight, torch.device("cuda")).step_for(sizes), 10).offloaded
+        return Choice.at(Budget.of("auto", weight, torch.device("cuda")).level_for(sizes), 10).offloaded
 
     def forward():
         hooks = Offload(layers_to_offload()).saving(lambda _: True)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vlkernels.runtime import retention
+from vlkernels.runtime import checkpoint_policy
 
 
 def fake_memory(monkeypatch, free=62, reserved=16, allocated=16, fraction=1.0, cpu=500):
@@ -19,8 +19,8 @@ def fake_memory(monkeypatch, free=62, reserved=16, allocated=16, fraction=1.0, c
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    monkeypatch.setattr(retention, "available_cpu_bytes", lambda: cpu * 2**30)
-    monkeypatch.setattr(retention, "_warned", set())
+    monkeypatch.setattr(checkpoint_policy, "available_cpu_bytes", lambda: cpu * 2**30)
+    monkeypatch.setattr(checkpoint_policy, "_warned", set())
 
 
 class DeviceRules(TorchDispatchMode):

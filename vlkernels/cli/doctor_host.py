@@ -9,12 +9,12 @@ from dataclasses import asdict
 from rich.console import Console
 from rich.table import Table
 
-from vlkernels.frameworks.requirements import examine_stack, faults_of
+from vlkernels.frameworks.requirements import check_requirements, faults_of
 
 
 def run_doctor_host(options: Namespace) -> int:
     with redirect_stdout(sys.stderr):  # what an import prints
-        checks = examine_stack(options.host, load=True)
+        checks = check_requirements(options.host, load=True)
     faults = faults_of(options.host, checks)
     if options.json:
         print(json.dumps({"host": options.host, "ok": not faults, "checks": list(map(asdict, checks))}, indent=2))

@@ -11,7 +11,7 @@ from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
-from vlkernels.frameworks.requirements import STACKS, SWIFT, examine_stack, faults_of
+from vlkernels.frameworks.requirements import FRAMEWORKS, SWIFT, check_requirements, faults_of
 from vlkernels.layout.limits import BACKENDS, MAX_FRAMES
 
 
@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = 'check and time every kernel on this device, and save the findings for backend="auto"'
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.set_defaults(command=_doctor)
-    doctor.add_argument("--host", choices=STACKS, help="check the packages that this host needs instead")
+    doctor.add_argument("--host", choices=FRAMEWORKS, help="check the packages that this host needs instead")
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
     summary = "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"
@@ -78,7 +78,11 @@ def _plan(options: argparse.Namespace) -> int:
 def _plugin_path(options: argparse.Namespace) -> int:
     print(plugin_path(options.host))
     # Without Transformer Engine, ms-swift fails in its own imports, before it loads a plugin.
-    if options.host == "swift" and SWIFT.version and (faults := faults_of(options.host, examine_stack(options.host))):
+    if (
+        options.host == "swift"
+        and SWIFT.version
+        and (faults := faults_of(options.host, check_requirements(options.host)))
+    ):
         print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlkernels.distributed.agreement import Report, agree, nodes_of
 from vlkernels.distributed.all_to_all import UlyssesGroup, best_ulysses_size, check_ulysses_size
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import RankReport, check_ranks, nodes_of
 from vlkernels.distributed.ring import Ring
 from vlkernels.layout.mask import Mask, spans_of
 from vlkernels.layout.partition import Partition, owners_of
@@ -123,7 +123,7 @@ def ring_attention(
             check_ulysses_size(all_to_all, comm.size, q.shape[1], k.shape[1])
     except (TypeError, ValueError) as error:
         if check:
-            agree(comm, error)
+            check_ranks(comm, error)
         raise
     if check:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -133,7 +133,7 @@ def ring_attention(
             "scale or all_to_all arguments": (scale, all_to_all),
             "needs for gradients": needs_gradient,
         }
-        agree(comm, Report(facts))
+        check_ranks(comm, RankReport(facts))
 
     heads = q.shape[1], k.shape[1]
     known, key = _schedules.setdefault(partition, {}), (comm.group, heads, all_to_all, q.device, type(q))

@@ -182,10 +182,10 @@ _ADAPTERS = {
     path.parent.name.replace("_", "-"): path.parent.name
     for path in Path(__file__).parents[1].glob("integrations/*/stack.py")
 }
-STACKS = tuple(sorted({*_STACKS, *_ADAPTERS}))
+FRAMEWORKS = tuple(sorted({*_STACKS, *_ADAPTERS}))
 
 
-def examine_stack(host: str, load: bool = False) -> list[PackageCheck]:
+def check_requirements(host: str, load: bool = False) -> list[PackageCheck]:
     """From the installed metadata. With `load`, compiled packages and hooks are also imported, which takes seconds."""
     stack = (
         importlib.import_module(f"vlkernels.integrations.{_ADAPTERS[host]}.stack").STACK
@@ -212,6 +212,6 @@ def faults_of(host: str, checks: Iterable[PackageCheck]) -> str:
 
 def require_stack(host: str, optional: Collection[str] = ()) -> None:
     """Raise an ImportError with `faults_of`. The `optional` packages may be missing, but not unfit."""
-    checks = examine_stack(host)
+    checks = check_requirements(host)
     if any(check.failed and not (check.status == "missing" and check.name in optional) for check in checks):
         raise ImportError(f"vlkernels: {faults_of(host, checks)}")

@@ -14,8 +14,8 @@ from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.parts import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import fsdp_groups, gathers_per_call
-from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator, gather_rows
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.generation.cuda_graph import FEWEST_STEPS
 from vlkernels.generation.decoding import GroupDecoder
 from vlkernels.generation.group_cache import GroupCache
@@ -156,5 +156,5 @@ class Rollout(ModelJob):
 def _any_rank(groups: list[Communicator], running: bool) -> bool:
     counts = [int(running)]
     for group in groups:
-        counts = agree(group, Report({}, counts))
+        counts = check_ranks(group, RankReport({}, counts))
     return bool(counts[0])

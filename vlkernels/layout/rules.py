@@ -5,7 +5,9 @@ from functools import cache
 from math import ceil, isqrt
 
 DEFAULT_CHUNK_PATCHES = 8192  # in one call of the tower
-MOST_LIVE_ROWS = 0.9  # a last layer with a larger share of rows to score runs all: moving them costs what is saved
+MAX_LAST_LAYER_SHARE = (
+    0.9  # a last layer with a larger share of rows to score runs all: moving them costs what is saved
+)
 _HEAD_CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
 _HEAD_CHUNK_ROWS = 1024
 _MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B

@@ -66,8 +66,8 @@ class Sizing:
         beside = self.fixed + self.levels * tokens * self.setup.held * width * self.setup.residual + head * (not scored)
         parts = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
         _, *workings = zip(*parts.values(), strict=True)
-        working, working_whole = (beside + max(head * scored, *sizes) for sizes in workings)
-        return PackBytes([parts[sizes][0] for sizes in self.layers], working, working_whole)
+        working, working_uncheckpointed = (beside + max(head * scored, *sizes) for sizes in workings)
+        return PackBytes([parts[sizes][0] for sizes in self.layers], working, working_uncheckpointed)
 
 
 def gathered_bytes(layer: int, table: int, element: int, trained: bool) -> int:
@@ -138,10 +138,10 @@ def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, 
     slack = (not setup.fused) * 3 * _FP32 * sizes.width
 
     working = mixer + max(mixer_gradients, entry + 2 * hidden + (mlp + mlp_gradients) / max(tiles, 1)) + slack
-    working_whole = max(mixer_gradients, 2 * hidden + mlp_gradients) + slack
+    working_uncheckpointed = max(mixer_gradients, 2 * hidden + mlp_gradients) + slack
     kept = LayerBytes(
         tokens * hidden * setup.held * setup.checkpoints,
         tokens * attention,
         tokens * (mixer + entry + mlp) + sizes.weight_casts,
     )
-    return kept, tokens * working + sizes.weight_casts, tokens * working_whole
+    return kept, tokens * working + sizes.weight_casts, tokens * working_uncheckpointed

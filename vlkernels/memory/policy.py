@@ -26,27 +26,29 @@ class LayerBytes:
 
     input: float  # all that a checkpoint keeps
     attention: float  # the output and the log-sum-exp
-    whole: float  # all that it saves without a checkpoint, its input included
+    uncheckpointed: float  # all that it saves without a checkpoint, its input included
 
 
 @dataclass(frozen=True)
 class PackBytes:
     layers: Sequence[LayerBytes]
     working: float  # the most at once beside what the layers keep, if all are checkpointed
-    working_whole: float  # the same if some are not
+    working_uncheckpointed: float  # the same if some are not
 
     @property
-    def lowest(self) -> int:
+    def max_level(self) -> int:
         """The last step of the ladder."""
         return 3 * len(self.layers)
 
     def peak(self, step: int, offload: bool = False) -> float:
         """It never rises with the step, so the lowest step that any rank needs suits all of them."""
         choice = Choice.at(step, len(self.layers), offload)
-        total = self.working if choice.recomputed == len(self.layers) else max(self.working, self.working_whole)
+        total = (
+            self.working if choice.recomputed == len(self.layers) else max(self.working, self.working_uncheckpointed)
+        )
         for index, layer in enumerate(self.layers):
             if index >= choice.recomputed:
-                total += max(layer.whole, layer.input + layer.attention)
+                total += max(layer.uncheckpointed, layer.input + layer.attention)
             else:
                 total += layer.input * (not IN_TRANSIT <= index < choice.offloaded)
                 total += layer.attention * (index >= choice.without_attention)
@@ -56,9 +58,9 @@ class PackBytes:
         """The bytes that wait in CPU memory."""
         return sum(layer.input for layer in self.layers[: Choice.at(step, len(self.layers), offload).offloaded])
 
-    def first_step_within(self, budget: float, offload: bool = False, start: int = 0) -> int | None:
-        step = bisect_left(range(self.lowest + 1), True, start, key=lambda step: self.peak(step, offload) <= budget)
-        return step if step <= self.lowest else None
+    def first_level_within(self, budget: float, offload: bool = False, start: int = 0) -> int | None:
+        step = bisect_left(range(self.max_level + 1), True, start, key=lambda step: self.peak(step, offload) <= budget)
+        return step if step <= self.max_level else None
 
 
 @dataclass(frozen=True)

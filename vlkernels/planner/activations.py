@@ -3,7 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
-from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES, MOST_LIVE_ROWS, head_calls, mlp_tiles
+from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES, MAX_LAST_LAYER_SHARE, head_calls, mlp_tiles
 from vlkernels.planner.layouts import Layout, Work, ulysses_size
 from vlkernels.planner.parts import BF16, FP32
 from vlkernels.planner.run import Run
@@ -65,7 +65,7 @@ def live_share(run: Run, work: Work) -> float:
     """Of a pack's rows, those with which the last layer goes on once it has the keys and values."""
     share, model = work.scored / work.tokens, run.model
     narrows = run.packed and not run.trainer.on_megatron and model.attends(model.layers - 1)
-    return share if narrows and share < MOST_LIVE_ROWS else 1
+    return share if narrows and share < MAX_LAST_LAYER_SHARE else 1
 
 
 def tiles_of(run: Run, layout: Layout, work: Work) -> int:

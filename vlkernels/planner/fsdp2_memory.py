@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import head_calls
 from vlkernels.planner.activations import head_chunk_bytes, head_gradient_copies, levels_of, tower_bytes
+from vlkernels.planner.checkpointing import Retention
 from vlkernels.planner.layouts import Layout, Work
 from vlkernels.planner.parts import BF16, FP32, Parts
-from vlkernels.planner.retention import Retention
 from vlkernels.planner.run import Run
 from vlkernels.planner.transformers_layers import Layers
 from vlkernels.planner.weights import (

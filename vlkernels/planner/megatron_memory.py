@@ -14,9 +14,9 @@ from vlkernels.planner.activations import (
     levels_of,
     tower_bytes,
 )
+from vlkernels.planner.checkpointing import Kept, Retention, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import Layout, Work
 from vlkernels.planner.parts import BF16, FP32, Parts
-from vlkernels.planner.retention import Kept, Retention, fetched_bytes, kept_bytes
 from vlkernels.planner.run import Run
 from vlkernels.planner.weights import megatron_share, tower_trained
 

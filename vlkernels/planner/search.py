@@ -10,10 +10,10 @@ from typing import NamedTuple
 from vlkernels.memory.footprint import gathered_bytes
 from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
+from vlkernels.planner.checkpointing import Retention, as_flagged, within
 from vlkernels.planner.engine import group_cache_bytes
 from vlkernels.planner.layouts import Layout, Work, valid_layouts, work_of
 from vlkernels.planner.parts import BF16, Parts
-from vlkernels.planner.retention import Retention, as_flagged, within
 from vlkernels.planner.run import Run
 from vlkernels.planner.step_time import step_seconds
 

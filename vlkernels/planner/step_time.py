@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import heads_sent
 from vlkernels.planner.activations import live_share, media_of, tiles_of
+from vlkernels.planner.checkpointing import Retention
 from vlkernels.planner.layouts import Layout, Work, ulysses_size, work_of
 from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.retention import Retention
 from vlkernels.planner.run import Run
 from vlkernels.planner.trainers import TRL
 from vlkernels.planner.weights import fsdp2_trained, megatron_share

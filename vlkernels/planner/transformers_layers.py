@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from vlkernels.planner.activations import attention_backward_bytes, live_share, tiles_of
+from vlkernels.planner.checkpointing import Kept, Retention, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import Layout, Work, ulysses_size
 from vlkernels.planner.parts import BF16
-from vlkernels.planner.retention import Kept, Retention, fetched_bytes, kept_bytes
 from vlkernels.planner.run import Run
 
 
@@ -48,7 +48,7 @@ class Layers:
         model, choice, kept = self._model, self._choice, self._kept
         narrowed = kept.attention * (model.layers > choice.without_attention)
         if model.layers > choice.recomputed:
-            narrowed = kept.whole - self.hidden * (2 + 3 * model.kv_width / model.width)
+            narrowed = kept.uncheckpointed - self.hidden * (2 + 3 * model.kv_width / model.width)
         return self.kept_below(model.layers) - (1 - self._live) * narrowed + self.hidden
 
     def fullest(self) -> set[int]:

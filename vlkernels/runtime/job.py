@@ -40,10 +40,10 @@ from vlkernels.packing.encoded import Features
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
+from vlkernels.runtime.checkpoint_policy import Retention
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
-from vlkernels.runtime.retention import Retention
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained

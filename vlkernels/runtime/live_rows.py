@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from vlkernels.distributed.attention import LocalAttention, ShardedAttention
-from vlkernels.layout.rules import MOST_LIVE_ROWS
+from vlkernels.layout.rules import MAX_LAST_LAYER_SHARE
 from vlkernels.layout.spans import Ints
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.attention.memo import Memo
@@ -25,7 +25,7 @@ def live_rows(shard: Shard, asked: Ints) -> Ints | None:
     # A rank without rows would give its parameters no gradient, and DDP would wait for one.
     ranks, firsts = np.unique(shard.owners, return_index=True)
     is_live[firsts[~np.isin(ranks, shard.owners[is_live])]] = True
-    return np.flatnonzero(is_live) if is_live.sum() < MOST_LIVE_ROWS * len(is_live) else None
+    return np.flatnonzero(is_live) if is_live.sum() < MAX_LAST_LAYER_SHARE * len(is_live) else None
 
 
 class LiveRows:

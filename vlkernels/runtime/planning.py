@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from vlkernels.distributed.agreement import Report, agree, nodes_of
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import RankReport, check_ranks, nodes_of
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.runtime.job import Job
 
@@ -51,12 +51,12 @@ def plan_job(
 
     counts = _counts(job) if job else [0, 0, 0, 0, 1]
     for index, group in enumerate(_groups_to_ask(comm, lockstep.groups if lockstep else [])):
-        report = Report({}, counts)
+        report = RankReport({}, counts)
         if index == 0 and comm:
             leader = dist.get_group_rank(group.group, dist.get_global_rank(comm.group, 0))
-            report = Report(facts | (job.facts() if job else {"arguments": str(fallback)}), counts, leader)
+            report = RankReport(facts | (job.facts() if job else {"arguments": str(fallback)}), counts, leader)
         try:
-            counts = agree(group, failure or report)
+            counts = check_ranks(group, failure or report)
         except Exception as error:
             failure = error
     tower_calls, head_calls, step, needs_all_rows, any_falls_back = counts

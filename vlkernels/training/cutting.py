@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.job import is_distributed
@@ -152,7 +152,7 @@ def _largest(comms: Sequence[Communicator], outcome: list[int] | Exception) -> l
     """Each count's largest over the ranks. An error on one is raised on all."""
     for comm in comms:
         try:
-            outcome = agree(comm, outcome if isinstance(outcome, Exception) else Report({}, outcome))
+            outcome = check_ranks(comm, outcome if isinstance(outcome, Exception) else RankReport({}, outcome))
         except Exception as error:
             outcome = error
     if isinstance(outcome, Exception):

@@ -9,8 +9,8 @@ from vlkernels.backends.megatron.advice import balances
 from vlkernels.backends.megatron.micro_batches import row_multiple
 from vlkernels.backends.megatron.runner import Runner, runner_of
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.runtime.checkpoint_policy import is_given
 from vlkernels.runtime.job import Job
-from vlkernels.runtime.retention import is_given
 from vlkernels.runtime.scoring import Scoring
 
 _CALLER = "a trainer's pack"

@@ -11,7 +11,7 @@ from instruments.fake_gpu import fake_h100
 from tests.support.fake_gpu import DeviceRules
 from tests.support.models import mixed_groups, new_model
 from tests.support.processes import run_python
-from vlkernels.distributed import agreement
+from vlkernels.distributed import consistency
 from vlkernels.ops.gelu import gelu
 
 
@@ -46,7 +46,7 @@ def test_recurrent_layers_copy_nothing_to_the_gpu():
 
 @pytest.mark.parametrize(("all_to_all", "recurrent"), [(1, False), (2, False), (4, False), (2, True)])
 def test_context_parallel_ranks_send_only_gpu_tensors(all_to_all, recurrent, monkeypatch):
-    monkeypatch.setattr(agreement, "_all_gather", lambda words, comm: words[None].repeat(comm.size, 0))
+    monkeypatch.setattr(consistency, "_all_gather", lambda words, comm: words[None].repeat(comm.size, 0))
     dist.init_process_group("cuda:fake", store=FakeStore(), rank=1, world_size=4)
     try:
         rules = rehearsed(False, recurrent=recurrent, cp_group=dist.group.WORLD, all_to_all=all_to_all)

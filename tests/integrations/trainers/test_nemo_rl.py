@@ -20,7 +20,7 @@ from tests.integrations.trainers.source_runs import (
 )
 from tests.support.ranks import run_ranks
 from vlkernels.frameworks.hooks import Host
-from vlkernels.frameworks.requirements import examine_stack
+from vlkernels.frameworks.requirements import check_requirements
 from vlkernels.integrations import nemo_rl as adapter
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, WORKER_HOOKS
@@ -272,5 +272,5 @@ def test_an_untested_release_warns(monkeypatch):
 
 
 def test_doctor_finds_the_release_and_its_hooks():
-    statuses = {check.name: check.status for check in examine_stack("nemo-rl", load=True)}
+    statuses = {check.name: check.status for check in check_requirements("nemo-rl", load=True)}
     assert [statuses[name] for name in ("nemo-rl", "nemo-rl hooks", "megatron-core", "megatron-bridge")] == ["ok"] * 4

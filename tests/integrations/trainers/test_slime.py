@@ -26,7 +26,7 @@ from tests.integrations.trainers.source_runs import (
 )
 from tests.support.ranks import run_ranks
 from vlkernels.frameworks.hooks import Host
-from vlkernels.frameworks.requirements import examine_stack
+from vlkernels.frameworks.requirements import check_requirements
 from vlkernels.integrations import slime as adapter
 from vlkernels.integrations.slime.flags import unserved_flags
 from vlkernels.integrations.slime.stack import HOOKS
@@ -268,5 +268,5 @@ def test_an_untested_release_warns(run, monkeypatch):
 
 
 def test_doctor_finds_the_release_and_its_hooks():
-    statuses = {check.name: check.status for check in examine_stack("slime", load=True)}
+    statuses = {check.name: check.status for check in check_requirements("slime", load=True)}
     assert [statuses[name] for name in ("slime", "slime hooks", "megatron-core")] == ["ok"] * 3

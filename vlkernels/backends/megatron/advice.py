@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vlkernels.memory.policy import OFF
-from vlkernels.runtime.retention import environment_budget
+from vlkernels.runtime.checkpoint_policy import environment_budget
 
 _GIB = 2**30
 _MANY_ACTIVATIONS = 16 * _GIB

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from vlkernels.backends.megatron.fusion import unfuse_weight_gradients
-from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.chunks import Chunk, plan_chunks
@@ -84,7 +84,7 @@ def _encode_for_all(
     clips, distinct = read_clips(hidden_states, grid_thw, geometry, "pixel_values", "grid_thw"), ClipSet(geometry)
     wanted = np.concatenate([distinct.add(clip) + np.arange(np.prod(clip.grid) // distinct.merge**2) for clip in clips])
     if cp:
-        agree(cp, Report({"grids": grid_thw.tolist(), "pixels": [clip.fingerprint for clip in clips]}))
+        check_ranks(cp, RankReport({"grids": grid_thw.tolist(), "pixels": [clip.fingerprint for clip in clips]}))
     ranks = cp.size if cp else 1
     owners = np.arange(ranks).repeat(len(wanted))
     exchange = FeatureExchange(distinct, np.tile(wanted, ranks), owners, cp, tower.config.hidden_size, device, "auto")

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from vlkernels.memory.footprint import LayerSizes, Sizing, megatron_layer, megatron_sizing
+from vlkernels.runtime.checkpoint_policy import Budget, Retention, may_choose
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.offload import Offload, same_storage
-from vlkernels.runtime.retention import Budget, Retention, may_choose
 from vlkernels.runtime.tower import is_trained
 
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
@@ -21,7 +21,7 @@ def retention_for(job: Job, gpt: Any, tower: nn.Module | None) -> Retention:
     sizes = _sizing(gpt, tower, job.settings.vision_chunk).of(len(job.shard.rows), job.selection.count)
     config, first = gpt.config, gpt.decoder.layers[0].layer_number - 1
     selective = config.recompute_granularity == "selective" and "core_attn" in (config.recompute_modules or ())
-    return Retention(sizes, budget.step_for(sizes), first_layer=first, reruns_attention=selective)
+    return Retention(sizes, budget.level_for(sizes), first_layer=first, reruns_attention=selective)
 
 
 def most_tokens(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> int | None:

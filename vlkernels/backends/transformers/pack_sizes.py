@@ -20,9 +20,9 @@ from vlkernels.backends.transformers.replacement import PatchSettings, settings_
 from vlkernels.backends.transformers.wrappers import compute_device, gathers_per_call
 from vlkernels.memory.footprint import RECURRENT_VALUES, LayerSizes, Setup, Sizing, gathered_bytes, tower_bytes
 from vlkernels.ops.choice import uses_kernel
+from vlkernels.runtime.checkpoint_policy import Budget, Retention, may_choose
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.recompute import NON_REENTRANT
-from vlkernels.runtime.retention import Budget, Retention, may_choose
 from vlkernels.runtime.tower import is_trained
 
 _FP32 = 4
@@ -41,7 +41,7 @@ def retention_for(job: Job, model: nn.Module, parts: Parts, settings: PatchSetti
     # What a generic tower keeps for its own backward pass is not known, so the decoder leaves it all the room it can.
     has_unknown = isinstance(parts, GenericParts) and parts.tower is not None and is_trained(parts.tower)
     start = len(sizes.layers) if parts.checkpoint_wrappers or has_unknown else 0
-    return Retention(sizes, budget.step_for(sizes, settings.offload, start), settings.offload)
+    return Retention(sizes, budget.level_for(sizes, settings.offload, start), settings.offload)
 
 
 def max_tokens(model: nn.Module) -> int | None:

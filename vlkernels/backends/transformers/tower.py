@@ -15,7 +15,7 @@ from vlkernels.backends.transformers.outputs import build_output, wants_recordin
 from vlkernels.backends.transformers.overrides import overridden
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement, peft_copies, unwrapped
 from vlkernels.backends.transformers.wrappers import compute_device, fsdp_groups, gathers_per_call
-from vlkernels.distributed.agreement import Report, agree
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.frameworks.transformers_releases import check_transformers, position_interpolation, tower_rotation
 from vlkernels.layout.mask import Mask
 from vlkernels.packing.chunks import Chunk, pairs_of, patches_in, plan_chunks
@@ -87,7 +87,7 @@ def tower_forward(call: Replacement, *args: Any, vlk_work: TowerWork | None = No
     chunks = plan_chunks(pairs_of(clips), call.settings.vision_chunk)
     work = TowerWork(chunks, max(len(chunks), 1))
     for group in fsdp_groups(visual) if gathers_per_call(visual) else ():
-        (work.calls,) = agree(group, Report({}, [work.calls]))
+        (work.calls,) = check_ranks(group, RankReport({}, [work.calls]))
     features, *deepstack, hidden = _encode(visual, work, with_last_hidden=True)
     guard_weights(visual.modules(), [features, *deepstack, hidden])
     return build_output(visual, inputs, last_hidden_state=hidden, pooler_output=features, deepstack_features=deepstack)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from vlkernels.distributed.agreement import Report, agree
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.limits import whole_number
 
 
@@ -51,7 +51,7 @@ class ContextRanks:
     def most(self, count: int | Exception) -> int:
         """The largest count on any rank of the run. An error on one is raised on all."""
         if self._world is not None:
-            return agree(self._world, count if isinstance(count, Exception) else Report({}, [count]))[0]
+            return check_ranks(self._world, count if isinstance(count, Exception) else RankReport({}, [count]))[0]
         if isinstance(count, Exception):
             raise count
         return count

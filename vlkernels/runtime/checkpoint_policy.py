@@ -69,15 +69,15 @@ class Budget:
             return cls(cpu_bytes, 0, False)
         return cls(default_budget(_free_bytes(device)) / packs, cpu_bytes, False, pinnable)
 
-    def step_for(self, sizes: PackBytes, offload: bool = False, start: int = 0) -> int:
+    def level_for(self, sizes: PackBytes, offload: bool = False, start: int = 0) -> int:
         """A budget that was given is met or refused. The default comes as near as it can, as the sizes are bounds."""
-        step = sizes.first_step_within(self.device_bytes, offload, start)
+        step = sizes.first_level_within(self.device_bytes, offload, start)
         if not self.is_given:
-            step = min(sizes.lowest if step is None else step, self._lowest_step(sizes))
+            step = min(sizes.max_level if step is None else step, self._max_level(sizes))
         elif step is None:
             raise ValueError(
                 f"activation_budget is {size_text(self.device_bytes)}, but this pack needs "
-                f"{size_text(sizes.peak(sizes.lowest))} on each rank, with every checkpoint in CPU memory; give it "
+                f"{size_text(sizes.peak(sizes.max_level))} on each rank, with every checkpoint in CPU memory; give it "
                 "that much, or use more context-parallel ranks, fewer frames or fewer samples in a call"
             )
         if self.pinnable_bytes is not None:
@@ -91,11 +91,11 @@ class Budget:
 
         def overflows(tokens: int) -> bool:
             sizes = sizes_of(tokens)
-            return sizes.peak(self._lowest_step(sizes)) > self.device_bytes
+            return sizes.peak(self._max_level(sizes)) > self.device_bytes
 
         return 1 + bisect_left(range(2, MAX_TOKENS), True, key=overflows)
 
-    def _lowest_step(self, sizes: PackBytes) -> int:
+    def _max_level(self, sizes: PackBytes) -> int:
         layers, size = len(sizes.layers), max((layer.input for layer in sizes.layers), default=0)
         return 2 * layers + min(layers, int(self.cpu_bytes // max(size, 1)))
 

@@ -24,7 +24,7 @@ _nodes: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Report:
+class RankReport:
     """What a rank made of its input."""
 
     facts: Mapping[str, Any]  # named things that must be equal on all ranks: arrays, or values with a stable repr
@@ -32,7 +32,7 @@ class Report:
     leader: int = 0  # the rank whose facts this one's must equal; data-parallel replicas have different leaders
 
 
-def agree(comm: Communicator, report: Report | Exception) -> list[int]:
+def check_ranks(comm: Communicator, report: RankReport | Exception) -> list[int]:
     """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
     everyone = _all_gather(_encode(report), comm)
     _nodes[comm.group] = everyone[:, _NODE].tolist()
@@ -59,11 +59,11 @@ def agree(comm: Communicator, report: Report | Exception) -> list[int]:
 def nodes_of(comm: Communicator) -> list[int]:
     """A number per rank, equal for the ranks of one node. Known from the group's last agreement, or from a new one."""
     if comm.group not in _nodes:
-        agree(comm, Report({}))
+        check_ranks(comm, RankReport({}))
     return _nodes[comm.group]
 
 
-def _encode(report: Report | Exception) -> Ints:
+def _encode(report: RankReport | Exception) -> Ints:
     words = np.zeros(_MESSAGE.stop, dtype=np.int64)
     words[_NODE] = _digest((socket.gethostname(), os.environ.get("GROUP_RANK")))
     if isinstance(report, Exception):

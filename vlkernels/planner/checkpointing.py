@@ -62,9 +62,9 @@ def within(budget: float, run: Run, layout: Layout, work: Work, stage: int) -> R
 
 
 def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> Retention:
-    step = sizes.first_step_within(budget, offload)
-    choice = Choice.at(sizes.lowest if step is None else step, len(sizes.layers), offload)
-    return Retention(choice, budget, sizes.peak(sizes.lowest), step)
+    step = sizes.first_level_within(budget, offload)
+    choice = Choice.at(sizes.max_level if step is None else step, len(sizes.layers), offload)
+    return Retention(choice, budget, sizes.peak(sizes.max_level), step)
 
 
 def kept_bytes(model: Model, choice: Choice, kept: Kept, layers: int) -> float:
@@ -74,8 +74,8 @@ def kept_bytes(model: Model, choice: Choice, kept: Kept, layers: int) -> float:
     return (
         kept.input * (recomputed - min(choice.offloaded, layers))
         + kept.attention * (model.attending(recomputed) - model.attending(without))
-        + kept.whole * attending
-        + kept.whole_recurrent * (layers - recomputed - attending)
+        + kept.uncheckpointed * attending
+        + kept.uncheckpointed_recurrent * (layers - recomputed - attending)
     )
 
 
