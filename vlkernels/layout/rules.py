@@ -6,7 +6,7 @@ from math import ceil, isqrt
 
 DEFAULT_CHUNK_PATCHES = 8192  # in one call of the tower
 MAX_LAST_LAYER_SHARE = (
-    0.9  # a last layer with a larger share of rows to score runs all: moving them costs what is saved
+    0.9  # a last layer that needs more of the tokens runs all: moving them costs what is saved
 )
 _HEAD_CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
 _HEAD_CHUNK_ROWS = 1024

@@ -74,8 +74,8 @@ def kept_bytes(model: Model, choice: Choice, kept: Kept, layers: int) -> float:
     return (
         kept.input * (recomputed - min(choice.offloaded, layers))
         + kept.attention * (model.attending(recomputed) - model.attending(without))
-        + kept.uncheckpointed * attending
-        + kept.uncheckpointed_recurrent * (layers - recomputed - attending)
+        + kept.whole * attending
+        + kept.whole_recurrent * (layers - recomputed - attending)
     )
 
 

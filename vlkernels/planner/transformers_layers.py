@@ -48,7 +48,7 @@ class Layers:
         model, choice, kept = self._model, self._choice, self._kept
         narrowed = kept.attention * (model.layers > choice.without_attention)
         if model.layers > choice.recomputed:
-            narrowed = kept.uncheckpointed - self.hidden * (2 + 3 * model.kv_width / model.width)
+            narrowed = kept.whole - self.hidden * (2 + 3 * model.kv_width / model.width)
         return self.kept_below(model.layers) - (1 - self._live) * narrowed + self.hidden
 
     def fullest(self) -> set[int]:
