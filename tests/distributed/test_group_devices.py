@@ -38,6 +38,6 @@ def test_the_report_goes_to_the_groups_device(backend, device, machine_with_a_gp
     monkeypatch.setattr(consistency, "to_device", mock.Mock(side_effect=InterruptedError))
     for group in (dist.group.WORLD, dist.new_group([0])):
         with pytest.raises(InterruptedError):
-            consistency.check_ranks(Communicator(group), consistency.Report({}))
+            consistency.check_ranks(Communicator(group), consistency.RankReport())
         assert consistency.to_device.call_args.args[1] == torch.device(device)
         assert torch.device(device) in group._device_types

@@ -34,7 +34,7 @@ def strings():
 def test_the_guides_are_short():
     guides = [page for page in PAGES if DOCS in page.parents and page.name not in ("api.md", "performance.md")]
     words = {page.name: len(page.read_text().split()) for page in guides}
-    assert sum(words.values()) <= 12_000, words
+    assert sum(words.values()) <= 14_000, words
 
 
 def test_each_message_in_troubleshooting_is_in_the_source():

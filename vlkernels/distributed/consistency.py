@@ -1,11 +1,11 @@
-"""The one small collective in which ranks learn that they have the same, valid input, so that none is left waiting."""
+"""The consistency check across ranks: one small collective that raises on all ranks or none, so that none hangs."""
 
 import hashlib
 import os
 import socket
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,25 +16,60 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device, to_numpy
 
-# One rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the others send.
-# Its message stands in the place of the facts.
-_FAILED, _NODE, _LEADER, _COUNTS, _FACTS, _MESSAGE = 0, 1, 2, slice(3, 8), slice(8, 64), slice(8, 64)
+Groups = Communicator | Sequence[Communicator] | None  # None, like an empty sequence, is this rank alone
+
+# The fields of one rank's report, in int64 words. Its size is fixed, since a rank that failed cannot know what the
+# others send. An error's message takes the place of the digests.
+_FAILED, _NODE, _LEADER, _COUNTS, _DIGESTS, _MESSAGE = 0, 1, 2, slice(3, 8), slice(8, 64), slice(8, 64)
 
 _nodes: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class RankReport:
-    """What a rank made of its input."""
+    """What one rank brings to the check."""
 
-    facts: Mapping[str, Any]  # named things that must be equal on all ranks: arrays, or values with a stable repr
-    counts: Sequence[int] = ()  # numbers whose maximum over the ranks is wanted
-    leader: int = 0  # the rank whose facts this one's must equal; data-parallel replicas have different leaders
+    must_match: Mapping[str, object] = field(default_factory=dict)  # arrays, or values with a stable repr, by name
+    counts: Sequence[int] = ()  # up to five numbers whose maximum over the ranks is wanted
+    leader: int = 0  # the rank that this one must match; data-parallel replicas have different leaders
 
 
-def check_ranks(comm: Communicator, report: RankReport | Exception) -> list[int]:
-    """Raise on every rank if any reports an error or the facts differ. Returns the largest of each count."""
-    everyone = _all_gather(_encode(report), comm)
+def check_ranks(groups: Groups, report: RankReport | Exception) -> list[int]:
+    """Raise on every rank if any reports an error or a mismatch, and otherwise return the maximum of each count.
+
+    Several groups, such as the dimensions of a device mesh, are asked in turn, so errors and maxima reach every rank
+    that they connect. `must_match` is compared within the first group only.
+    """
+    for comm in [groups] if isinstance(groups, Communicator) else groups or []:
+        try:
+            report = RankReport(counts=_check_group(comm, report))
+        except Exception as error:  # the next group's ranks are waiting to hear of it
+            report = error
+    if isinstance(report, Exception):
+        raise report
+    return list(report.counts)
+
+
+@contextmanager
+def failing_together(groups: Groups) -> Iterator[None]:
+    """Raise on every rank if the block raises on any."""
+    try:
+        yield
+    except Exception as error:
+        check_ranks(groups, error)
+    else:
+        check_ranks(groups, RankReport())
+
+
+def nodes_of(comm: Communicator) -> list[int]:
+    """Return a number for each rank, equal for the ranks of one node. It is a collective until the first check."""
+    if comm.group not in _nodes:
+        check_ranks(comm, RankReport())
+    return _nodes[comm.group]
+
+
+def _check_group(comm: Communicator, report: RankReport | Exception) -> list[int]:
+    everyone = _all_gather(_encode(report), comm)  # [ranks, words]
     _nodes[comm.group] = everyone[:, _NODE].tolist()
 
     if isinstance(report, Exception):
@@ -43,24 +78,17 @@ def check_ranks(comm: Communicator, report: RankReport | Exception) -> list[int]
         if theirs[_FAILED]:
             message = theirs[_MESSAGE].tobytes().rstrip(b"\0").decode(errors="ignore")
             raise ValueError(f"rank {rank} refused its input: {message}")
-    names = [*report.facts, "arguments"]
-    differs = everyone[:, _FACTS] != everyone[everyone[:, _LEADER], _FACTS]
+    differs = everyone[:, _DIGESTS] != everyone[everyone[:, _LEADER], _DIGESTS]
     if differs.any():
-        first, rank = np.argwhere(differs.T)[0].tolist()
-        name = names[min(first, len(names) - 1)]
-        here = f" (on this one: {fact})" if isinstance(fact := report.facts.get(name), str) else ""
+        index, rank = np.argwhere(differs.T)[0].tolist()
+        name = list(report.must_match)[index] if index < len(report.must_match) else "arguments"
+        value = report.must_match.get(name)
+        here = f" (on this one: {value})" if isinstance(value, str) else ""
         raise ValueError(
             f"ranks {everyone[rank, _LEADER]} and {rank} were given different {name}{here}; every rank of a "
             "context-parallel group must set the model up alike, and make the same call with the same batch"
         )
     return everyone[:, _COUNTS].max(axis=0)[: len(report.counts)].tolist()
-
-
-def nodes_of(comm: Communicator) -> list[int]:
-    """A number per rank, equal for the ranks of one node. Known from the group's last agreement, or from a new one."""
-    if comm.group not in _nodes:
-        check_ranks(comm, RankReport({}))
-    return _nodes[comm.group]
 
 
 def _encode(report: RankReport | Exception) -> Ints:
@@ -73,12 +101,12 @@ def _encode(report: RankReport | Exception) -> Ints:
     else:
         words[_LEADER] = report.leader
         words[_COUNTS][: len(report.counts)] = report.counts
-        words[_FACTS][: len(report.facts)] = [_digest(fact) for fact in report.facts.values()]
+        words[_DIGESTS][: len(report.must_match)] = [_digest(value) for value in report.must_match.values()]
     return words
 
 
-def _digest(fact: Any) -> int:
-    data = fact.tobytes() if isinstance(fact, np.ndarray) else repr(fact).encode()
+def _digest(value: object) -> int:
+    data = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
 
 
