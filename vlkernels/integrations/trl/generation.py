@@ -7,6 +7,7 @@ import numpy as np
 from datasets.fingerprint import Hasher
 from torch import Tensor
 
+from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.packing.placeholders import refuse_vision_spans
 from vlkernels.packing.sample import Sample
@@ -27,12 +28,12 @@ class Generation:
         self.rows = [places[key] for key in keys]
         self.pooled_rows: list[int] = ranks.pooled(self.rows)
         self.store = SampleStore(config)
-        outcome: int | Exception = len(distinct)
+        outcome: RankReport | Exception = RankReport(counts=[len(distinct)])
         try:
             self.prompts = [read(one) for one in distinct.values()]
         except Exception as error:
             outcome = error
-        self.most_prompts = ranks.most(outcome)  # on any rank
+        (self.most_prompts,) = check_ranks(ranks.world, outcome)  # on any rank
 
     def own_ids(self) -> list[list[int]]:
         lists = {index: self.prompts[index]["input_ids"][0].tolist() for index in set(self.rows)}

@@ -5,47 +5,55 @@ trainer that communicates nothing gives each pack the loss that is trained. TRL'
 the log-probs that the packs left, for the value and the metrics that it logs.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.consistency import failing_together
 
-Batch = dict[str, Any]
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from trl import GRPOTrainer
+
+Batch = dict[str, Any]  # one of TRL's micro-batches: tensors whose first axis is its rows, and what a subclass adds
 
 ENTROPY_MASK = "vlk_entropy_mask"  # in a batch, the tokens that `top_entropy_quantile` keeps
 _TOLERANCE = 1e-5  # relative; both calls run the same operations on the same numbers
 
 
 @dataclass
-class Scored:
+class ModelOutputs:
     """What TRL's loss would get from the model for one micro-batch."""
 
     batch: Batch
-    logprobs: Tensor
-    entropy: Tensor
-    aux_loss: Tensor | None
+    logprobs: Tensor  # [rows, completion tokens]
+    entropy: Tensor  # [rows, completion tokens]
+    aux_loss: Tensor | None  # a MoE's balance loss
     trained: list[Tensor] | None = None  # the `value_and_gradients` of the loss that was trained
 
     def is_of(self, input_ids: Tensor, attention_mask: Tensor) -> bool:
-        ids, mask = (
-            torch.cat([self.batch[f"prompt_{key}"], self.batch[f"completion_{key}"]], 1) for key in ("ids", "mask")
-        )
+        """Tell whether these are the micro-batch's own prompts and completions."""
+        ids = torch.cat([self.batch["prompt_ids"], self.batch["completion_ids"]], 1)
+        mask = torch.cat([self.batch["prompt_mask"], self.batch["completion_mask"]], 1)
         return torch.equal(input_ids, ids) and torch.equal(attention_mask != 0, mask != 0)
 
-    def outputs(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return copies, which a loss may edit in place."""
+    def copies(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the log-probs, entropies and balance loss as copies, which a loss may edit in place."""
         return self.logprobs.clone(), self.entropy.clone(), None if self.aux_loss is None else self.aux_loss.clone()
 
-    def detached(self) -> "Scored":
+    def detached(self) -> ModelOutputs:
+        """Return the same values as leaves of a new graph."""
         logprobs, entropy = (one.detach().requires_grad_() for one in (self.logprobs, self.entropy))
         aux_loss = None if self.aux_loss is None else self.aux_loss.detach().requires_grad_()
         return replace(self, logprobs=logprobs, entropy=entropy, aux_loss=aux_loss)
@@ -58,33 +66,33 @@ class Scored:
         return [loss.detach(), *torch.autograd.grad(loss.sum(), outputs, retain_graph=True, materialize_grads=True)]
 
 
-def trained_loss(trainer: Any, scored: Scored) -> tuple[Tensor, Scored]:
+def trained_loss(trainer: GRPOTrainer, outputs: ModelOutputs) -> tuple[Tensor, ModelOutputs]:
     """Return a micro-batch's loss, with its graph, and what the trainer's own call of the loss will need."""
     silent = copy(trainer)
     if isinstance(silent.compute_loss, LoggedLoss):
         del silent.compute_loss
-    silent.vlk_scored, silent.accelerator = scored, _Alone(trainer.accelerator)
-    silent.model = silent.model_wrapped = _Weights(trainer.model)
+    silent.vlk_outputs, silent.accelerator = outputs, _LocalAccelerator(trainer.accelerator)
+    silent.model = silent.model_wrapped = _WeightsOnly(trainer.model)
     silent._metrics = defaultdict(lambda: defaultdict(list))
-    with _entropy_mask_of(silent, scored):
-        loss = silent.compute_loss(silent.model, _copied(scored.batch))
-    return loss, replace(scored.detached(), trained=scored.value_and_gradients(loss))
+    with _entropy_mask_of(silent, outputs):
+        loss = silent.compute_loss(silent.model, copied(outputs.batch))
+    return loss, replace(outputs.detached(), trained=outputs.value_and_gradients(loss))
 
 
 class LoggedLoss:
     """Stands in for the trainer's `compute_loss`. Its result has no graph, since the packs have added the gradient."""
 
-    def __init__(self, trainer: Any, ranks: ContextRanks) -> None:
-        self._trainer, self._ranks = trainer, ranks
+    def __init__(self, trainer: GRPOTrainer, world: Communicator | None) -> None:
+        self._trainer, self._world = trainer, world
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
-        trainer, scored = self._trainer, self._trainer.vlk_scored
-        with _entropy_mask_of(trainer, scored):
+    def __call__(self, *arguments: object, **keywords: object) -> Tensor:
+        trainer, outputs = self._trainer, self._trainer.vlk_outputs
+        with _entropy_mask_of(trainer, outputs):
             loss = type(trainer).compute_loss(trainer, *arguments, **keywords)
-        if scored is None or not trainer.model.training:
+        if outputs is None or not trainer.model.training:
             return loss
-        with self._ranks.failing_together():
-            pairs = zip(scored.value_and_gradients(loss), scored.trained, strict=False)
+        with failing_together(self._world):
+            pairs = zip(outputs.value_and_gradients(loss), outputs.trained, strict=False)
             if any(bool((logged - trained).norm() > _TOLERANCE * trained.norm()) for logged, trained in pairs):
                 raise ValueError(
                     f"the loss of {type(trainer).__name__} gave another value or gradient when vlkernels called it "
@@ -95,57 +103,61 @@ class LoggedLoss:
         return loss.detach().requires_grad_()
 
 
-def _entropy_mask_of(trainer: Any, scored: Scored | None) -> AbstractContextManager[Any]:
-    if scored is None or (mask := scored.batch.get(ENTROPY_MASK)) is None:
+def copied(batch: Batch, device: torch.device | str | None = None) -> Batch:
+    """Copy a batch's tensors, to another device if one is given."""
+    return {name: value.to(device, copy=True) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
+def _entropy_mask_of(trainer: GRPOTrainer, outputs: ModelOutputs | None) -> AbstractContextManager[object]:
+    """Give the loss the mask that was computed over all ranks beforehand, if there is one."""
+    if outputs is None or (mask := outputs.batch.get(ENTROPY_MASK)) is None:
         return nullcontext()
     return mock.patch.object(trainer, "get_high_entropy_mask", lambda *_, **__: mask)
 
 
-def _copied(batch: Batch) -> Batch:
-    return {name: value.clone() if isinstance(value, Tensor) else value for name, value in batch.items()}
-
-
-class _Alone:
+class _LocalAccelerator:
     """An accelerator whose collectives see this rank only."""
 
     is_main_process = False
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._accelerator, name)
 
-    def gather(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+    def gather(self, tensor: Tensor, *_: object, **__: object) -> Tensor:
         return torch.atleast_1d(tensor)
 
     gather_for_metrics = pad_across_processes = gather
 
-    def reduce(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+    def reduce(self, tensor: Tensor, *_: object, **__: object) -> Tensor:
         return tensor.clone()
 
-    def unwrap_model(self, model: Any, *_: Any, **__: Any) -> Any:
+    def unwrap_model(self, model: nn.Module, *_: object, **__: object) -> nn.Module:
         return model
 
 
-class _Weights:
+class _WeightsOnly:
     """What a loss may have of the model. Its log-probs are there already, so it can neither be run nor changed."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self.training, self.config = model, model.training, model.config
 
-    def __call__(self, *_: Any, **__: Any) -> None:
+    def __call__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("under vlkernels a loss cannot call the model; use _get_per_token_logps_and_entropies")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"under vlkernels a loss has the model's named_parameters() and config, but not its {name}"
         )
 
-    def named_parameters(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
         if isinstance(self._model, FSDPModule):  # gathering them would put the ranks out of step
             raise ValueError("under vlkernels and FSDP a loss cannot read the weights; use DDP, or weight_decay")
-        return self._model.named_parameters(*arguments, **keywords)
+        return self._model.named_parameters(prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return (weight for _, weight in self.named_parameters(recurse=recurse))

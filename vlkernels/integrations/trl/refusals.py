@@ -1,12 +1,18 @@
-"""The options of TRL that the packed path cannot serve."""
+"""The options of TRL that the packed path does not support."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from trl import GRPOConfig
 
 _WITH_VLLM = "leave it out, or set use_vllm=True"
 
 
-def check_options(args: Any, given: Mapping[str, Any]) -> None:
+def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
     """Raise one error that names them all. `given` holds the trainer's own arguments."""
     own_sampler = not args.use_vllm and given.get("rollout_func") is None
     candidates = args.use_vllm and args.vllm_importance_sampling_correction
@@ -36,11 +42,11 @@ def check_options(args: Any, given: Mapping[str, Any]) -> None:
         ("deepspeed", args.deepspeed_plugin is not None, "use DDP or FSDP2"),
         ("parallelism_config.tp_size", layout is not None and layout.tp_enabled, "use cp_size and FSDP2"),
     ]
-    if refused := [f"\n  {name}: {cure}" for name, is_set, cure in options if is_set]:
-        raise ValueError(f"vlkernels' GRPOTrainer cannot serve these options:{''.join(refused)}")
+    if refused := [f"\n  {name}: {fix}" for name, is_set, fix in options if is_set]:
+        raise ValueError(f"vlkernels' GRPOTrainer does not support these options:{''.join(refused)}")
 
 
-def check_accelerator(accelerator: Any) -> None:
-    """For what a launcher's configuration sets, which shows only once the accelerator is there."""
+def check_accelerator(accelerator: Accelerator) -> None:
+    """Refuse what a launcher's configuration sets, which shows only once the accelerator is there."""
     if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
-        raise ValueError("vlkernels' GRPOTrainer cannot serve fsdp_version 1; set it to 2")
+        raise ValueError("vlkernels' GRPOTrainer does not support fsdp_version 1; set it to 2")

@@ -2,26 +2,29 @@
 
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from time import perf_counter
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
 import trl
-from torch import Tensor
+from torch import Tensor, nn
 from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
 
 from vlkernels.backends.transformers import patching
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.data import chats
 from vlkernels.data.chat_parts import Videos
+from vlkernels.distributed.consistency import failing_together
 from vlkernels.integrations import vllm
 from vlkernels.integrations.trl import messages, refusals, rollouts
-from vlkernels.integrations.trl.columns import MediaColumns
+from vlkernels.integrations.trl.columns import MediaColumns, Row
 from vlkernels.integrations.trl.generation import Generation, Prompt
-from vlkernels.integrations.trl.loss import Batch, LoggedLoss, Scored
+from vlkernels.integrations.trl.loss import Batch, LoggedLoss, ModelOutputs
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.stack import HOOKS, TRL
 from vlkernels.integrations.trl.update import PROMPT_INDEX, Update
@@ -85,23 +88,24 @@ class GRPOTrainer(StockTrainer):
         if architecture.has_media and not architecture.is_generic and args.use_vllm and args.vllm_mode == "colocate":
             vllm.enable(vision_chunk)
 
-        # The patch takes the place of TRL's own head: on the policy and the reference, before either is wrapped.
+        # TRL has no hook between loading the policy and the reference and wrapping them, but it adds its own head
+        # there. The patch takes the place of that.
         with mock.patch("trl.trainer.grpo_trainer.add_fused_lm_head", lambda lm, **_: self._patch(lm, options)):
             super().__init__(**given)
         self._conversations = messages.Conversations(self._columns, self._frame_options, self.processing_class)
         self._conversations.check_for_media(given["train_dataset"])
-        self.compute_loss = LoggedLoss(self, self._ranks)  # on the instance, so that it encloses a subclass's
+        self.compute_loss = LoggedLoss(self, self._ranks.world)  # on the instance, so that it encloses a subclass's
         self._is_tower_frozen = freeze_tower
         self._freeze_tower()
         if args.use_vllm and args.vllm_mode == "colocate":
             self.vllm_generation.llm = rollouts.GroupedEngine(self.vllm_generation.llm)
 
-        self.vlk_scored: Scored | None = None  # of the micro-batch whose loss is next
+        self.vlk_outputs: ModelOutputs | None = None  # of the micro-batch whose loss is next
         self._generations: dict[bool, Generation] = {}  # by `model.training`, since one may outlive an evaluation
         self._encoded = EncodedFrames()
         self._rows: list[dict[str, Any]] = []  # of the dataset, while they are sampled and rewarded
         self._chats: list[Any] = []  # their conversations
-        self._waiting: list[Scored] = []  # of the next micro-batches, whose gradients the model has already
+        self._waiting: list[ModelOutputs] = []  # of the next micro-batches, whose gradients the model has already
         self._steps_left = 0  # micro-batches before the optimizer's step
         warn = warnings.warn if self.accelerator.is_main_process else str
         self._sharing = SharingLog("TRL's GRPOTrainer", _CURE, self.accelerator.print, warn)
@@ -110,7 +114,7 @@ class GRPOTrainer(StockTrainer):
         refusals.check_accelerator(self.accelerator)
         if lm is self.ref_model:  # so that it takes the policy's features, if their towers are equal
             lm.requires_grad_(False)
-        patching.patch(lm, self._ranks.group, **options)
+        patching.patch(lm, self._ranks.cp and self._ranks.cp.group, **options)
         if (size := lm._vlkernels.cp_size) != self._ranks.size:
             raise ValueError(f"the model was patched with a cp_group of {size}; leave that out, and pass cp_size")
 
@@ -132,7 +136,7 @@ class GRPOTrainer(StockTrainer):
         self._generations.pop(self.model.training, None)  # its frames go before the next ones come
         self._encoded.clear()
         self._rows = inputs
-        with self._ranks.failing_together():
+        with failing_together(self._ranks.world):
             self._chats = [self._conversations.of(row) for row in inputs]
         shown = [{name: value for name, value in row.items() if name not in ("image", "images")} for row in inputs]
         with self._encoded.serving(self.model):
@@ -156,7 +160,7 @@ class GRPOTrainer(StockTrainer):
         results = prompt_ids, completion_ids, env_masks, *_ = super()._generate(self._chats)
         pairs = zip(self._chats, prompt_ids, strict=True)
         self._read([one if messages.has_media(one) else tuple(map(int, ids)) for one, ids in pairs])
-        with self._ranks.failing_together():
+        with failing_together(self._ranks.world):
             for ours, theirs in zip(self._generation.own_ids(), prompt_ids, strict=True):
                 if ours != list(theirs):
                     raise ValueError(
@@ -222,33 +226,55 @@ class GRPOTrainer(StockTrainer):
             with self.accelerator.autocast():
                 scores = score_rows(model, samples, self.temperature)
             return *Scores(self._ranks.own(scores.rows)).laid_out(mask), None
-        scored = self.vlk_scored
+        outputs = self.vlk_outputs
         has_pixels = any(value is not None for name, value in inputs.items() if name.startswith("pixel_values"))
-        if scored is None or model is self.ref_model or has_pixels or not scored.is_of(input_ids, attention_mask):
-            raise ValueError("under vlkernels a loss can have only the policy's scores of its own micro-batch")
-        return scored.outputs()
+        if outputs is None or model is self.ref_model or has_pixels or not outputs.is_of(input_ids, attention_mask):
+            raise ValueError("under vlkernels a loss can have only the policy's log-probs of its own micro-batch")
+        return outputs.copies()
 
-    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
-        batches, items = super().get_batch_samples(*arguments, **keywords)
+    # The update
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[list[Row]], num_batches: int, device: torch.device
+    ) -> tuple[list[list[Row]], Tensor | int | None]:
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._steps_left, self._waiting = len(batches), []
         return batches, items
 
-    def _prepare_inputs(self, generation_batch: Any) -> Batch:
-        """The first micro-batch of a generation or of an optimizer step runs the packs of those that follow it."""
-        batch, self.vlk_scored = super()._prepare_inputs(generation_batch), None
-        if not self.model.training:
-            with torch.no_grad(), self._encoded.serving(self.model):
-                (self.vlk_scored,) = Update(self, self._generation, self._ranks, [batch]).run()
-            return batch
+    def training_step(self, model: nn.Module, inputs: list[Row], num_items_in_batch: Tensor | int | None) -> Tensor:
+        """Take one micro-batch. The first of a generation or of an optimizer step trains those that follow it too."""
+        started = perf_counter()
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free optimizer swaps its weights in
+            self.optimizer.train()
+        batch = self._prepare_inputs(inputs)
         if not self._waiting:
-            start = self._step % self.args.steps_per_generation
-            batches = self._buffered_inputs[start : start + max(self._steps_left, 1)]
+            first = self._step % self.args.steps_per_generation
+            batches = self._buffered_inputs[first : first + max(self._steps_left, 1)]
             update = Update(self, self._generation, self._ranks, batches)
             self._sharing.note(update.plan, self.num_generations)
             with self._encoded.serving(self.model):
                 self._waiting = update.run()
-        self.vlk_scored, self._steps_left = self._waiting.pop(0), self._steps_left - 1
-        return batch
+        self._steps_left -= 1
+        self._current_train_step_time += perf_counter() - started
+        with self._replaying(batch, self._waiting.pop(0)):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: list[Row], prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor, None, None]:
+        batch = self._prepare_inputs(inputs)
+        with torch.no_grad(), self._encoded.serving(self.model):
+            (outputs,) = Update(self, self._generation, self._ranks, [batch]).run()
+        with self._replaying(batch, outputs):
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _replaying(self, batch: Batch, outputs: ModelOutputs) -> AbstractContextManager[object]:
+        """Let TRL's own step compute the loss that it logs, from a batch and outputs that are ready.
+
+        That step has no hook between preparing its batch and calling the loss, and would sample again.
+        """
+        return mock.patch.multiple(self, _prepare_inputs=lambda _: batch, vlk_outputs=outputs)
 
 
 def _config_of(model: Any, args: Any) -> Any:
