@@ -21,7 +21,7 @@ from instruments.hosts.text_models import small_text_model
 from instruments.hosts.trl_run import QUIET, StockWithVideo, save_clip, save_model
 from tests.integrations.trainers.comparing import differences
 from vlkernels.backends.transformers.loading import stock_prompt
-from vlkernels.backends.transformers.parts import ModelParts, find_lm
+from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.trl import GRPOTrainer
 from vlkernels.models.small import small_processor
 from vlkernels.packing.tokens import FEATURE, TEXT
@@ -135,7 +135,7 @@ def packs_of(max_tokens):
 
 
 def tower_of(model):
-    return ModelParts(find_lm(model).model).tower
+    return parts_of(find_lm(model)).tower
 
 
 def errors_between(run, stock):
