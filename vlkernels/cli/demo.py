@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
+from torch import Tensor, nn
 
 import vlkernels as vlk
 from vlkernels.backends.transformers.loading import (
@@ -78,7 +78,7 @@ def run_demo(options: Namespace, device: torch.device) -> None:
 
 def _prepare(
     options: Namespace, device: torch.device, progress: Callable[[str], None]
-) -> tuple[Any, Group, dict[str, Any]]:
+) -> tuple[nn.Module, Group, dict[str, Any]]:
     max_pixels, completion_tokens, lora_rank = _PRETRAINED if options.model else _SMALL
     if options.backend == "triton" and device.type == "cpu":  # the interpreter takes seconds for each token
         completion_tokens = _SMALL[1]
@@ -89,7 +89,7 @@ def _prepare(
         path = options.video or write_sample_video(Path(folder) / "sample.mp4", options.frames)
         video = vlk.load_video(path, options.frames, options.max_pixels or (max_pixels if is_tuned else None))
 
-    progress(f"Loading {options.model}" if options.model else "Building a small Qwen3-VL with random weights")
+    progress(f"Loading {options.model}" if options.model else "Building a small model with random weights")
     if options.model:
         model = with_checkpointing(load_model(options.model, device))
     else:
@@ -103,7 +103,7 @@ def _prepare(
             "lower --frames or --max-pixels"
         )
     report = {
-        "model": options.model or "small Qwen3-VL",
+        "model": options.model or f"small {model.config.model_type}",
         "random_weights": not options.model,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -118,7 +118,7 @@ def _prepare(
 
 
 def _gradient(model: Any) -> Tensor:
-    """All of it in one vector. The model's own copy is dropped."""
+    """Take the whole gradient off the model, as one vector."""
     gradient = torch.cat([p.grad.float().flatten() for p in model.parameters() if p.requires_grad])
     model.zero_grad()
     return gradient
@@ -133,9 +133,8 @@ def _show(report: dict[str, Any]) -> None:
     runs = {name: report[name] for name in ("stock", "patched") if report[name]}
     table = Table("")
     for name in runs:
-        table.add_column(
-            name + (f", {report['cp']} ranks" if name == "patched" and report["cp"] > 1 else ""), justify="right"
-        )
+        ranks = f", {report['cp']} ranks" if name == "patched" and report["cp"] > 1 else ""
+        table.add_column(name + ranks, justify="right")
     table.add_row("Tokens through the decoder", *(f"{run['tokens']:,}" for run in runs.values()))
     table.add_row("Time", *(f"{run['seconds']:.2f} s" for run in runs.values()))
     table.add_row("Peak memory beyond the weights", *(f"{run['peak_bytes'] / 2**20:,.0f} MiB" for run in runs.values()))

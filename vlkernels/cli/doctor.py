@@ -30,15 +30,13 @@ def run_doctor(options: Namespace) -> int:
                 findings.save(found, device)  # as it goes, since a kernel may hang or crash
             except OSError as error:
                 unsaved = error
-    report = {
-        "device": findings.device_name(device),
-        "versions": findings.versions(device) | {"python": platform.python_version()},
-    }
+    name, versions = findings.device_name(device), findings.versions(device)
     if options.json:
-        report |= {"results": list(map(asdict, results)), **asdict(found), "path": str(findings.path_for(device))}
-        print(json.dumps(report, indent=2))
+        machine = {"device": name, "versions": versions | {"python": platform.python_version()}}
+        report = {"results": list(map(asdict, results)), **asdict(found), "path": str(findings.path_for(device))}
+        print(json.dumps(machine | report, indent=2))
     else:
-        _show(findings.device_name(device), findings.versions(device), results, found)
+        _show(name, versions, results, found)
     if unsaved:
         raise OSError(f"cannot save the findings ({unsaved}); set VLKERNELS_CACHE_DIR to a writable folder")
     progress.print(f"Saved in {findings.path_for(device)}", markup=False, highlight=False, soft_wrap=True)
@@ -52,9 +50,8 @@ def _show(device: str, versions: dict[str, str], results: list[Result], found: f
     for result in results:
         if result.status != "unavailable":
             figures = (result.error_ratio, result.milliseconds, result.reference_milliseconds)
-            table.add_row(
-                result.kernel, result.case, result.status, *("" if x is None else f"{x:.2f}" for x in figures)
-            )
+            cells = ("" if figure is None else f"{figure:.2f}" for figure in figures)
+            table.add_row(result.kernel, result.case, result.status, *cells)
     console.print(table)
     console.print(f"Error is a multiple of plain PyTorch's, against float64; up to {ALLOWED_ERROR_RATIO:g} passes.\n")
     kernels_by_note: dict[str, dict[str, None]] = {}

@@ -1,4 +1,4 @@
-"""`vlkernels doctor --host`: are the packages that a host needs installed, in releases that work together?"""
+"""`vlkernels doctor --host`: are the packages that a framework needs installed, in releases that work together?"""
 
 import json
 import sys

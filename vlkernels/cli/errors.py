@@ -4,7 +4,7 @@ import os
 
 
 def one_line(error: Exception) -> str:
-    """With VLKERNELS_TRACEBACK=1 the error is raised instead."""
+    """Word an error as one line. With VLKERNELS_TRACEBACK=1 it is raised instead."""
     if os.environ.get("VLKERNELS_TRACEBACK") == "1":
         raise error
     message = str(error).strip().partition("\n")[0]

@@ -26,7 +26,7 @@ def launched_world_size() -> int | None:
 
 @contextmanager
 def joined(init_method: str | None = None) -> Iterator[torch.device]:
-    """This process's device, inside its process group if it is one of several ranks."""
+    """Yield this process's device, inside its process group if it is one of several ranks."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
@@ -67,9 +67,8 @@ def start_ranks(count: int, run: Callable[[str], None]) -> None:
         if min(codes) < 0:
             raise OSError(f"rank {codes.index(min(codes))} was ended by signal {-min(codes)}; it may be out of memory")
         if max(codes) > 0:  # the first error is the cause, and the later ones follow from it
-            raise OSError(
-                (folder / "errors").read_text().splitlines()[0] if (folder / "errors").exists() else "a rank failed"
-            )
+            errors = folder / "errors"
+            raise OSError(errors.read_text().splitlines()[0] if errors.exists() else "a rank failed")
 
 
 def _rank_main(run: Callable[[str], None], rank: int, count: int, folder: Path) -> None:

@@ -15,11 +15,11 @@ _SECONDS = (
     | dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0)
     | dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0)
 )
-_MOST_SIDE = 2**15
+_MAX_SIDE = 2**15
 
 
 def count(least: int, most: int) -> Callable[[str], int]:
-    """32k is 32,768, as in a context length."""
+    """Make a parser of whole numbers. 32k is 32,768, as in a context length."""
 
     def parse(text: str) -> int:
         number = with_unit(text, {"": 1, "k": 2**10, "m": 2**20}, wholes=[""])
@@ -38,7 +38,7 @@ def gibibytes(text: str) -> float:
 
 
 def budget(text: str) -> int | str:
-    """A bare number is in GiB, as for a GPU's memory."""
+    """Read an activation budget. A bare number is in GiB, as for a GPU's memory."""
     if (word := text.strip().lower()) in (AUTO, OFF):
         return word
     size = size_in_bytes(text, bare_unit=2**30) or 0
@@ -48,13 +48,14 @@ def budget(text: str) -> int | str:
 
 
 def seconds(text: str) -> float:
-    """As 90, 90s, 1.5min, 1m30s or 1:30."""
+    """Read a time such as 90, 90s, 1.5min, 1m30s or 1:30."""
     typed = normalize("NFKC", text).strip().lower()
     if re.fullmatch(r"\d+(:[0-5]\d){1,2}(\.\d+)?", typed):
         parts = [float(part) * 60**place for place, part in enumerate(reversed(typed.split(":")))]
     else:
         parts = [with_unit(part, _SECONDS) or 0 for part in re.split(r"(?<=[a-z])\s*(?=\d)", typed)]
-        parts *= parts[-1] > 0 and (len(parts) == 1 or typed[-1].isalpha())  # 1h30 could end in minutes or seconds
+        if len(parts) > 1 and not typed[-1].isalpha():  # 1h30 could end in minutes or seconds
+            parts = []
     if not 0 < sum(parts) <= 1e7 or (":" not in typed and not all(parts)):
         raise ArgumentTypeError(f"expected a length of time such as 90, 90s, 10min or 1:30, got {text}")
     return sum(parts)
@@ -75,22 +76,20 @@ def rate(text: str) -> float:
 
 
 def resolution(text: str) -> tuple[int, int]:
-    """Height and width, from WIDTHxHEIGHT, or from a 16:9 name such as 720p."""
+    """Read height and width from WIDTHxHEIGHT, or from a 16:9 name such as 720p."""
     name = re.sub(r"\s", "", normalize("NFKC", text).lower())
     size = _NAMED_SIZES.get(name, (0, 0))
     if sides := re.fullmatch(r"(\d+)[x*\u00d7](\d+)", name):
         size = int(sides[2]), int(sides[1])
     elif lines := re.fullmatch(r"(\d{1,5})p", name):
         size = int(lines[1]), 2 * round(int(lines[1]) * 8 / 9)
-    if not 0 < min(size) <= max(size) <= _MOST_SIDE:
-        raise ArgumentTypeError(
-            f"expected a size such as 1280x720, 720p or 4k, up to {_MOST_SIDE:,} a side, got {text}"
-        )
+    if not 0 < min(size) <= max(size) <= _MAX_SIDE:
+        raise ArgumentTypeError(f"expected a size such as 1280x720, 720p or 4k, up to {_MAX_SIDE:,} a side, got {text}")
     return size
 
 
 def pixels(text: str) -> int:
-    """A count, or a resolution whose area is meant."""
+    """Read a count of pixels, or a resolution whose area is meant."""
     if re.search(r"[x*\u00d7p]", text.lower()):
         height, width = resolution(text)
         text = str(height * width)

@@ -1,13 +1,13 @@
 """The GRPO update that the demo and the benchmarks run, stock and patched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import vlkernels as vlk
 from vlkernels.backends.transformers.reference import stock_logprobs
@@ -18,9 +18,9 @@ SAMPLE_SIZE = (160, 288)  # 45 tokens a frame pair
 
 @dataclass(frozen=True)
 class Group:
-    prompt: Any
-    completions: list[Tensor]
-    advantages: Tensor
+    prompt: Mapping[str, Any]  # a processor's output
+    completions: list[Tensor]  # each [tokens]
+    advantages: Tensor  # [completions]
 
     @property
     def prompt_tokens(self) -> int:
@@ -31,7 +31,7 @@ class Group:
 
 
 def write_sample_video(path: Path, frames: int) -> Path:
-    """A square that crosses a gradient, at 2 frames a second."""
+    """Write a square that crosses a gradient, at 2 frames a second."""
     import av  # the benchmarks use this file on machines without PyAV
 
     height, width = SAMPLE_SIZE
@@ -46,8 +46,8 @@ def write_sample_video(path: Path, frames: int) -> Path:
     return path
 
 
-def random_group(prompt: Any, size: int, tokens: int) -> Group:
-    """Seeded stand-ins for a rollout and its rewards."""
+def random_group(prompt: Mapping[str, Any], size: int, tokens: int) -> Group:
+    """Make seeded stand-ins for a rollout and its rewards."""
     generator = torch.Generator().manual_seed(0)
     completions = list(torch.randint(0, 256, (size, tokens), generator=generator))
     rewards = torch.rand(size, generator=generator)
@@ -55,24 +55,24 @@ def random_group(prompt: Any, size: int, tokens: int) -> Group:
 
 
 def grpo_loss(logprobs: Tensor, advantages: Tensor) -> Tensor:
-    """Summed over completions. On policy the ratio is 1, so clipping does nothing."""
+    """Sum GRPO's loss over the completions. On policy the ratio is 1, so clipping does nothing."""
     ratio = (logprobs - logprobs.detach()).exp()
     return -(ratio.mean(1) * advantages.to(logprobs.device)).sum()
 
 
-def stock_update(model: Any, group: Group, after_sample: Callable[[], None] = lambda: None) -> Tensor:
-    """Leaves the group's gradient on the model, and returns its log-probs."""
+def stock_update(model: nn.Module, group: Group, after_sample: Callable[[], None] = lambda: None) -> Tensor:
+    """Leave the group's gradient on the model, and return its log-probs."""
     model.zero_grad()
-    rows = []
+    per_sample = []
     for completion, advantage in zip(group.completions, group.advantages, strict=True):
         logprobs = stock_logprobs(model, group.prompt, completion)[None]
         (grpo_loss(logprobs, advantage) / len(group.completions)).backward()
-        rows.append(logprobs.detach())
+        per_sample.append(logprobs.detach())
         after_sample()
-    return torch.cat(rows)
+    return torch.cat(per_sample)
 
 
-def patched_update(model: Any, group: Group) -> Tensor:
+def patched_update(model: nn.Module, group: Group) -> Tensor:
     model.zero_grad()
     logprobs = vlk.completion_logprobs(model, [group.prompt], [group.completions])
     (grpo_loss(logprobs, group.advantages) / len(group.completions)).backward()

@@ -1,6 +1,6 @@
 """Attention over a partitioned pack: all-to-all within groups of ranks, and a ring across the groups."""
 
-from typing import Any
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vlkernels.distributed.all_to_all import UlyssesGroup, best_ulysses_size, check_ulysses_size
-from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.communicator import Communicator, GroupOrMesh
 from vlkernels.distributed.consistency import RankReport, check_ranks, nodes_of
 from vlkernels.distributed.ring import Ring
 from vlkernels.layout.mask import Mask, spans_of
@@ -33,8 +33,8 @@ class ShardedAttention:
         queries: Ints | None = None,
     ) -> None:
         owners = owners_of(partition)
-        members = range(comm.rank % ulysses_size, comm.size, ulysses_size)
-        groups = owners // ulysses_size
+        members = range(comm.rank % ulysses_size, comm.size, ulysses_size)  # of this rank's ring
+        groups = owners // ulysses_size  # [tokens] the Ulysses group of each
         shards = [np.flatnonzero(groups == group) for group in range(len(members))]
         ours = None if queries is None else queries[groups[queries] == comm.rank // ulysses_size]
         self._ring = Ring(comm, members, shards, spans_of(partition.mask), ours)
@@ -47,9 +47,9 @@ class ShardedAttention:
         if self._keys is None or self._queries is None:
             return self._ring.attend(q, k, v, scale, backend, memo)
         if self._queries is self._keys:
-            q, k, v = self._keys.split_heads(q, k, v, backend)
-        else:  # they are of other rows, and so travel apart
-            (q,), (k, v) = self._queries.split([q], backend), self._keys.split([k, v], backend)
+            q, k, v = self._keys.split_heads([q, k, v], backend)
+        else:  # they are of other tokens, and so travel apart
+            (q,), (k, v) = self._queries.split_heads([q], backend), self._keys.split_heads([k, v], backend)
         return self._queries.join_heads(self._ring.attend(q, k, v, scale, backend, memo), backend)
 
 
@@ -72,9 +72,9 @@ def pack_attention(
     device: torch.device,
     queries: Ints | None = None,
 ) -> LocalAttention | ShardedAttention:
-    """This rank's attention over a pack, for checked inputs. The first one in a group runs a collective.
+    """Build this rank's attention over a pack, for checked inputs. The first one in a group runs a collective.
 
-    With `queries`, which are ascending rows of the pack, q and the output have only the rank's share of those.
+    With `queries`, which are ascending indexes into the pack, q and the output have only the rank's share of those.
     """
     if comm is None or comm.size == 1:
         return LocalAttention(partition.mask, queries)
@@ -82,7 +82,7 @@ def pack_attention(
     return ShardedAttention(partition, comm, all_to_all or picked, device, queries)
 
 
-_schedules: WeakKeyDictionary[Partition, dict[Any, LocalAttention | ShardedAttention]] = WeakKeyDictionary()
+_schedules: WeakKeyDictionary[Partition, dict[Hashable, LocalAttention | ShardedAttention]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -91,17 +91,17 @@ def ring_attention(
     k: Tensor,
     v: Tensor,
     partition: Partition,
-    group: Any = None,
+    group: GroupOrMesh | None = None,
     scale: float | None = None,
     backend: str = "auto",
     *,
     all_to_all: int | None = None,
     check: bool = True,
 ) -> Tensor:
-    """`attention` over a pack that is spread across ranks. Every rank of the group calls it, and runs its backward.
+    """Run `attention` over a pack that is spread across ranks. Every rank of the group calls it, and its backward.
 
     Args:
-        q, k, v: this rank's rows, those at `partition.indices(rank)`. There may be none.
+        q, k, v: [tokens, heads, dim] of this rank's tokens, those at `partition.indices(rank)`. There may be none.
         partition: the same on every rank.
         group: a process group or one-dimensional DeviceMesh; None is the default group.
         scale, backend: as for `attention`.
@@ -111,7 +111,7 @@ def ring_attention(
             makes the CPU wait for the GPU; turn it off for the later layers of a model.
 
     Returns:
-        This rank's rows of the output.
+        The output for this rank's tokens.
     """
     if group is None and not dist.is_initialized() and getattr(partition, "world_size", None) == 1:
         return attention(q, k, v, partition.mask, scale, backend)
@@ -127,13 +127,13 @@ def ring_attention(
         raise
     if check:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-        facts = {
+        must_match = {
             "masks": spans_of(partition.mask),
             "heads, head sizes or dtypes": (q.shape[1:], k.shape[1:], q.dtype),
             "scale or all_to_all arguments": (scale, all_to_all),
             "needs for gradients": needs_gradient,
         }
-        check_ranks(comm, RankReport(facts))
+        check_ranks(comm, RankReport(must_match))
 
     heads = q.shape[1], k.shape[1]
     known, key = _schedules.setdefault(partition, {}), (comm.group, heads, all_to_all, q.device, type(q))

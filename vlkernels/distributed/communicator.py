@@ -1,7 +1,7 @@
 """A process group, and the one way in which tensors move within it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.dtypes import sum_dtype
+
+GroupOrMesh: TypeAlias = "dist.ProcessGroup | dist.device_mesh.DeviceMesh"
 
 
 class Transfer:
@@ -27,7 +29,7 @@ class Transfer:
 class Communicator:
     """A process group, this rank's place in it, and batched sends and receives."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: GroupOrMesh | None) -> None:
         """`group` is a process group, a one-dimensional DeviceMesh, or None for the default group."""
         if not dist.is_available() or not dist.is_initialized():
             raise ValueError(
@@ -44,18 +46,18 @@ class Communicator:
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Communicator":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Communicator":
         return self  # a copied model, such as a reference policy, runs on the same ranks
 
     @property
     def backends(self) -> dict[str, str]:
-        """By device type. `get_backend` would say "undefined" of a group that was made without naming one."""
+        """Return the backends by device type. `get_backend` says "undefined" of a group that named none."""
         registered = getattr(self.group, "group", self.group)  # slime wraps its groups, and this call sees the wrapper
         return dict(pair.split(":") for pair in dist.get_backend_config(registered).split(","))
 
     @property
     def device(self) -> torch.device:
-        """Where CPU data goes for a collective: the accelerator if it has a backend of its own, else the CPU.
+        """Return where CPU data goes for a collective: the accelerator if it has its own backend, else the CPU.
 
         So "cpu:gloo,cuda:nccl" gives the GPU. NCCL needs a collective of the whole group before any batch of sends
         that some rank sits out, and one over gloo would not count.
@@ -91,12 +93,12 @@ class Communicator:
 def exchange_rows(
     rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], comm: Communicator
 ) -> Tensor:
-    """An uneven, differentiable all-to-all along the first dimension."""
+    """Run an uneven, differentiable all-to-all along the first dimension."""
     return _ExchangeRows.apply(rows, list(send_counts), list(receive_counts), comm)
 
 
 def gather_rows(rows: Tensor, counts: Sequence[int], comm: Communicator) -> Tensor:
-    """An uneven, differentiable all-gather.
+    """Run an uneven, differentiable all-gather.
 
     A row's gradient is the sum over all ranks' losses. So the mean of the ranks' parameter gradients, which is what
     DDP and FSDP compute, is the gradient of the mean loss.
@@ -105,7 +107,7 @@ def gather_rows(rows: Tensor, counts: Sequence[int], comm: Communicator) -> Tens
 
 
 def gather_for_one_loss(rows: Tensor, counts: Sequence[int], comm: Communicator) -> Tensor:
-    """An uneven all-gather after which every rank computes the same loss, as in Megatron. Backward sends nothing."""
+    """All-gather for a loss that every rank computes alike, as in Megatron. Backward sends nothing."""
     parts = list(comm.swap([rows.detach().contiguous()] * comm.size, counts).split(list(counts)))
     parts[comm.rank] = rows
     return torch.cat(parts)

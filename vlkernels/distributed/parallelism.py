@@ -8,7 +8,7 @@ from vlkernels.distributed.communicator import Communicator, gather_for_one_loss
 
 
 class Parallelism:
-    """The default is one device. Data and pipeline parallelism are the driver's: each stage has its own of these.
+    """The default is one device. Data and pipeline parallelism are the backend's: each stage has its own of these.
 
     Args:
         cp: the ranks that split the pack's tokens.
@@ -43,11 +43,11 @@ class Parallelism:
 
     @property
     def row_multiple(self) -> int:
-        """Of a pack's length. Sequence parallelism needs equal slices."""
+        """Return what a pack's length must be a multiple of. Sequence parallelism needs equal slices."""
         return self.size if self.sequence_parallel else 1
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        """Every `cp` rank's rows, in rank order, with the gradient that the trainer's reduction needs."""
+        """Gather every `cp` rank's rows in rank order, with the gradient that the trainer's reduction needs."""
         if self.cp is None:
             return rows
         return (gather_for_one_loss if self.summed_gradients else gather_rows)(rows, counts, self.cp)

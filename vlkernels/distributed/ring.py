@@ -28,18 +28,18 @@ class Ring:
         spans: Ints,
         queries: Ints | None = None,
     ) -> None:
-        """Member i is rank `members[i]` of the group, and holds the pack's rows `shards[i]`.
+        """Member i is rank `members[i]` of the group, and holds the pack's tokens `shards[i]`.
 
-        `queries` are those of this rank's rows that attend, if not all do.
+        `queries` are those of this rank's tokens that attend, if not all do.
         """
         size, place = len(members), members.index(comm.rank)
         self._comm = comm
         self._next, self._previous = members[(place + 1) % size], members[place - 1]
         held = [shards[place - step] for step in range(size)]
-        self._lengths = [len(rows) for rows in held]
+        self._lengths = [len(tokens) for tokens in held]
         own = spans_within(spans, held[0]) if queries is None else spans_for_queries(spans, queries, held[0])
         queries = held[0] if queries is None else queries
-        blocks = [own, *(spans_between(spans, queries, rows) for rows in held[1:])]
+        blocks = [own, *(spans_between(spans, queries, keys) for keys in held[1:])]
         self._tables = [cpu_table(block) for block in blocks]
         self._has_work = [visible_pairs(block) > 0 for block in blocks]
 
@@ -49,7 +49,7 @@ class Ring:
         return _RingAttention.apply(q, k, v, self, scale, backend, memo)
 
     def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Each step's [2, keys, kv_heads, dim] block, and its span table if any of it is visible.
+        """Yield each step's [2, keys, kv_heads, dim] block, and its span table if any of it is visible.
 
         The next block is already on its way when a step is handed out.
         """

@@ -1,4 +1,4 @@
-"""Each fused kernel as a function of a back end's name, with inputs at the 8B's widths. "torch" is the reference."""
+"""Each fused kernel as a function of a back end's name, at an 8B model's widths. "torch" is the reference."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Case:
     inputs: Sequence[Tensor]
 
     def run(self, backend: str, dtype: torch.dtype | None = None) -> list[Tensor]:
-        """The outputs, and the inputs' gradients for fixed random gradients of those."""
+        """Return the outputs, and the inputs' gradients for fixed random gradients of those."""
         inputs = [x.detach().to(dtype or x.dtype).requires_grad_() for x in self.inputs]
         result = self.function(backend, *inputs)
         outputs = [result] if isinstance(result, Tensor) else list(result)
@@ -99,7 +99,7 @@ def decode_case(
     heads: tuple[int, int] = (32, 8),
     dim: int = 128,
 ) -> Case:
-    """One step of a group, on a cache laid out as vLLM's. Here "torch" reads the prompt once for each sample."""
+    """Decode a group's next token, on a cache like vLLM's. Here "torch" reads the prompt once for each sample."""
     table = GroupCache(prompt, samples, 5, device).table
     lengths = table.new_full((samples,), prompt + 5)
     planner = DecodePlanner.of(*heads, PAGE_SIZE, device)
@@ -116,7 +116,7 @@ def decode_case(
 
 
 def _pattern(like: Tensor, phase: int) -> Tensor:
-    """Exact in every dtype, so all precisions get the same gradient, and cheap beside the kernel being timed."""
+    """Make a gradient that is exact in every dtype, so the same in all, and cheap beside the kernel being timed."""
     columns = torch.arange(like.shape[-1], device=like.device) * 7 % 13
     rows = torch.arange(like.shape[:-1].numel(), device=like.device).reshape(*like.shape[:-1], 1) * 5 % 11
     return ((columns - 6) / 8).to(like.dtype) + ((rows - 5 + phase) / 8).to(like.dtype)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -19,8 +19,8 @@ def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, flo
     return result, time.perf_counter() - start
 
 
-def peak_bytes(work: Callable[[], Any], device: torch.device) -> int:
-    """The most that PyTorch's allocator held at once, beyond what it held before."""
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """Return the most that PyTorch's allocator held at once, beyond what it held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

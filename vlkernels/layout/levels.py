@@ -9,17 +9,17 @@ from vlkernels.layout.spans import Ints, enumerate_runs, offsets_of
 
 @dataclass(frozen=True)
 class Levels:
-    """The roots, then their children, and so on. Segments and rows are numbered in that order, and -1 is none."""
+    """The roots, then their children, and so on. Segments and tokens are numbered in that order, and -1 is none."""
 
-    rows: Ints  # [rows] the pack row of each
+    rows: Ints  # [tokens] the index of each in the pack
     lengths: list[list[int]]  # of each level's segments
     parents: list[Ints]  # for each level but the first, each segment's parent as a place in the level before
-    before: Ints  # [segments, reach] the rows that lead up to each, through as many ancestors as it takes
+    before: Ints  # [segments, reach] the tokens that lead up to each, through as many ancestors as it takes
     last: Ints  # [segments, reach] the same up to its end
 
 
 def levels_of(segments: Ints, parents: Ints, reach: int) -> Levels:
-    """`segments` is [segments, 2], and a parent comes before its children."""
+    """Order a tree by depth. `segments` is [segments, 2] starts and stops, and a parent comes before its children."""
     depths = np.zeros(len(parents), dtype=np.int64)
     for segment, parent in enumerate(parents.tolist()):
         depths[segment] = depths[parent] + 1 if parent >= 0 else 0
@@ -29,7 +29,7 @@ def levels_of(segments: Ints, parents: Ints, reach: int) -> Levels:
     run, place = enumerate_runs(lengths)
     bounds, firsts = offsets_of(lengths), offsets_of(np.bincount(depths))
 
-    previous = np.arange(-1, len(run))  # of each row; the spare entry is that of row -1
+    previous = np.arange(-1, len(run))  # of each token; the spare entry is that of token -1
     previous[bounds[:-1]], previous[-1] = bounds[parents + 1] - 1, -1
     chain = [bounds[1:] - 1]
     while len(chain) < reach:

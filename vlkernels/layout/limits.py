@@ -1,7 +1,7 @@
-"""Sizes beyond which input is refused. Each is far above real use and keeps row numbers inside int32."""
+"""Sizes beyond which input is refused. Each is far above real use and keeps token indexes inside int32."""
 
 import operator
-from typing import Any
+from contextlib import suppress
 
 MAX_TOKENS = 2**24
 BACKENDS = ("triton", "torch", "cudnn", "flash")
@@ -10,14 +10,14 @@ MAX_RANKS = 4096
 MAX_GPU_GIB = 2**14
 
 
-def whole_number(value: Any, name: str, least: int, most: int | None = None) -> int:
-    """`value` as an int, or an error that names it."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def whole_number(value: object, name: str, least: int, most: int | None = None) -> int:
+    """Return `value` as an int, or raise an error that names it."""
+    number = None
+    if not isinstance(value, bool) and hasattr(value, "__index__"):
+        with suppress(TypeError):  # a tensor of floats has the method too
+            number = operator.index(value)
+    if number is None:
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
     if most is not None and number > most:

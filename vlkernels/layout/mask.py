@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ class Mask:
     """
 
     def __init__(self, lengths: Sequence[int], reaches: Sequence[int] | None, causal: bool) -> None:
-        """Segment i has `lengths[i]` tokens, seen by queries up to row `reaches[i]`, or by itself alone if None."""
+        """Segment i has `lengths[i]` tokens, seen by queries up to index `reaches[i]`, or by itself alone if None."""
         bounds = [0, *accumulate(lengths)]
         self.tokens = bounds[-1]
         check_token_count(self.tokens)
@@ -85,7 +84,7 @@ def spans_of(mask: Mask) -> Ints:
     return to_numpy(mask._table)
 
 
-def _as_list(values: Any, name: str) -> list[Any]:
+def _as_list(values: object, name: str) -> list[object]:
     if isinstance(values, torch.Tensor | np.ndarray):
         values = values.tolist()
     if not isinstance(values, Iterable) or isinstance(values, str):
@@ -93,7 +92,7 @@ def _as_list(values: Any, name: str) -> list[Any]:
     return list(values)
 
 
-def _checked_lengths(values: Any, name: str) -> list[int]:
+def _checked_lengths(values: object, name: str) -> list[int]:
     return [
         value if type(value) is int and value >= 0 else whole_number(value, f"{name}[{index}]", least=0)
         for index, value in enumerate(_as_list(values, name))

@@ -17,7 +17,7 @@ _EVEN_ENOUGH = 1.005  # the busiest rank's work over the mean
 
 
 class Partition:
-    """A pack dealt to ranks without padding. Made by `vlkernels.partition`."""
+    """A pack split over ranks without padding. Made by `vlkernels.partition`."""
 
     def __init__(self, mask: Mask, world_size: int, owners: Ints) -> None:
         self.mask = mask
@@ -25,7 +25,7 @@ class Partition:
         self._owners = owners  # [tokens] the rank of each
 
     def indices(self, rank: int) -> Tensor:
-        """The rank's positions in the pack: ascending, int64, on the CPU."""
+        """Return the rank's positions in the pack: ascending, int64, on the CPU."""
         rank = whole_number(rank, "rank", least=0)
         if rank >= self.world_size:
             raise ValueError(
@@ -38,11 +38,11 @@ class Partition:
 
 
 def partition(mask: Mask, world_size: int) -> Partition:
-    """Deal a pack to `world_size` ranks, evenly in tokens and in attention work. Pure; nothing is communicated.
+    """Split a pack over `world_size` ranks, evenly in tokens and in attention work. Nothing is communicated.
 
     Each segment is cut into `2 * world_size` pieces, and rank r gets the r-th from each end. With lengths that divide,
     that is Megatron's layout. Token counts differ by at most 1. Segments too short to matter are joined before they are
-    cut, or placed whole, so that a rank's rows stay in few pieces. The limit is 4,096 ranks.
+    cut, or placed whole, so that a rank's tokens stay in few pieces. The limit is 4,096 ranks.
     """
     if not isinstance(mask, Mask):
         raise TypeError(
@@ -55,7 +55,7 @@ def partition(mask: Mask, world_size: int) -> Partition:
     spans = spans_of(mask)
     work = keys_per_query(spans, mask.tokens)
     tried = []
-    for owners in _dealings(spans, work, world_size):
+    for owners in _candidate_owners(spans, work, world_size):
         tried.append((np.bincount(owners, work).max() * world_size / work.sum(), owners))
         if tried[-1][0] <= _EVEN_ENOUGH:
             break
@@ -66,8 +66,8 @@ def owners_of(partition: Partition) -> Ints:
     return partition._owners
 
 
-def _dealings(spans: Ints, work: Ints, world_size: int) -> Iterator[Ints]:
-    """Ways to deal the pack, those with the fewest pieces first.
+def _candidate_owners(spans: Ints, work: Ints, world_size: int) -> Iterator[Ints]:
+    """Yield each token's rank by several strategies, those with the fewest pieces first.
 
     Sixteen short completions zigzagged one by one would leave each rank 32 slivers, and each sliver would take a
     whole tile through the prompt. Joined into one run they leave it two pieces, and are nearly as even.
@@ -75,7 +75,7 @@ def _dealings(spans: Ints, work: Ints, world_size: int) -> Iterator[Ints]:
     lengths = spans[:, 1] - spans[:, 0]
     is_leaf = spans[:, 3] == spans[:, 1]  # seen by no other segment
     short = (work.sum() / world_size / 100) ** 0.5  # a segment's attention to itself is then 1% of a rank's work
-    for longest in (short, short / 4):
+    for longest in (short, short / 4):  # join neighbouring short leaves
         joins = is_leaf & (lengths <= longest)
         starts = np.flatnonzero(np.concatenate([[True], ~(joins[1:] & joins[:-1])]))
         yield _zigzag(np.add.reduceat(lengths, starts), world_size)
@@ -116,16 +116,16 @@ def _zigzag(lengths: Ints, world_size: int) -> Ints:
     return np.repeat(np.tile(rank, 2)[order], np.concatenate([early, share - early])[order])
 
 
-def spans_within(spans: Ints, rows: Ints) -> Ints:
-    """The mask among some of its rows, in their local numbering."""
-    local = np.concatenate([np.searchsorted(rows, spans[:, :4]), spans[:, 4:]], axis=1)
+def spans_within(spans: Ints, tokens: Ints) -> Ints:
+    """Return the mask among some of its tokens, in their local numbering."""
+    local = np.concatenate([np.searchsorted(tokens, spans[:, :4]), spans[:, 4:]], axis=1)
     return local[local[:, 1] > local[:, 0]]
 
 
-def spans_between(spans: Ints, q_rows: Ints, k_rows: Ints) -> Ints:
-    """What one set of rows sees of another that it does not overlap, in their local numberings. All rectangles."""
-    k_start, _, q_start, q_stop, causal = spans[np.searchsorted(spans[:, 1], k_rows, side="right")].T
-    bounds = np.searchsorted(q_rows, np.stack([q_start + causal * (k_rows - k_start), q_stop], axis=1))
+def spans_between(spans: Ints, queries: Ints, keys: Ints) -> Ints:
+    """Return what some queries see of other tokens' keys, as rectangles in their local numberings."""
+    k_start, _, q_start, q_stop, causal = spans[np.searchsorted(spans[:, 1], keys, side="right")].T
+    bounds = np.searchsorted(queries, np.stack([q_start + causal * (keys - k_start), q_stop], axis=1))
     bounds[bounds[:, 0] == bounds[:, 1]] = 0
     cuts = np.flatnonzero(np.diff(bounds, axis=0, prepend=-1, append=-1).any(axis=1))
     rectangles = [(start, stop, *bounds[start], 0) for start, stop in pairwise(cuts)]

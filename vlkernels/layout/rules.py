@@ -1,24 +1,22 @@
-"""How work is cut up and spread. The runtime follows these rules and the planner predicts it, so they need no torch."""
+"""How work is split. The runtime follows these rules and the planner predicts it, so they need no torch."""
 
 from collections.abc import Callable
 from functools import cache
 from math import ceil, isqrt
 
 DEFAULT_CHUNK_PATCHES = 8192  # in one call of the tower
-MAX_LAST_LAYER_SHARE = (
-    0.9  # a last layer that needs more of the tokens runs all: moving them costs what is saved
-)
-_HEAD_CHUNK_LOGITS = 2**26  # 441 rows at Qwen3's vocabulary: 256 MiB in fp32
-_HEAD_CHUNK_ROWS = 1024
-_MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens of the 8B
+MAX_LAST_LAYER_SHARE = 0.9  # a last layer that needs more of the tokens runs all: moving them costs what is saved
+_HEAD_CHUNK_LOGITS = 2**26  # 441 tokens at a vocabulary of 151,936: 256 MiB in fp32
+_HEAD_CHUNK_TOKENS = 1024
+_MLP_TILE_VALUES = 2**26  # in one of its wide activations: 5,461 tokens at a width of 12,288
 
 
-def head_calls(rows: float, vocabulary: float) -> int:
-    return max(1, ceil(rows / max(1, min(_HEAD_CHUNK_ROWS, _HEAD_CHUNK_LOGITS // vocabulary))))
+def head_calls(tokens: float, vocabulary: float) -> int:
+    return max(1, ceil(tokens / max(1, min(_HEAD_CHUNK_TOKENS, _HEAD_CHUNK_LOGITS // vocabulary))))
 
 
 def mlp_tiles(tokens: float, width: int) -> int:
-    """`width` is that of a token's widest activation."""
+    """Count an MLP's tiles. `width` is that of a token's widest activation."""
     return ceil(min(tokens * width / _MLP_TILE_VALUES, tokens))
 
 
@@ -29,18 +27,18 @@ def divisors(number: int) -> tuple[int, ...]:
 
 
 def ulysses_sizes(world_size: int, heads: int, kv_heads: int) -> list[int]:
-    """The sizes that the head counts allow. 1 is the plain ring and `world_size` is plain all-to-all."""
+    """List the sizes that the head counts allow. 1 is the plain ring and `world_size` is plain all-to-all."""
     sizes = divisors(world_size)
     return [size for size in sizes if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)]
 
 
 def heads_sent(world_size: int, heads: int, kv_heads: int, ulysses_size: int) -> tuple[float, float]:
-    """For each token that a rank holds, in one layer's forward: by all-to-all, and round the ring."""
+    """Count the heads sent for each of a rank's tokens in a layer's forward: by all-to-all, and round the ring."""
     block = 2 * max(kv_heads, ulysses_size)
     return (2 * heads + block) * (ulysses_size - 1) / ulysses_size, block * (world_size // ulysses_size - 1)
 
 
 def cheapest_ulysses_size(world_size: int, heads: int, kv_heads: int, stays_in_a_node: Callable[[int], bool]) -> int:
-    """The size that sends the least, of those whose groups each lie within one node."""
+    """Pick the size that sends the least, of those whose groups each lie within one node."""
     allowed = filter(stays_in_a_node, ulysses_sizes(world_size, heads, kv_heads))
     return min(allowed, key=lambda size: sum(heads_sent(world_size, heads, kv_heads, size)))

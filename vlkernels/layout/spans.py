@@ -27,7 +27,7 @@ def offsets_of(counts: Ints) -> Ints:
 
 
 def enumerate_runs(counts: Ints) -> tuple[Ints, Ints]:
-    """The run of each item, and its place in that run: [2, 3] -> [0, 0, 1, 1, 1], [0, 1, 0, 1, 2]."""
+    """Return each item's run, and its place in that run: [2, 3] -> [0, 0, 1, 1, 1], [0, 1, 0, 1, 2]."""
     run = np.repeat(np.arange(len(counts)), counts)
     return run, np.arange(len(run)) - offsets_of(counts)[run]
 
@@ -39,12 +39,12 @@ def pairs_per_span(spans: Ints) -> Ints:
 
 
 def visible_pairs(spans: Ints) -> int:
-    """How many (query, key) pairs are visible."""
+    """Count the visible (query, key) pairs."""
     return int(pairs_per_span(spans).sum())
 
 
 def keys_per_query(spans: Ints, queries: int) -> Ints:
-    """[queries] how many keys each query sees."""
+    """Count the keys that each query sees, as [queries]."""
     k_start, k_stop, q_start, q_stop, causal = spans.T
     keys = k_stop - k_start
     slope, jump = np.zeros((2, queries + 1), dtype=np.int64)

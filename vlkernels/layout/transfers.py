@@ -15,7 +15,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def to_numpy(tensor: Tensor) -> NDArray[Any]:
-    """One read from the tensor's device."""
+    """Read a tensor from its device, also among fake tensors."""
     with unset_fake_temporarily():
         return tensor.detach().cpu().numpy()
 
@@ -25,7 +25,7 @@ def to_device(array: NDArray[Any], device: torch.device | str) -> Tensor:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`. A copy to a GPU goes on a stream of its own, so it overlaps the work queued before it."""
+    """Move a tensor. A copy to a GPU goes on a stream of its own, so it overlaps the work queued before it."""
     if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad or not has_values(tensor):
         return tensor.to(device)
     compute, copies = torch.cuda.current_stream(device), copy_stream(device)
@@ -42,13 +42,13 @@ def copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def cpu_table(array: NDArray[Any]) -> Tensor:
-    """A CPU tensor that keeps its values among fake tensors."""
+    """Make a CPU tensor that keeps its values among fake tensors."""
     with unset_fake_temporarily():
         return to_device(array, "cpu")
 
 
 def usable_beside(table: Tensor, other: Tensor) -> Tensor:
-    """`table`, made fake if `other`'s fake mode would refuse a real tensor."""
+    """Return `table`, made fake if `other`'s fake mode would refuse a real tensor."""
     if torch.compiler.is_compiling() or not isinstance(other, FakeTensor) or isinstance(table, FakeTensor):
         return table
     return table if other.fake_mode.allow_non_fake_inputs else other.fake_mode.from_tensor(table, static_shapes=True)

@@ -10,12 +10,12 @@ _FP32 = 4
 # Saved for each value that a recurrent layer's projections give: by flash-linear-attention, and by PyTorch's form.
 RECURRENT_VALUES = {True: 6, False: 32}
 _UNEVEN_EXPERTS = 2  # under expert parallelism a rank may get this many times its share of the tokens
-_LARGEST_TOWER, _MOST_LEVELS = {"width": 1152, "mlp": 4304, "depth": 27}, 4  # of those published
+_LARGEST_TOWER, _MAX_FEATURE_LEVELS = {"width": 1152, "mlp": 4304, "depth": 27}, 4  # of any tuned family
 
 
 @dataclass(frozen=True)
 class LayerSizes:
-    """Values for each token, on one tensor-parallel rank."""
+    """A decoder layer's widths, in values for each token on one tensor-parallel rank. Its mixer attends or recurs."""
 
     width: int
     queries: float  # over all heads; 0 in a recurrent layer
@@ -32,6 +32,8 @@ class LayerSizes:
 
 @dataclass(frozen=True)
 class Setup:
+    """How a rank runs its layers."""
+
     element: int = 2  # bytes of an activation
     fused: bool = True  # whether each norm is one kernel
     tiled: bool = True  # whether a checkpointed layer's MLP runs in tiles
@@ -42,8 +44,7 @@ class Setup:
 
     @property
     def residual(self) -> int:
-        """The bytes of a value between layers."""
-        return _FP32 if self.autocast else self.element
+        return _FP32 if self.autocast else self.element  # bytes of a value between layers
 
 
 @dataclass(frozen=True)
@@ -59,19 +60,20 @@ class Sizing:
     head_casts: float = 0.0  # in bytes: of the head's weight under autocast
 
     def of(self, tokens: int, answered: int, scored: bool = True) -> PackBytes:
-        """For a rank's tokens, of which `answered` reach the head. Logits that are returned outlive it."""
+        """Bound a rank's `tokens`, of which `answered` reach the head. Unless `scored`, their logits are returned."""
         width, element = self.layers[0].width, self.setup.element
         head = self.vocabulary and head_bytes(answered, self.vocabulary, width, element, scored, self.fused_head)
         head += self.head_casts
-        beside = self.fixed + self.levels * tokens * self.setup.held * width * self.setup.residual + head * (not scored)
-        parts = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
-        _, *workings = zip(*parts.values(), strict=True)
-        working, working_uncheckpointed = (beside + max(head * scored, *sizes) for sizes in workings)
-        return PackBytes([parts[sizes][0] for sizes in self.layers], working, working_uncheckpointed)
+        features = self.levels * tokens * self.setup.held * width * self.setup.residual
+        lasting = self.fixed + features + (0 if scored else head)  # logits that are returned outlive the head
+        bounds = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
+        _, checkpointed, uncheckpointed = zip(*bounds.values(), strict=True)
+        working = (lasting + max(head if scored else 0, *layers) for layers in (checkpointed, uncheckpointed))
+        return PackBytes([bounds[sizes][0] for sizes in self.layers], *working)
 
 
 def gathered_bytes(layer: int, table: int, element: int, trained: bool) -> int:
-    """FSDP's, from parameter counts: two layers, the embedding and the head, with buffers and fp32 gradients."""
+    """Bound what FSDP gathers, from parameter counts: two layers and two tables, with buffers and fp32 gradients."""
     return 2 * (layer + table) * (2 * element + trained * 2 * _FP32)
 
 
@@ -87,7 +89,7 @@ def megatron_layer(
     expert_mlp: int = 0,
     expert_tp: int = 1,
 ) -> LayerSizes:
-    """On one TP rank. In a MoE `mlp` is the shared expert's, and `routed` is top-k times the held share."""
+    """Size a layer on one TP rank. In a MoE `mlp` is the shared expert's, and `routed` top-k times the held share."""
     copies = _UNEVEN_EXPERTS * routed
     mlp, copies = mlp + copies * expert_mlp, copies * expert_tp
     # An adapter saves its input, and with dropout a mask; it adds to a copy of the output.
@@ -98,27 +100,27 @@ def megatron_layer(
 def megatron_sizing(
     layers: Sequence[LayerSizes], element: int, ranks: int, held: float, vocabulary: float, patches: int, trained: bool
 ) -> Sizing:
-    """`patches` are the tower's chunk, or 0 on a stage without one. Gradients have their buffers."""
+    """Size a stage. `patches` are the tower's chunk, or 0 without one. Megatron has allocated the gradients."""
     fixed = tower_bytes(**_LARGEST_TOWER, patches=patches, element=element, trained=trained)
-    levels = bool(patches) * _MOST_LEVELS * (1 + trained)
+    levels = bool(patches) * _MAX_FEATURE_LEVELS * (1 + trained)
     return Sizing(layers, Setup(element, tiled=False, ranks=ranks, held=held), fixed, levels, vocabulary)
 
 
 def tower_bytes(width: int, mlp: int, depth: int, patches: int, element: int, trained: bool) -> float:
-    """For one chunk. A trained tower keeps each block's input, and one block whole."""
+    """Bound one chunk. A trained tower keeps each block's input, and all the activations of one block."""
     return patches * element * ((depth + 40) * width + 8 * mlp if trained else 8 * width + 3 * mlp)
 
 
-def head_bytes(rows: int, vocabulary: float, width: int, element: int, scored: bool, fused: bool) -> float:
-    """Scores need a chunk of logits and their gradient. Logits that are returned also get a loss in fp32."""
-    at_once = rows / head_calls(rows, vocabulary) if scored else rows
-    return at_once * vocabulary * (2 * element + 3 * _FP32 * (not scored or not fused)) + 4 * rows * width * _FP32
+def head_bytes(tokens: int, vocabulary: float, width: int, element: int, scored: bool, fused: bool) -> float:
+    """Bound the head. Log-probs need a chunk of logits and their gradient. Returned logits also get a loss in fp32."""
+    at_once = tokens / head_calls(tokens, vocabulary) if scored else tokens
+    return at_once * vocabulary * (2 * element + 3 * _FP32 * (not scored or not fused)) + 4 * tokens * width * _FP32
 
 
 def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, float, float]:
-    """What it keeps, and the most that it needs beside that: checkpointed, and whole."""
+    """Return what a layer keeps, and its working bytes with a checkpoint and without. Terms are bytes a token."""
     element, hidden = setup.element, setup.residual * sizes.width
-    heads, spread = sizes.queries + 2 * sizes.keys, setup.ranks > 1
+    qkv, has_cp = sizes.queries + 2 * sizes.keys, setup.ranks > 1
     # Saved for each value, by the norm of a head and by that of the residual.
     norm, entry_norm = (element, setup.residual) if setup.fused else (_FP32 + 2 * setup.residual,) * 2
     # A norm's input and output. Under autocast, each of three projections may save its own cast of the output.
@@ -126,13 +128,13 @@ def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, 
     inner = setup.residual if sizes.copies else element  # autocast passes over the experts' grouped products
 
     attention = element * sizes.queries * 1.02  # the log-sum-exp is 4 bytes a head
-    mixer = entry + norm * (sizes.queries + sizes.keys) + element * (heads + sizes.other_mixing) + attention
-    mixer += sizes.mixer_adapters + spread * element * heads  # all-to-all leaves a second output, and may repeat keys
+    mixer = entry + norm * (sizes.queries + sizes.keys) + element * (qkv + sizes.other_mixing) + attention
+    mixer += sizes.mixer_adapters + has_cp * element * qkv  # all-to-all leaves a second output, and may repeat keys
     mlp = inner * (sizes.mlp * (3 if sizes.fused_mlp else 4) + 3 * sizes.copies * sizes.width) + sizes.mlp_adapters
 
     # Kernels sum dq, dk and dv in fp32. The ring also has three blocks of keys and values in transit.
-    mixer_gradients = hidden + (element + _FP32) * heads + element * (sizes.queries + sizes.other_mixing / 2)
-    mixer_gradients += spread * 2 * sizes.keys * (2 * element + 2 * _FP32) + sizes.widest_adapter
+    mixer_gradients = hidden + (element + _FP32) * qkv + element * (sizes.queries + sizes.other_mixing / 2)
+    mixer_gradients += has_cp * 2 * sizes.keys * (2 * element + 2 * _FP32) + sizes.widest_adapter
     mlp_gradients = inner * (3 * sizes.mlp + 3 * sizes.copies * sizes.width) + sizes.widest_adapter
     tiles = mlp_tiles(tokens, int(sizes.copies * sizes.width or sizes.mlp)) if setup.tiled else 1
     slack = (not setup.fused) * 3 * _FP32 * sizes.width

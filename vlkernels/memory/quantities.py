@@ -13,15 +13,16 @@ _SIZES = {unit + end: scale for unit, scale in _SCALES.items() for end in ("", "
 
 
 class AmbiguousNumber(ArgumentTypeError, ValueError):
-    """Of both kinds, so that argparse shows its message too."""
+    """It is an ArgumentTypeError too, so that argparse shows its message."""
 
 
 def size_in_bytes(text: str, bare_unit: int) -> float | None:
-    """GB is read as GiB, as GPUs are labelled."""
+    """Read a size, or return None. GB is read as GiB, as GPUs are labelled."""
     return with_unit(text, {"": bare_unit, **_SIZES}, wholes=["m", "mb", "mib", *[""] * (bare_unit == 1)])
 
 
 def with_unit(text: str, units: dict[str, float], wholes: Container[str] = ()) -> float | None:
+    """Read a number times one of `units`, or return None. A number with a unit in `wholes` is taken to be whole."""
     parts = re.fullmatch(r"\+?(.*?\d\.?)\s*([a-z%]*)", normalize("NFKC", text).strip().lower())
     if not parts or parts[2] not in units or (number := _number(parts[1], parts[2] in wholes, text)) is None:
         return None
