@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.dtypes import sum_dtype
 
-GroupOrMesh: TypeAlias = "dist.ProcessGroup | dist.device_mesh.DeviceMesh"
+GroupOrMesh: TypeAlias = dist.ProcessGroup | DeviceMesh
 
 
 class Transfer:
@@ -35,7 +36,7 @@ class Communicator:
             raise ValueError(
                 "context parallelism needs torch.distributed; start with torchrun and call init_process_group first"
             )
-        if isinstance(group, dist.device_mesh.DeviceMesh):
+        if isinstance(group, DeviceMesh):
             if group.ndim != 1:
                 raise ValueError(f"the mesh has {group.ndim} dimensions; pass the context one, such as mesh['cp']")
             group = group.get_group()
