@@ -19,7 +19,7 @@ from tests.support.models import (
     values_and_gradients,
 )
 from tests.support.models import video as random_frames
-from vlkernels.data.prompts import chat_text
+from vlkernels.data.chat_parts import chat_text
 from vlkernels.data.video.video import Video, describe
 from vlkernels.doctor.measure import peak_bytes
 from vlkernels.models.small import small_processor

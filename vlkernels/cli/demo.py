@@ -25,9 +25,9 @@ from vlkernels.backends.transformers.loading import (
 )
 from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
 from vlkernels.doctor.measure import peak_bytes, timed
+from vlkernels.models.processors import keeps_frames
 from vlkernels.models.small import small_model, small_processor
 from vlkernels.ops.choice import served
-from vlkernels.packing.processors import keeps_frames
 
 # Frame size, completion length and LoRA rank. The small model keeps the real workload's ratio of prompt to completion.
 _SMALL = (46_080, 14, 8)

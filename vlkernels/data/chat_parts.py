@@ -1,27 +1,34 @@
-"""The parts of a conversation, and what their keys ask of a video or an image. The keys are qwen-vl-utils'."""
+"""The parts of a conversation, and what their keys ask of a video or an image."""
 
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers.image_utils import SizeDict
+from transformers.video_processing_utils import BaseVideoProcessor
 
 from vlkernels.data.video.loading import IMAGES_FPS, find_clip
-from vlkernels.data.video.sampling import Sampling, positive, seconds
+from vlkernels.data.video.sampling import Sampling, positive, rounded_size, seconds
 from vlkernels.data.video.sources import File
 from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
 
-Part = dict[str, Any]
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
+Message = dict[str, Any]  # a role and its content
+Part = dict[str, Any]  # one text, image or video of a content, with its keys
 Size = tuple[int, int]  # height and width
-Videos = dict[Any, Video]  # those that have been read, for prompts that ask several things about one
+Videos = dict[tuple[object, str], Video]  # those that have been read, for prompts that ask several things about one
 
 SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "total_pixels")
 SAMPLING_KEYS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "sample_fps", "resample_fps")
 ANY_AREA = 2**62
+_RESIZE_FRAMES = 8  # at a time
+_RATE_KEYS = ("raw_fps", "sample_fps", "fps", "resample_fps")
 _KEYS = {"image": SIZE_KEYS[:-1], "video": (*SAMPLING_KEYS, "raw_fps", *SIZE_KEYS)}
 _ABOUT_FRAMES = re.compile("frame|fps|pixel|size|height|width|(?<![a-z])(start|end|rate)", re.IGNORECASE)
 
@@ -30,12 +37,12 @@ _ABOUT_FRAMES = re.compile("frame|fps|pixel|size|height|width|(?<![a-z])(start|e
 class Chat:
     """A conversation whose media parts are bare, with each one's data under "source" in `media`."""
 
-    messages: list[Part]
+    messages: list[Message]
     media: dict[str, list[Part]]
 
     @classmethod
-    def of(cls, messages: Any) -> "Chat":
-        if isinstance(messages, str | Mapping) or not len(messages) or not all(map(_is_message, messages)):
+    def of(cls, messages: object) -> "Chat":
+        if not isinstance(messages, Collection) or not len(messages) or not all(map(_is_message, messages)):
             raise TypeError(
                 'messages must be one conversation, such as [{"role": "user", "content": ...}]; '
                 "call chat_prompt once for each"
@@ -44,7 +51,7 @@ class Chat:
         return cls([without_none(one) | {"content": _content(one.get("content"), media)} for one in messages], media)
 
 
-def _is_message(message: Any) -> bool:
+def _is_message(message: object) -> bool:
     return isinstance(message, Mapping) and "role" in message
 
 
@@ -53,7 +60,7 @@ def without_none(fields: Mapping[str, Any]) -> Part:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _content(content: Any, media: dict[str, list[Part]]) -> str | list[Part]:
+def _content(content: str | Part | Iterable[Part | str] | None, media: dict[str, list[Part]]) -> str | list[Part]:
     if content is None or isinstance(content, str):
         return content or ""
     parts = []
@@ -93,6 +100,23 @@ def _check_keys(part: Part, kind: str) -> None:
         warnings.warn(f"vlkernels: {', '.join(unknown)} does nothing in a {takes}", stacklevel=7)
 
 
+def check_text(text: str, processor: ProcessorMixin) -> None:
+    """Warn of a `<video>` or `<image>` mark, as datasets have them, if this processor takes it as plain words."""
+    placeholders = [getattr(processor, name, None) for name in ("video_token", "image_token")]
+    if (tag := re.search("<(video|image)>", text)) and tag[0] not in placeholders:
+        warnings.warn(
+            f"vlkernels: the text holds a literal {tag[0]}, which the model reads as words and not as the {tag[1]}; "
+            f"remove it, and to place a {tag[1]} inside the text, give chat_prompt a part of its own for each",
+            stacklevel=5,
+        )
+
+
+def chat_text(processor: ProcessorMixin, question: str) -> str:
+    """Return the templated chat that shows one video and asks this."""
+    content = [{"type": "video"}, {"type": "text", "text": question}]
+    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
 def read_once(part: Part, known: Videos, read: Callable[[], Video]) -> Video:
     """Read a video, unless another part has asked for the same frames of the same path or bytes."""
     if not isinstance(part["source"], str | bytes | PathLike):
@@ -124,33 +148,29 @@ def asked_size(part: Part, size: Size, least: int, most: int, side: int = TOKEN_
     """Return the part's exact size, or else `size` within the part's limits or else these, in whole tokens."""
     if has_exact_size(part):
         exact = count(part, "resized_height", 0), count(part, "resized_width", 0)
-        return smart_resize(*exact, factor=side, min_pixels=side**2, max_pixels=ANY_AREA)
+        return rounded_size(exact, side, side**2, ANY_AREA)
     most = count(part, "max_pixels", most, least=side**2)
     least = max(side**2, count(part, "min_pixels", min(least, most), least=0, most=most))
-    return smart_resize(*size, factor=side, min_pixels=least, max_pixels=most)
+    return rounded_size(size, side, least, most)
 
 
 @dataclass(frozen=True)
 class Clip:
     """A video part's data, and which of its frames the part asks for."""
 
-    source: File | Video | Sequence[Any]
+    source: File | Video | Sequence[object]
     sampling: Sampling
     images_fps: float  # the rate of frames that have no times of their own
     stated_fps: float | None = None  # the rate that a file is said to have
 
     @classmethod
-    def of(cls, part: Part, settings: Any) -> "Clip":
+    def of(cls, part: Part, settings: BaseVideoProcessor) -> "Clip":
         """Read the part's keys. `settings` is the video processor, whose attributes are a file's defaults."""
         source = part["source"] if isinstance(part["source"], Video) else find_clip(part["source"])
-        rates = {
-            key: positive(part[key], key) for key in ("raw_fps", "sample_fps", "fps", "resample_fps") if key in part
-        }
+        rates = {key: positive(part[key], key) for key in _RATE_KEYS if key in part}
         if isinstance(source, File | Video):
             if "nframes" in part and (both := sorted(rates.keys() & {"fps", "resample_fps"})):
-                raise ValueError(
-                    f"a video has both {both[0]} and nframes; keep one, and use max_frames to limit a rate"
-                )
+                raise ValueError(f"a video has both {both[0]} and nframes; keep one, or limit a rate by max_frames")
             rate, images_fps = rates.get("resample_fps") or rates.get("fps") or rates.get("sample_fps"), IMAGES_FPS
         else:  # frames that were sampled before: the other keys give their rate
             rate, images_fps = rates.pop("resample_fps", None), next(iter(rates.values()), IMAGES_FPS)
@@ -174,10 +194,10 @@ class Clip:
             )
 
 
-def _default_sampling(settings: Any, most: int) -> tuple[float | None, int]:
+def _default_sampling(settings: BaseVideoProcessor, most: int) -> tuple[float | None, int]:
     """Return the rate at which a video processor samples a file, if it has one, and the most frames that it takes."""
     rate, frames = getattr(settings, "fps", None), getattr(settings, "num_frames", None)
-    if rate and frames:  # as SmolVLM's has
+    if rate and frames:  # a rate, up to that many frames
         return rate, frames
     return (rate, frames or most) if settings.do_sample_frames else (None, MAX_FRAMES)
 
@@ -188,6 +208,16 @@ def outline(video: Video) -> Outline:
     step = (times[-1] - times[0]) / max(frames - 1, 1)
     end = min(times[-1] + step, video.metadata.get("duration") or float("inf"))
     return Outline((height, width), times, video.metadata["fps"], max(end, times[-1]))
+
+
+def resized(frames: Tensor, size: Size, settings: BaseVideoProcessor) -> Tensor:
+    """Scale uint8 [frames, 3, height, width] as this video or image processor does, but a few frames at a time."""
+    if frames.shape[2:] == size:
+        return frames
+    scaled, wanted = frames.new_empty((len(frames), 3, *size)), SizeDict(height=size[0], width=size[1])
+    for chunk, out in zip(frames.split(_RESIZE_FRAMES), scaled.split(_RESIZE_FRAMES), strict=True):
+        out.copy_(BaseVideoProcessor.resize(settings, chunk, wanted, settings.resample))
+    return scaled
 
 
 def resampled(video: Video, choose: Choose, resize: Resize) -> Video:

@@ -1,20 +1,18 @@
-"""Prompts from a tokenizer, or from any processor but Qwen3-VL's. It does all its own work but decode the videos."""
+"""Prompts from a tokenizer, or from a processor of no tuned family, which does all but decode the videos."""
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import BatchEncoding, BatchFeature, PreTrainedTokenizerBase
+from transformers import BaseImageProcessor, BatchEncoding, BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from vlkernels.data import chat_parts as parts
 from vlkernels.data.chat_parts import ANY_AREA, SAMPLING_KEYS, SIZE_KEYS, Chat, Clip, Part, Size, Videos
-from vlkernels.data.prompts import check_text, resized
 from vlkernels.data.video.images import channels_first, read_image
 from vlkernels.data.video.loading import read_clip
 from vlkernels.data.video.sources import File
@@ -23,7 +21,7 @@ from vlkernels.data.video.video import Outline, Video
 PickFrames = Callable[..., Sequence[int]]  # the processor's `sample_frames`, with its options bound
 
 
-def tokenizer_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat, template: Mapping[str, Any]) -> BatchEncoding:
+def tokenizer_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat, template: Mapping[str, object]) -> BatchEncoding:
     """Tokenize a chat of text. Its parts are joined, since a tokenizer's template would print a list of them."""
     _check_media(tokenizer, chat.media)
     messages = [
@@ -34,7 +32,7 @@ def tokenizer_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat, template: M
 
 
 def chat_prompt(
-    processor: Any, chat: Chat, template: Mapping[str, Any], keep_size: bool, known: Videos
+    processor: ProcessorMixin, chat: Chat, template: Mapping[str, object], keep_size: bool, known: Videos
 ) -> BatchFeature:
     media = _Media(processor, chat.media, keep_size, known)
     data = {"image": iter(media.images), "video": iter(media.videos)}
@@ -42,7 +40,7 @@ def chat_prompt(
     def filled(part: Part) -> Part:
         if (kind := part["type"]) != "text":
             return part | {kind: next(data[kind])}
-        check_text(part["text"], processor)
+        parts.check_text(part["text"], processor)
         return part
 
     messages = []
@@ -54,7 +52,7 @@ def chat_prompt(
     return _inputs(media.processor.apply_chat_template(messages, **options, **template))
 
 
-def templated_video_prompt(processor: Any, text: str, video: Video, keep_size: bool) -> BatchFeature:
+def templated_video_prompt(processor: ProcessorMixin, text: str, video: Video, keep_size: bool) -> BatchFeature:
     media = _Media(processor, {"image": [], "video": [{"source": video}]}, keep_size, {})
     bos = processor.tokenizer.bos_token
     options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}  # as `apply_chat_template` does
@@ -62,11 +60,10 @@ def templated_video_prompt(processor: Any, text: str, video: Video, keep_size: b
 
 
 def _inputs(output: BatchFeature) -> BatchFeature:
-    output.pop("video_metadata", None)
-    return output
+    return BatchFeature({name: value for name, value in output.items() if name != "video_metadata"})
 
 
-def _check_media(processor: Any, media: Mapping[str, list[Part]]) -> None:
+def _check_media(processor: object, media: Mapping[str, list[Part]]) -> None:
     for kind, listed in media.items():
         if listed and getattr(processor, f"{kind}_processor", None) is None:
             raise TypeError(
@@ -78,7 +75,9 @@ def _check_media(processor: Any, media: Mapping[str, list[Part]]) -> None:
 class _Media:
     """One prompt's images and videos, and a copy of the processor that fetches those videos by their names."""
 
-    def __init__(self, processor: Any, media: Mapping[str, list[Part]], keep_size: bool, known: Videos) -> None:
+    def __init__(
+        self, processor: ProcessorMixin, media: Mapping[str, list[Part]], keep_size: bool, known: Videos
+    ) -> None:
         _check_media(processor, media)
         self.processor, self._known = copy(processor), known
         self.images: list[Image.Image | Tensor] = []
@@ -92,7 +91,9 @@ class _Media:
             self.processor.video_processor = self._sizes.for_sized_inputs()
             self.processor.video_processor.fetch_videos = self._fetch
 
-    def _fetch(self, names: list[str], sample_indices_fn: PickFrames | None = None) -> tuple[list[Tensor], list[Any]]:
+    def _fetch(
+        self, names: list[str], sample_indices_fn: PickFrames | None = None
+    ) -> tuple[list[Tensor], list[VideoMetadata]]:
         asked = [self.videos[name] for name in names]
         videos = [parts.read_once(part, self._known, partial(self._read, part, sample_indices_fn)) for part in asked]
         return [video.frames for video in videos], [VideoMetadata(**video.metadata) for video in videos]
@@ -108,7 +109,7 @@ class _Media:
             numbers = _picked(outline, pick) if is_processors_pick else clip.sampling.numbers(outline)
             return numbers, self._sizes.of(part, len(numbers), outline.size)
 
-        resize = partial(resized, videos=settings)
+        resize = partial(parts.resized, settings=settings)
         if isinstance(clip.source, Video):
             video = parts.resampled(clip.source, choose, resize)
         else:
@@ -116,7 +117,7 @@ class _Media:
         indices = video.metadata["frames_indices"]
         if is_processors_pick or len(indices) == 1:
             return video
-        # Qwen2.5-VL takes the sampled share of this total for the frames' rate, so a window counts its own frames.
+        # Some processors take the sampled share of this total for the rate, so a window counts its own frames.
         return replace(video, metadata=video.metadata | {"total_num_frames": round(indices[-1] - indices[0]) + 1})
 
 
@@ -134,7 +135,7 @@ def _with_loaded_limit(part: Part) -> Part:
         return part
     if video.is_shrunk:
         raise ValueError(
-            "load_video's max_pixels has sized these frames for Qwen3-VL, and this processor would resize them again; "
+            "load_video's max_pixels has already shrunk these frames, and this processor would resize them again; "
             f'load them without it, or give chat_prompt a part {{"video": PATH, "max_pixels": {video.max_pixels}}}'
         )
     return {"max_pixels": video.max_pixels} | part
@@ -147,12 +148,12 @@ class _Sizes:
     and it resizes none. Any other processor has a size of its own, and a part's keys can only be checked against that.
     """
 
-    def __init__(self, settings: Any, kind: str, listed: list[Part], keep_size: bool) -> None:
+    def __init__(self, settings: BaseImageProcessor, kind: str, listed: list[Part], keep_size: bool) -> None:
         self.settings, self._kind, self._keep_size = settings, kind, keep_size
         self._has_grid = f"{kind}_grid_thw" in settings.model_input_names and hasattr(settings, "merge_size")
         self._are_sized_here = self._has_grid and (keep_size or any(part.keys() & set(SIZE_KEYS) for part in listed))
 
-    def for_sized_inputs(self) -> Any:
+    def for_sized_inputs(self) -> BaseImageProcessor:
         settings = copy(self.settings)
         if self._are_sized_here:
             settings.do_resize = False
@@ -162,7 +163,7 @@ class _Sizes:
         image = read_image(part["source"], "an image")
         if (size := self.of(part, 1, (image.height, image.width))) == (image.height, image.width):
             return image
-        return resized(channels_first(image)[None].contiguous(), size, self.settings)[0]
+        return parts.resized(channels_first(image)[None].contiguous(), size, self.settings)[0]
 
     def of(self, part: Part, frames: int, size: Size) -> Size:
         if not self._are_sized_here:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from vlkernels.layout.spans import Ints
+from vlkernels.models.processors import explain_difference
 from vlkernels.packing.clips import read_integers
-from vlkernels.packing.prompt_difference import explain_difference
 
 
 @dataclass(frozen=True)
@@ -118,16 +117,8 @@ def check_prompt_ids(trainer: Ints, rollout: Ints, processor: Any, name: str) ->
     if not np.array_equal(trainer, rollout):
         raise ValueError(
             f"{name} has {len(trainer):,} ids in the trainer and {len(rollout):,} in the rollout, and they "
-            f"differ: {explain_difference(trainer, rollout, _marks_of(processor))}"
+            f"differ: {explain_difference(trainer, rollout, processor)}"
         )
-
-
-def _marks_of(processor: Any) -> Any:
-    """Return Qwen3-VL's processor as it is. For any other, return a stand-in whose prompts are compared as text."""
-    if hasattr(processor, "vision_start_token_id"):
-        return processor
-    absent = {f"{name}_token_id": -1 for name in ("video", "image", "vision_start", "vision_end")}
-    return SimpleNamespace(tokenizer=processor, vision_start_token="<|vision_start|>", **absent)
 
 
 def _unpadded_ids(prompt: Mapping[str, Any]) -> Ints:

@@ -173,8 +173,8 @@ def test_sound_longer_than_the_picture_is_no_damage(tmp_path):
     ("arguments", "error", "message"),
     [
         ({}, FileNotFoundError, "missing.mp4"),
-        ({"path": __file__}, ValueError, "test_video.py"),
-        ({"path": 5}, TypeError, "int"),
+        ({"source": __file__}, ValueError, "test_video.py"),
+        ({"source": 5}, TypeError, "int"),
         ({"frames": 0}, ValueError, "at least 1"),
         ({"frames": 10**9}, ValueError, "limit of 100,000"),
         ({"frames": 1.5}, TypeError, "integer"),
@@ -184,4 +184,4 @@ def test_sound_longer_than_the_picture_is_no_damage(tmp_path):
 )
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
-        vlk.load_video(**{"path": "missing.mp4"} | arguments)
+        vlk.load_video(**{"source": "missing.mp4"} | arguments)

@@ -24,7 +24,7 @@ class Pipe(io.BytesIO):
 
 
 def test_every_form_of_a_file(path):
-    expected, data = vlk.load_video(path=path, frames=5), path.read_bytes()
+    expected, data = vlk.load_video(source=path, frames=5), path.read_bytes()
     with path.open("rb") as file:
         file.seek(7)
         for source in (path.as_uri(), f"file://{path}", data, bytearray(data), memoryview(data), file, Pipe(data)):

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from vlkernels.backends.transformers.parts import parts_of
-from vlkernels.data.prompts import chat_text
+from vlkernels.data.chat_parts import chat_text
 from vlkernels.data.video.video import Video
 from vlkernels.frameworks.transformers_releases import enable_checkpointing
 from vlkernels.models import architecture_of

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import av
 import numpy as np
@@ -16,11 +16,13 @@ from vlkernels.data.video.sources import File
 from vlkernels.data.video.streams import damaged
 from vlkernels.data.video.video import Choose, Outline, Resize, Video, gather
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Result = TypeVar("Result")
 
-# By H.273 code. FFmpeg's scaler refuses the other matrices, so they are read as the nearest that it has.
-_MATRICES = {1, 2, 4, 5, 6, 7, 9}
-_NEAREST_MATRIX = {10: Colorspace.BT2020, 14: Colorspace.BT2020}
+# By H.273 code. None keeps a matrix that FFmpeg's scaler has; any other is read as the nearest of those.
+_MATRICES = dict.fromkeys((1, 2, 4, 5, 6, 7, 9)) | {10: Colorspace.BT2020, 14: Colorspace.BT2020}
 
 
 def read_container(file: File, choose: Choose, resize: Resize | None) -> Video:
@@ -32,7 +34,7 @@ def probe_container(file: File) -> Outline:
 
 
 def _without_threads_left(file: File, work: Callable[[File, Index, Decoder], Result]) -> Result:
-    """A decoder's threads end only when it is freed, and a process that forks while they live may hang."""
+    """Free the decoder on an error too: only that ends its threads, and a fork while they live may hang."""
     try:
         return _with_first_good_index(file, work)
     except BaseException as error:
@@ -55,7 +57,7 @@ def _with_first_good_index(file: File, work: Callable[[File, Index, Decoder], Re
     raise damaged(file, "its frames cannot be decoded")
 
 
-def _outline(index: Index, first: int, frame: Any) -> Outline:
+def _outline(index: Index, first: int, frame: av.VideoFrame) -> Outline:
     size = (frame.width, frame.height) if _orientation(frame)[0] else (frame.height, frame.width)
     times = (index.ticks[first:] - index.ticks[first]) * index.tick.numerator / index.tick.denominator
     return Outline(size, times.tolist(), index.fps, float(times[-1] + index.last_ticks * index.tick))
@@ -69,14 +71,12 @@ def _read(file: File, index: Index, decoder: Decoder, choose: Choose, resize: Re
     numbers, size = choose(clip)
     height, width = (clip.size if resize else size)[:: -1 if transposed else 1]
 
-    def upright() -> Iterator[tuple[int, Any]]:
+    def upright() -> Iterator[tuple[int, "Tensor"]]:
         scale = partial(VideoReformatter().reformat, width=width, height=height, interpolation="BICUBIC", threads=1)
         for number, frame in decoder.frames(sorted({first + int(number) for number in numbers})):
             if frame.is_corrupt:
                 raise WrongIndex if index.keyframes else damaged(file, f"frame {number} has errors")
-            matrix = (
-                None if frame.colorspace in _MATRICES else _NEAREST_MATRIX.get(frame.colorspace, Colorspace.DEFAULT)
-            )
+            matrix = _MATRICES.get(frame.colorspace, Colorspace.DEFAULT)
             rgb = torch.from_numpy(scale(frame, format="rgb24", src_colorspace=matrix).to_ndarray())
             pixels = rearrange(rgb, "h w c -> c w h" if transposed else "h w c -> c h w")
             yield number - first, pixels.flip(flips) if flips else pixels
@@ -84,8 +84,8 @@ def _read(file: File, index: Index, decoder: Decoder, choose: Choose, resize: Re
     return gather(clip, numbers, size, upright(), resize)
 
 
-def _orientation(frame: Any) -> tuple[bool, list[int]]:
-    """From the display matrix: whether to swap the axes, and then which of [channel, y, x] to reverse."""
+def _orientation(frame: av.VideoFrame) -> tuple[bool, list[int]]:
+    """Read the display matrix: whether to swap the axes, and then which of [channel, y, x] to reverse."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, []

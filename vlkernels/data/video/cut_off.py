@@ -1,23 +1,23 @@
 """Telling a file that was cut off, which often decodes without an error, from one whose header miscounts."""
 
 import os
-from typing import IO, Any
+from typing import IO
 
 import av
 
 from vlkernels.data.video.sources import File
-from vlkernels.data.video.streams import damaged, has_loose_clock, open_container
+from vlkernels.data.video.streams import container_of, damaged, has_loose_clock, open_container
 
 _SLACK_SECONDS = 0.5  # how much shorter than its header says a whole file may be, where no size confirms the loss
 
 
-def stated_seconds(stream: Any) -> float:
-    """Where the header says that the file ends, or 0 if that proves nothing."""
-    container = stream.container
+def stated_seconds(stream: av.VideoStream) -> float:
+    """Return where the header says that the file ends, or 0 if that proves nothing."""
+    container = container_of(stream)
     if has_loose_clock(container) or ("mp4" in container.format.name and len(stream.index_entries) <= stream.frames):
         return 0  # an MP4's table of samples has been held against its size
     if container.format.name in ("avi", "ivf"):  # FFmpeg scales an AVI's duration to the bytes that are there
-        return float(stream.frames * stream.time_base)
+        return float(stream.frames * (stream.time_base or 0))
     return (container.duration or 0) / av.time_base
 
 
@@ -35,7 +35,7 @@ def check_length(file: File, end: float, stated: float, fps: float) -> None:
     if stated_bytes is None:
         with open_container(file) as container:  # the sound may go on after the pictures
             timed = (packet for packet in container.demux() if packet.pts is not None)
-            end = max((float((p.pts + (p.duration or 0)) * p.time_base) for p in timed), default=end)
+            end = max((float(((p.pts or 0) + (p.duration or 0)) * p.time_base) for p in timed), default=end)
     if end < stated - max(_SLACK_SECONDS, 2 / fps) if stated_bytes is None else stated_bytes > length or unfilled:
         raise damaged(file, f"it ends after {end:.1f} of {stated:.1f} seconds")
 
@@ -47,7 +47,7 @@ def _flv_bytes(file: File) -> int | None:
 
 
 def _stated_bytes(kind: str, stream: IO[bytes]) -> int | None:
-    """Where the outermost element ends: 0 if it was written to a pipe, and None if the format has none."""
+    """Find where the outermost element ends: 0 if it was written to a pipe, and None if the format has none."""
     if kind == "avi":
         end = 0
         while (head := stream.read(8))[:4] == b"RIFF" and head[4:] != b"\xff" * 4:

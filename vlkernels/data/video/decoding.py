@@ -5,13 +5,12 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
-from typing import Any
 
 import av
 
 from vlkernels.data.video.index import Index, Keyframe, decode_all
 from vlkernels.data.video.sources import File
-from vlkernels.data.video.streams import has_loose_clock, open_stream, packets_of
+from vlkernels.data.video.streams import container_of, has_loose_clock, open_stream, packets_of
 
 _REORDER = 16  # the most packets by which a frame is decoded later than it is shown, in H.264 and HEVC
 _NEAR = 16  # a seek empties the decoder's pipeline, so it pays only when it skips more packets than this
@@ -39,8 +38,8 @@ class Decoder(ExitStack):
         self._keyframes = keyframes
         self._rewind()
 
-    def first_frame(self) -> tuple[int, Any]:
-        """With its number, which is not 0 if the first ones need a picture from before the file's start."""
+    def first_frame(self) -> tuple[int, av.VideoFrame]:
+        """Decode the first frame. Its number is not 0 if earlier ones need a picture from before the file's start."""
         if not self._keyframes:
             return 0, next(decode_all(self._stream, self._index))
         self._go_to(self._keyframes[0])
@@ -48,10 +47,12 @@ class Decoder(ExitStack):
         for packet in chain(islice(self._packets, _REORDER + 4), [None]):
             sent += [] if packet is None else [self._stamp(packet)]
             for frame in self._stream.decode(packet):
+                if frame.pts is None:
+                    raise WrongIndex
                 first = frame if first is None else first
                 received.append(frame.pts)
         self._stream.codec_context.flush_buffers()
-        if first is None or None in received:
+        if first is None:
             raise WrongIndex
         if self._index.counted:
             return max(0, sum(number >= 0 for number in sent) - len(received)), first
@@ -59,8 +60,8 @@ class Decoder(ExitStack):
             raise WrongIndex
         return received[0], first
 
-    def frames(self, numbers: list[int]) -> Generator[tuple[int, Any], None, None]:
-        """`numbers` ascend."""
+    def frames(self, numbers: list[int]) -> Generator[tuple[int, av.VideoFrame], None, None]:
+        """Decode the frames with these ascending numbers."""
         wanted = deque(numbers)
         if not self._keyframes:
             self._rewind()
@@ -92,14 +93,14 @@ class Decoder(ExitStack):
         lost = self._lost(ahead[:2]) and self._lost(ahead)
         return max(number, 0) + lost
 
-    def _lost(self, packets: list[Any]) -> int:
+    def _lost(self, packets: list[av.Packet]) -> int:
         keys = [frame.key_frame for packet in [*packets, None] for frame in self._stream.decode(packet)]
         self._stream.codec_context.flush_buffers()
         if self._place and not any(keys):
             raise WrongIndex
         return sum(not packet.is_discard for packet in packets) - len(keys)
 
-    def _pick_out(self, run: list[int], key: int) -> Iterator[tuple[int, Any]]:
+    def _pick_out(self, run: list[int], key: int) -> Iterator[tuple[int, av.VideoFrame]]:
         """Send packets up to the last wanted one, and skip the frames that are neither wanted nor referred to."""
         unsent, awaited, previous = set(run), set(run), -1
         codec = self._stream.codec_context
@@ -121,7 +122,7 @@ class Decoder(ExitStack):
         if awaited:
             raise WrongIndex
 
-    def _count_out(self, run: list[int], first: int) -> Iterator[tuple[int, Any]]:
+    def _count_out(self, run: list[int], first: int) -> Iterator[tuple[int, av.VideoFrame]]:
         """Number frames as they come out. That holds if as many come out as went in."""
         wanted, sent, received = set(run), 0, first
         while True:
@@ -137,7 +138,7 @@ class Decoder(ExitStack):
         if sent != received or first > run[0]:
             raise WrongIndex
 
-    def _number(self, packet: Any) -> int:
+    def _number(self, packet: av.Packet) -> int:
         numbers, ticks = self._index.numbers, self._index.ticks
         if numbers is not None:
             if self._place >= len(numbers):
@@ -148,7 +149,7 @@ class Decoder(ExitStack):
             raise WrongIndex
         return number
 
-    def _stamp(self, packet: Any) -> int:
+    def _stamp(self, packet: av.Packet) -> int:
         packet.pts = number = self._number(packet)
         self._place += 1
         return number
@@ -167,10 +168,10 @@ class Decoder(ExitStack):
         self._place = keyframe.place
 
     def _seek(self, keyframe: Keyframe) -> bool:
-        container = self._stream.container
+        container = container_of(self._stream)
         with suppress(av.FFmpegError):
             if has_loose_clock(container):
-                container.seek(keyframe.position, unsupported_byte_offset=True)
+                container.seek(keyframe.position or 0, unsupported_byte_offset=True)
             else:
                 container.seek(keyframe.tick or 0, stream=self._stream)
             self._read_on()
@@ -188,9 +189,9 @@ class Decoder(ExitStack):
         self._read_on()
 
     def _read_on(self) -> None:
-        self._ahead: deque[Any] = deque()  # packets that were looked at and put back
+        self._ahead: deque[av.Packet] = deque()  # packets that were looked at and put back
         self._demuxed = packets_of(self._stream)
 
     @property
-    def _packets(self) -> Iterator[Any]:
+    def _packets(self) -> Iterator[av.Packet]:
         return iter(lambda: self._ahead.popleft() if self._ahead else next(self._demuxed, None), None)

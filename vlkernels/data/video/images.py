@@ -1,7 +1,9 @@
 """Images as RGB, through Pillow, and a sequence of them as a video."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from einops import rearrange
@@ -10,19 +12,22 @@ from PIL import Image, ImageOps
 from vlkernels.data.video.sources import file_of, is_file
 from vlkernels.data.video.video import Choose, Outline, Resize, Video, gather
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _CHANNELS = (1, 3, 4)
 
 
-def probe_images(images: Sequence[Any], fps: float) -> Outline:
+def probe_images(images: Sequence[object], fps: float) -> Outline:
     size = read_image(images[0], "frame 0").size[::-1]
     return Outline(size, (np.arange(len(images)) / fps).tolist(), fps, len(images) / fps)
 
 
-def read_images(images: Sequence[Any], choose: Choose, resize: Resize | None, fps: float) -> Video:
+def read_images(images: Sequence[object], choose: Choose, resize: Resize | None, fps: float) -> Video:
     clip = probe_images(images, fps)
     numbers, size = choose(clip)
 
-    def read(number: int) -> Any:
+    def read(number: int) -> Tensor:
         image = read_image(images[number], f"frame {number}")
         if image.size[::-1] != clip.size:
             raise ValueError(
@@ -34,14 +39,14 @@ def read_images(images: Sequence[Any], choose: Choose, resize: Resize | None, fp
     return gather(clip, numbers, size, ((number, read(number)) for number in sorted(set(numbers))), resize)
 
 
-def channels_first(image: Image.Image) -> Any:
+def channels_first(image: Image.Image) -> Tensor:
     import torch
 
     return rearrange(torch.from_numpy(np.array(image)), "h w c -> c h w")
 
 
-def read_image(source: Any, name: str) -> Image.Image:
-    """Upright 8-bit RGB, from a file, a Pillow image or an array. `name` stands in errors for one without a path."""
+def read_image(source: object, name: str) -> Image.Image:
+    """Read a file, a Pillow image or an array as upright 8-bit RGB. Errors call one without a path `name`."""
     name = _name(source, name)
     if isinstance(source, Image.Image):
         return _rgb(source, name)
@@ -55,13 +60,13 @@ def read_image(source: Any, name: str) -> Image.Image:
         raise ValueError(f"{name} cannot be read as an image ({error}); convert, replace or remove it") from error
 
 
-def _name(source: Any, otherwise: str) -> str:
+def _name(source: object, otherwise: str) -> str:
     is_path = hasattr(source, "__fspath__") or (isinstance(source, str) and not source.startswith("data:"))
     return str(source) if is_path else otherwise
 
 
-def _from_array(source: Any, name: str) -> Image.Image:
-    if not hasattr(source, "shape"):
+def _from_array(source: object, name: str) -> Image.Image:
+    if not (hasattr(source, "shape") and hasattr(source, "dtype")):
         raise TypeError(f"{name} must be a path, bytes, a Pillow image or an array, got {type(source).__name__}")
     if not str(source.dtype).endswith("uint8"):
         raise TypeError(f"{name} holds {source.dtype} values, whose range is unknown; scale them to 0-255, as uint8")

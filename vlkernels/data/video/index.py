@@ -6,14 +6,21 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
 from math import nan
-from typing import Any
+from typing import cast
 
 import av
 import numpy as np
 
 from vlkernels.data.video.cut_off import check_length, stated_seconds
 from vlkernels.data.video.sources import File
-from vlkernels.data.video.streams import damaged, has_loose_clock, open_stream, packets_of
+from vlkernels.data.video.streams import (
+    container_of,
+    damaged,
+    has_loose_clock,
+    has_no_timestamps,
+    open_stream,
+    packets_of,
+)
 
 # A clock that moves further than this was reset. Both are FFmpeg's limits, in seconds.
 _JUMP_BACK, _JUMP_AHEAD = 0.1, 10
@@ -39,7 +46,7 @@ class Index:
 
 
 def indexes(file: File) -> Iterator[Index]:
-    """From the cheapest to the surest. Decoding shows whether one holds."""
+    """Yield a file's indexes, from the cheapest to the surest. Decoding shows whether one holds."""
     with open_stream(file) as stream:
         index = _from_header(file, stream)
     if index is not None:
@@ -51,17 +58,17 @@ def indexes(file: File) -> Iterator[Index]:
     yield _from_frames(file, index)
 
 
-def _rate(stream: Any) -> float:
-    raw = stream.container.format.flags & av.format.Flags.no_timestamps.value  # its average is only FFmpeg's default
-    return float((None if raw else stream.average_rate) or stream.guessed_rate or 25)
+def _rate(stream: av.VideoStream) -> float:
+    average = None if has_no_timestamps(stream.container) else stream.average_rate  # else only FFmpeg's default
+    return float(average or stream.guessed_rate or 25)
 
 
-def _from_header(file: File, stream: Any) -> Index | None:
-    """An MP4 lists its packets, so most of the file need not be read. PyAV gives only their decoding times."""
+def _from_header(file: File, stream: av.VideoStream) -> Index | None:
+    """Index an MP4 by its list of packets, without reading them. PyAV gives only their decoding times."""
     if "mp4" not in stream.container.format.name or not len(entries := stream.index_entries):
         return None
-    if (last := entries[len(entries) - 1]).pos + last.size > stream.container.size:
-        raise damaged(file, f"it has {stream.container.size:,} of at least {last.pos + last.size:,} bytes")
+    if (last := entries[len(entries) - 1]).pos + last.size > (size := container_of(stream).size or 0):
+        raise damaged(file, f"it has {size:,} of at least {last.pos + last.size:,} bytes")
     if len(entries) != stream.frames or len(entries) < 2 or stream.start_time is None:
         return None
     ticks = np.array([entry.timestamp for entry in entries])
@@ -76,7 +83,9 @@ def _from_header(file: File, stream: Any) -> Index | None:
         for place in np.flatnonzero(flags).tolist()
     ]
     rest = (stream.duration or 0) - (ticks[-1] - ticks[0])
-    return Index(ticks, stream.time_base, float(rest if rest > 0 else steps[-1]), _rate(stream), keyframes)
+    return Index(
+        ticks, cast(Fraction, stream.time_base), float(rest if rest > 0 else steps[-1]), _rate(stream), keyframes
+    )
 
 
 def _from_packets(file: File) -> Index:
@@ -95,9 +104,9 @@ def _from_packets(file: File) -> Index:
             raise damaged(file, "it has no frames")
         if packet.is_corrupt:  # an earlier one is also flagged where two transport streams were joined
             raise damaged(file, f"packet {len(shown_at)} is incomplete")
-        fps, tick, loose = _rate(stream), stream.time_base, has_loose_clock(stream.container)
+        fps, tick, loose = _rate(stream), cast(Fraction, stream.time_base), has_loose_clock(stream.container)
         reordered, kind = stream.codec_context.has_b_frames, stream.container.format.name
-        raw = stream.container.format.flags & av.format.Flags.no_timestamps.value
+        raw = has_no_timestamps(stream.container)
 
     ticks = np.array(shown_at)
     if np.isnan(ticks).any() or raw or kind == "avi":  # AVI stores decoding times only
@@ -121,7 +130,7 @@ def _from_packets(file: File) -> Index:
 
 
 def _filled(ticks: np.ndarray, step: float) -> np.ndarray:
-    """A packet without a time follows the one before it by `step`."""
+    """Give each packet without a time that of the one before it, plus `step`."""
     places, known = np.arange(len(ticks)), np.flatnonzero(~np.isnan(ticks))
     if not len(known):
         return places * step
@@ -132,7 +141,7 @@ def _filled(ticks: np.ndarray, step: float) -> np.ndarray:
 def _on_one_clock(
     ticks: np.ndarray, decoded_at: np.ndarray, keyframes: list[Keyframe], tick: float, loose: bool
 ) -> np.ndarray:
-    """Where the clock was reset, as between joined recordings, the next part follows on from the last."""
+    """Make each part follow on from the last where the clock was reset, as between joined recordings."""
     if len(ticks) < 2:
         return ticks
     is_key = np.isin(np.arange(1, len(ticks)), [keyframe.place for keyframe in keyframes])
@@ -154,8 +163,8 @@ def _counted(index: Index) -> Index:
     return replace(index, numbers=np.where(shown, shown.cumsum() - 1, -1), counted=True)
 
 
-def decode_all(stream: Any, index: Index) -> Iterator[Any]:
-    """Every frame from the first keyframe on, with the number that the index gives its packet as its `pts`."""
+def decode_all(stream: av.VideoStream, index: Index) -> Iterator[av.VideoFrame]:
+    """Decode every frame from the first keyframe on, with the number that the index gives its packet as its `pts`."""
     assert index.numbers is not None
     for place, packet in enumerate(packets_of(stream)):
         if index.numbers[place] >= 0 or packet.is_discard:
@@ -165,7 +174,7 @@ def decode_all(stream: Any, index: Index) -> Iterator[Any]:
 
 
 def _from_frames(file: File, index: Index) -> Index:
-    """For packets that hold half a frame or none, or keyframes that decoding cannot start from."""
+    """Index by decoding all, for packets with half a frame or none, or keyframes that cannot start a decode."""
     with open_stream(file) as stream:
         numbers = [frame.pts for frame in decode_all(stream, index)]
     if not numbers:
@@ -173,5 +182,5 @@ def _from_frames(file: File, index: Index) -> Index:
     if None in numbers or len(set(numbers)) < len(numbers):
         ticks = np.linspace(index.ticks[0], index.ticks[-1], len(numbers))
     else:
-        ticks = np.sort(index.ticks[numbers])
+        ticks = np.sort(index.ticks[np.array(numbers)])
     return replace(index, ticks=ticks, keyframes=[])

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from vlkernels.data.video.sampling import Sampling, fitted_size, positive, seconds
 from vlkernels.data.video.sources import File, file_of, is_file
-from vlkernels.data.video.sources import MissingVideoError as MissingVideoError
 from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
 
@@ -15,7 +14,7 @@ IMAGES_FPS = 2.0
 
 
 def load_video(
-    source: Any = None,
+    source: object,
     frames: int = 180,
     max_pixels: int | None = None,
     sample_fps: float | None = None,
@@ -23,7 +22,6 @@ def load_video(
     end: float | None = None,
     *,
     fps: float | None = None,
-    path: Any = None,
 ) -> Video:
     """Sample frames evenly from the first to the last. Only the sampled frames are ever held, at their final size.
 
@@ -59,17 +57,14 @@ def load_video(
         source: a video file as a path, a `file://` or base64 `data:` URL, bytes or a binary file object; a folder of
             images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last.
         frames: how many to take, evenly by number; at most 100,000. A shorter clip gives all its frames, once each.
-        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, as Qwen3-VL wants, and
-            smaller ones stay. For another processor, leave it out or give it to `chat_prompt`.
+        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, as the tuned families want,
+            and smaller ones stay. For another processor, leave it out or give it to `chat_prompt`.
         sample_fps: take the seconds times this, rounded down, and at most `frames`. They are spread evenly in time, as
             the processor spreads them.
         start: the earliest time to sample, in seconds from the first frame. The timestamps stay the whole clip's.
         end: the latest, likewise.
         fps: the rate of frames that have no times of their own, 2 by default. A file has its own, and refuses it.
-        path: another name for `source`.
     """
-    if source is not None and path is not None:
-        raise TypeError("source and path are two names for one argument; pass only one")
     sampling = Sampling(
         whole_number(frames, "frames", least=1, most=MAX_FRAMES),
         None if sample_fps is None else positive(sample_fps, "sample_fps"),
@@ -79,7 +74,7 @@ def load_video(
     if max_pixels is not None:
         max_pixels = whole_number(max_pixels, "max_pixels", least=TOKEN_SIDE**2)
     rate = IMAGES_FPS if fps is None else positive(fps, "fps")
-    found = find_clip(path if source is None else source)
+    found = find_clip(source)
     if fps is not None and isinstance(found, File):
         raise ValueError(
             f"fps is the rate of frames that have no times, but {found.name} has its own; "
@@ -95,8 +90,8 @@ def load_video(
     return replace(video, max_pixels=max_pixels, is_shrunk=video.frames.shape[2:] != sizes[-1])
 
 
-def read_clip(source: Any, choose: Choose, *, fps: float = IMAGES_FPS, resize: Resize | None = None) -> Video:
-    """The frames that the caller picks, contiguous, with little memory beyond them. Threads may call it at once.
+def read_clip(source: object, choose: Choose, *, fps: float = IMAGES_FPS, resize: Resize | None = None) -> Video:
+    """Read the frames that the caller picks, with little memory beyond them. Threads may call it at once.
 
     Args:
         source: anything that `load_video` reads.
@@ -114,8 +109,8 @@ def read_clip(source: Any, choose: Choose, *, fps: float = IMAGES_FPS, resize: R
     return read_images(found, choose, resize, fps)
 
 
-def probe_video(source: Any, fps: float) -> Outline:
-    """`fps` is the rate of frames that have no times of their own."""
+def probe_video(source: object, fps: float) -> Outline:
+    """Describe a clip from its index and first frame. `fps` is the rate of frames that have no times of their own."""
     if isinstance(found := find_clip(source), File):
         from vlkernels.data.video.container import probe_container
 
@@ -125,8 +120,8 @@ def probe_video(source: Any, fps: float) -> Outline:
     return probe_images(found, fps)
 
 
-def find_clip(source: Any) -> File | Sequence[Any]:
-    """A video file, or the images of a clip that has no times. Either is a source again."""
+def find_clip(source: object) -> File | Sequence[object]:
+    """Return a video file, or the images of a clip that has no times. Either is a source again."""
     if isinstance(source, File):
         return source
     if is_file(source):
@@ -149,6 +144,6 @@ def find_clip(source: Any) -> File | Sequence[Any]:
             "a video must be a path, a file:// URL, bytes, a file object, a folder, or a list or array of frames, "
             f"got {type(source).__name__}"
         )
-    if not len(source):
+    if not len(images := cast(Sequence[object], source)):
         raise ValueError("the video has no frames; pass at least one")
-    return source
+    return images

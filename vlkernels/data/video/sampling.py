@@ -4,7 +4,6 @@ import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from vlkernels.data.video.video import SAME_TIME, TOKEN_SIDE, Outline
 
 @dataclass(frozen=True)
 class Sampling:
+    """Which frames to take: evenly spread, between two times in seconds."""
+
     most: int
     rate: float | None = None  # frames a second; None takes `most`
     start: float | None = None
@@ -24,7 +25,7 @@ class Sampling:
             raise ValueError(f"the end, {self.end:g} s, must come after the start, {self.start or 0:g} s")
 
     def numbers(self, clip: Outline) -> list[int]:
-        """From the first frame between `start` and `end` to the last, none of them twice."""
+        """Pick frames from the first one between `start` and `end` to the last, none of them twice."""
         start = max(self.start or 0, clip.times[0])
         end = clip.duration if self.end is None else min(self.end, clip.duration)
         first, stop = bisect_left(clip.times, start - SAME_TIME), bisect_right(clip.times, end + SAME_TIME)
@@ -43,13 +44,13 @@ class Sampling:
         return (first + np.unique(places.round().astype(int))).tolist()
 
 
-def positive(value: Any, name: str) -> float:
+def positive(value: object, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive number, got {value!r}")
     return float(value)
 
 
-def seconds(value: Any, name: str) -> float | None:
+def seconds(value: object, name: str) -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
@@ -58,10 +59,20 @@ def seconds(value: Any, name: str) -> float | None:
 
 
 def fitted_size(height: int, width: int, max_pixels: int | None) -> tuple[int, int]:
-    """The size itself if it fits. If not, the processor's rule: whole tokens, in the same proportions."""
+    """Return the size itself if it fits, and else the largest in whole tokens that keeps its proportions."""
     if max_pixels is None or height * width <= max_pixels:
         return height, width
     shrink = math.sqrt(height * width / max_pixels)
     rows, columns = (max(1, math.floor(side / shrink / TOKEN_SIDE)) for side in (height, width))
     tokens = max_pixels // TOKEN_SIDE**2  # a very thin frame has been widened to one token, so its length gives way
     return min(rows, tokens) * TOKEN_SIDE, min(columns, tokens) * TOKEN_SIDE
+
+
+def rounded_size(size: tuple[int, int], side: int, least: float, most: float) -> tuple[int, int]:
+    """Round a size to whole tokens of `side` pixels, and scale it if its area then lies outside these limits."""
+    area, tokens = math.prod(size), [round(length / side) for length in size]
+    if math.prod(tokens) * side**2 > most:
+        tokens = [max(1, math.floor(length / math.sqrt(area / most) / side)) for length in size]
+    elif math.prod(tokens) * side**2 < least:
+        tokens = [math.ceil(length * math.sqrt(least / area) / side) for length in size]
+    return tokens[0] * side, tokens[1] * side

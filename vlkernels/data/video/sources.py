@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO, TextIOBase
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeGuard
 from urllib.parse import unquote
+
+FileSource = str | os.PathLike[str] | bytes | IO[bytes]
 
 
 class MissingVideoError(FileNotFoundError, ValueError):
@@ -24,7 +26,7 @@ class File:
 
     @contextmanager
     def reading(self) -> Iterator[IO[bytes]]:
-        """From its first byte. A caller's file object is left open, and where it was."""
+        """Open it at its first byte. A caller's file object is left open, and where it was."""
         if isinstance(self.content, Path):
             with self.content.open("rb") as stream:
                 yield stream
@@ -37,18 +39,18 @@ class File:
             self.content.seek(position)
 
 
-def is_file(source: Any) -> bool:
+def is_file(source: object) -> TypeGuard[FileSource]:
     return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
 
 
-def file_of(source: Any, expected: str) -> File:
-    """From a path, a file:// or data: URL, bytes or a file object. `expected` names the kind in errors."""
+def file_of(source: FileSource, expected: str) -> File:
+    """Find the file of a path, a file:// or data: URL, bytes or a file object. `expected` names the kind in errors."""
     if isinstance(source, str) and source.startswith("data:") and ";base64," in source:
         source = b64decode(source.partition(",")[2])
     if isinstance(source, str | os.PathLike):
         path = _existing(os.fsdecode(source), expected)
         return File(path, str(path))
-    if not hasattr(source, "read"):
+    if isinstance(source, bytes | bytearray | memoryview):
         return File(BytesIO(source), f"the {expected} in these {len(source):,} bytes")
     name = str(getattr(source, "name", None) or f"the {type(source).__name__}")
     if isinstance(source, TextIOBase):
@@ -58,7 +60,7 @@ def file_of(source: Any, expected: str) -> File:
 
 def _existing(name: str, expected: str) -> Path:
     spellings = [name]
-    if name.lower().startswith("file://"):  # Path.as_uri escapes the path, and Qwen's examples do not
+    if name.lower().startswith("file://"):  # Path.as_uri escapes the path, and people often do not
         path = name[len("file://") :]
         spellings = [unquote(path.removeprefix("localhost") if path.startswith("localhost/") else path), path]
     for spelling in spellings:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import av
+from av.container import InputContainer
 from av.stream import Discard, Disposition
 from packaging.version import Version
 
@@ -21,7 +22,7 @@ def damaged(file: File, sign: object) -> ValueError:
 
 
 @contextmanager
-def open_container(file: File, **options: str) -> Iterator[Any]:
+def open_container(file: File, **options: str) -> Iterator[InputContainer]:
     with ExitStack() as stack:
         # An absolute path cannot be taken for a URL. A playlist on disk may name local files, and one in memory none.
         on_disk = isinstance(file.content, Path)
@@ -31,8 +32,8 @@ def open_container(file: File, **options: str) -> Iterator[Any]:
 
 
 @contextmanager
-def open_stream(file: File) -> Iterator[Any]:
-    """FFmpeg's best video stream, with the demuxer told to pass over the others."""
+def open_stream(file: File) -> Iterator[av.VideoStream]:
+    """Open FFmpeg's best video stream, with the demuxer told to pass over the others."""
     with open_container(file) as container:
         stream = _best_stream(container)
         if stream is None:
@@ -45,25 +46,31 @@ def open_stream(file: File) -> Iterator[Any]:
         yield stream
 
 
-def _best_stream(container: Any) -> Any:
+def _best_stream(container: InputContainer) -> av.VideoStream | None:
     """Where nothing tells the streams apart, libavformat names the first, and the ffmpeg command the largest."""
     best = container.streams.best("video")
     streams = [s for s in container.streams.video if s.codec_context and not s.disposition & Disposition.attached_pic]
 
-    def rank(stream: Any) -> tuple[bool, bool, bool, int]:
-        is_default, area = (
-            bool(stream.disposition & Disposition.default),
-            stream.codec_context.width * stream.codec_context.height,
-        )
+    def rank(stream: av.VideoStream) -> tuple[bool, bool, bool, int]:
+        is_default = bool(stream.disposition & Disposition.default)
+        area = stream.codec_context.width * stream.codec_context.height
         return stream.frames != 1, stream is best and stream is not streams[0], is_default, area
 
     return max(streams, key=rank, default=None)
 
 
-def packets_of(stream: Any) -> Iterator[Any]:
-    return (packet for packet in stream.container.demux(stream) if packet.size)
+def container_of(stream: av.VideoStream) -> InputContainer:
+    return cast(InputContainer, stream.container)
 
 
-def has_loose_clock(container: Any) -> bool:
-    """Whether the format is a bare sequence of packets, such as MPEG-TS: its clock may jump, and it has no header."""
-    return bool(container.format.flags & (av.format.Flags.ts_discont.value | av.format.Flags.no_timestamps.value))
+def packets_of(stream: av.VideoStream) -> Iterator[av.Packet]:
+    return (packet for packet in container_of(stream).demux(stream) if packet.size)
+
+
+def has_loose_clock(container: av.container.Container) -> bool:
+    """Tell whether the format is a bare sequence of packets, such as MPEG-TS, with no header or steady clock."""
+    return bool(container.format.flags & cast(int, av.format.Flags.ts_discont.value)) or has_no_timestamps(container)
+
+
+def has_no_timestamps(container: av.container.Container) -> bool:
+    return bool(container.format.flags & cast(int, av.format.Flags.no_timestamps.value))

@@ -37,10 +37,10 @@ class Video:
     is_shrunk: bool = False
 
     def processor_inputs(self) -> dict[str, Any]:
-        """Keywords for the stock processor, so that it keeps these frames, their times and `max_pixels`.
+        """Return keywords for the stock processor, so that it keeps these frames, their times and `max_pixels`.
 
         They are `videos`, `video_metadata`, `do_sample_frames=False` and, if `max_pixels` was set, a `size`. They are
-        meant for Qwen3-VL's processor; `video_prompt` takes any.
+        meant for a tuned family's processor; `video_prompt` takes any.
         """
         frames, metadata = self.frames, deepcopy(self.metadata)  # the processor edits the metadata
         if len(frames) == 1:  # it repeats an odd last frame, but refuses a single one
@@ -67,7 +67,7 @@ class Outline:
 
     @property
     def seconds(self) -> float:
-        """From the first frame to the last."""
+        """The time from the first frame to the last."""
         return self.times[-1]
 
 
@@ -82,7 +82,7 @@ def gather(
     decoded: Iterable[tuple[int, Tensor]],
     resize: Resize | None,
 ) -> Video:
-    """`decoded` gives each of `numbers` once, with its [3, height, width] pixels, which only `resize` still scales."""
+    """Collect `decoded`, which gives each of `numbers` once with its [3, height, width] pixels, into a video."""
     slots = defaultdict(list)
     for slot, number in enumerate(numbers):
         slots[number].append(slot)
@@ -113,7 +113,7 @@ def _frame_buffer(count: int, height: int, width: int) -> Tensor:
 
 
 def describe(frames: Tensor, numbers: list[int], timestamps: list[float], total: int, fps: float) -> dict[str, Any]:
-    """The processor dates a frame as its index over `fps`. Where the rate varies, indices are fractions to suit."""
+    """Write a processor's metadata. It dates a frame as index over `fps`, so a varying rate gives fractions."""
     steady = all(abs(number / fps - time) < SAME_TIME for number, time in zip(numbers, timestamps, strict=True))
     return {
         "total_num_frames": total,

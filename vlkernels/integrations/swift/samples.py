@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlkernels.packing.processors import FramesProcessor
+from vlkernels.models.qwen3_vl.processing_frames import FramesProcessor
 from vlkernels.packing.sample import Sample
 from vlkernels.training.store import SampleStore
 

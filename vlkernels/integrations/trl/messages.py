@@ -14,7 +14,7 @@ from vlkernels.data.video.sampling import positive
 from vlkernels.data.video.video import TOKEN_SIDE
 from vlkernels.integrations.trl.columns import MediaColumns, Row
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
-from vlkernels.packing.processors import keeps_frames
+from vlkernels.models.processors import keeps_frames
 
 _SOURCES = ("url", "path")  # a part's other keys for its data
 _WHICH_FRAMES = {"fps", "nframes", "num_frames", "sample_fps", "resample_fps"}

@@ -29,7 +29,7 @@ from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.stack import HOOKS, TRL
 from vlkernels.integrations.trl.update import PROMPT_INDEX, Update
 from vlkernels.models import architecture_of
-from vlkernels.packing.processors import keeps_frames
+from vlkernels.models.processors import keeps_frames
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.plan import Scores

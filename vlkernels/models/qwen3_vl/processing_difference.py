@@ -1,14 +1,15 @@
-"""Why two tokenisations of one prompt differ."""
+"""How two prompts from Qwen3-VL's processor differ in their videos and images."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from transformers import ProcessorMixin
 
 from vlkernels.layout.spans import Ints
 
-_CONTEXT = 8  # tokens shown on each side of a difference
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class _MediaSpans:
     marks: int  # vision starts and ends that enclose something other than one run of placeholders
 
     @classmethod
-    def of(cls, ids: Ints, processor: Any) -> "_MediaSpans":
+    def of(cls, ids: Ints, processor: ProcessorMixin) -> "_MediaSpans":
         pairs, images = (_runs(ids == token) for token in (processor.video_token_id, processor.image_token_id))
         is_mark = np.isin(ids, [processor.vision_start_token_id, processor.vision_end_token_id])
         text = processor.tokenizer.decode(ids[~np.isin(ids, [processor.video_token_id, processor.image_token_id])])
@@ -29,7 +30,9 @@ class _MediaSpans:
         return cls(pairs, images, timestamps, int(is_mark.sum()) - 2 * (len(pairs) + len(images)))
 
 
-def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> str:
+def media_difference(trainer_ids: Ints, rollout_ids: Ints, processor: ProcessorMixin) -> str | None:
+    if not hasattr(processor, "vision_start_token_id"):
+        return None
     trainer, rollout = _MediaSpans.of(trainer_ids, processor), _MediaSpans.of(rollout_ids, processor)
     for side, one, other in (("rollout", rollout, trainer), ("trainer", trainer, rollout)):
         if _expanded_twice(one, other):
@@ -38,10 +41,6 @@ def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> 
             )
         if one.pairs and set(one.pairs) == {1} and not one.timestamps and other.timestamps:
             return f"the {side}'s placeholders were not expanded; pass the ids that the model ran, not the request's"
-    shorter = min(len(trainer_ids), len(rollout_ids))
-    if shorter and (_is_part(trainer_ids, rollout_ids) or _is_part(rollout_ids, trainer_ids)):
-        side = "trainer" if len(trainer_ids) == shorter else "rollout"
-        return f"the {side}'s ids are only a part of the other's; raise its length limit, and use one chat template"
     if len(trainer.pairs) != len(rollout.pairs):
         return (
             f"the frame count differs, with {len(trainer.pairs)} frame pairs in the trainer and {len(rollout.pairs)} "
@@ -54,10 +53,10 @@ def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> 
             "rollout; give both the same pixel budget"
         )
     if trainer.timestamps != rollout.timestamps:
-        ours, theirs = _first_difference([*trainer.timestamps, "no"], [*rollout.timestamps, "no"])
+        our_time, their_time = _first_difference([*trainer.timestamps, "no"], [*rollout.timestamps, "no"])
         return (
-            f"the timestamps differ, first with {ours} seconds in the trainer and {theirs} seconds in the rollout; "
-            "give both the video's own fps and frames_indices"
+            f"the timestamps differ, first with {our_time} seconds in the trainer and {their_time} seconds in the "
+            "rollout; give both the video's own fps and frames_indices"
         )
     if trainer.marks != rollout.marks:
         side = "trainer" if trainer.marks > rollout.marks else "rollout"
@@ -65,13 +64,7 @@ def explain_difference(trainer_ids: Ints, rollout_ids: Ints, processor: Any) -> 
             f"the {side} keeps the outer vision tokens, a start and an end around the whole video, and the other "
             "drops them; use one transformers version for both, or build the request with video_request"
         )
-    place = int(np.argmin(np.append(trainer_ids[:shorter] == rollout_ids[:shorter], False)))
-    window = slice(max(0, place - _CONTEXT), place + _CONTEXT)
-    ours, theirs = (processor.tokenizer.decode(ids[window]) for ids in (trainer_ids, rollout_ids))
-    return (
-        f"the text differs from token {place}, with {ours!r} in the trainer and {theirs!r} in the rollout; "
-        "use one chat template and one tokenizer"
-    )
+    return None
 
 
 def _expanded_twice(one: _MediaSpans, other: _MediaSpans) -> bool:
@@ -81,14 +74,10 @@ def _expanded_twice(one: _MediaSpans, other: _MediaSpans) -> bool:
     return any(big == 2 * size - 1 > size for big, size in zip(one.images, other.images, strict=False))
 
 
-def _runs(marked: Any) -> list[int]:
+def _runs(marked: np.ndarray) -> list[int]:
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
     return (edges[1::2] - edges[::2]).tolist()
 
 
-def _is_part(part: Ints, whole: Ints) -> bool:
-    return np.array_equal(part, whole[: len(part)]) or np.array_equal(part, whole[-len(part) :])
-
-
-def _first_difference(ours: list[Any], theirs: list[Any]) -> tuple[Any, Any]:
+def _first_difference(ours: list[Item], theirs: list[Item]) -> tuple[Item, Item]:
     return next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (ours[0], theirs[0]))

@@ -1,0 +1,97 @@
+"""Prompts from a tuned family's processor. Videos and images are read and sized here, and their pixels stay uint8."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+from transformers import BatchFeature, ProcessorMixin
+
+from vlkernels.data import chat_parts as parts
+from vlkernels.data.chat_parts import ANY_AREA, SIZE_KEYS, Chat, Clip, Part, Size, Videos
+from vlkernels.data.video.images import channels_first, read_image
+from vlkernels.data.video.loading import read_clip
+from vlkernels.data.video.sampling import fitted_size
+from vlkernels.data.video.video import TOKEN_SIDE, Outline, Video
+from vlkernels.models.processors import processing_of
+
+
+def chat_prompt(
+    processor: ProcessorMixin, chat: Chat, template: Mapping[str, object], keep_size: bool, known: Videos
+) -> BatchFeature:
+    text = processor.apply_chat_template(chat.messages, tokenize=False, **template)
+    parts.check_text(text, processor)
+    for kind, listed in chat.media.items():
+        if (count := text.count(token := getattr(processor, f"{kind}_token"))) != len(listed):
+            raise ValueError(
+                f"the messages hold {len(listed)} {kind} parts, but the templated chat has {count} {token}; "
+                "remove that token from the text, and keep media out of roles whose template drops them, such as system"
+            )
+    videos = [parts.read_once(part, known, partial(_video, processor, part, keep_size)) for part in chat.media["video"]]
+    return _prompt(processor, text, videos, [_image(processor, part, keep_size) for part in chat.media["image"]])
+
+
+def video_prompt(processor: ProcessorMixin, text: str, video: Video, keep_size: bool) -> BatchFeature:
+    """Build the prompt from a bare question, or from a templated chat with one video placeholder."""
+    parts.check_text(text, processor)
+    if processor.video_token not in text and processing_of(processor).TURN_MARK not in text:
+        text = parts.chat_text(processor, text)
+    if (count := text.count(processor.video_token)) != 1 or processor.image_token in text:
+        raise ValueError(
+            f"text holds {count} {processor.video_token} and {text.count(processor.image_token)} "
+            f"{processor.image_token}, but must hold one video and no image; use chat_prompt for more"
+        )
+    return _prompt(processor, text, [_within_budget(processor, video, keep_size)], [])
+
+
+def _prompt(processor: ProcessorMixin, text: str, videos: list[Video], images: list[Tensor]) -> BatchFeature:
+    metadata = [video.processor_inputs()["video_metadata"][0] for video in videos]
+    return processing_of(processor).media_prompt(processor, text, [video.frames for video in videos], metadata, images)
+
+
+def _image(processor: ProcessorMixin, part: Part, keep_size: bool) -> Tensor:
+    pixels, limits = channels_first(read_image(part["source"], "an image"))[None], processor.image_processor.size
+    least, most = (1, ANY_AREA) if keep_size else (limits["shortest_edge"], limits["longest_edge"])
+    size = parts.asked_size(part, (pixels.shape[2], pixels.shape[3]), least, most)
+    return parts.resized(pixels.contiguous(), size, processor.video_processor)
+
+
+def _video(processor: ProcessorMixin, part: Part, keep_size: bool) -> Video:
+    clip, frame_size = Clip.of(part, processor.video_processor), processing_of(processor).frame_size
+    is_exact, is_limited = parts.has_exact_size(part), bool(part.keys() & set(SIZE_KEYS))
+
+    def choose(outline: Outline) -> tuple[Sequence[int], Size]:
+        clip.check_rate(outline)
+        numbers, size = clip.sampling.numbers(outline), outline.size
+        if not is_limited:
+            is_loaded = isinstance(clip.source, Video)
+            return numbers, size if is_loaded else frame_size(processor, len(numbers), size, keep_size)
+        most = parts.frame_limit(part, len(numbers))
+        if is_exact or "min_pixels" in part:
+            return numbers, parts.asked_size(part | {"max_pixels": most}, size, 1, most)
+        return numbers, fitted_size(*size, most)
+
+    resize = partial(parts.resized, settings=processor.video_processor)
+    if isinstance(clip.source, Video):
+        video = parts.resampled(clip.source, choose, resize)
+    else:  # the decoder scales to a limit, as in load_video; the processor's own sizes get its own pixels
+        video = read_clip(clip.source, choose, fps=clip.images_fps, resize=None if is_limited else resize)
+        if not is_limited:
+            return video
+    if is_limited:
+        video = replace(video, max_pixels=video.frames.shape[2:].numel())
+    return _within_budget(processor, video, keep_size or is_exact)
+
+
+def _within_budget(processor: ProcessorMixin, video: Video, keep_size: bool) -> Video:
+    """Resize loaded frames as the processor would, and warn if that undoes a size that the user chose."""
+    count, _, old_height, old_width = video.frames.shape
+    height, width = processing_of(processor).frame_size(processor, count, (old_height, old_width), keep_size)
+    if video.max_pixels is not None and min(old_height - height, old_width - width) >= TOKEN_SIDE:
+        warnings.warn(
+            f"vlkernels: the processor's budget for a whole clip shrinks these frames from {old_width}x{old_height} "
+            f"to {width}x{height}; pass keep_size=True to keep them as they were loaded",
+            stacklevel=5,
+        )
+    return replace(video, frames=parts.resized(video.frames, (height, width), processor.video_processor))

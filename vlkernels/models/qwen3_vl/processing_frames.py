@@ -1,0 +1,45 @@
+"""A stand-in for Qwen3-VL's processor, for a trainer that calls the processor itself."""
+
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import ProcessorMixin
+
+from vlkernels.models.processors import keeps_frames
+from vlkernels.packing.frames import Frames
+from vlkernels.packing.processors import kept_pixels
+
+# With any other keyword, or unusual settings, the processor makes the patch rows itself.
+_PLAIN_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "video_metadata"}
+
+
+class FramesProcessor:
+    """A processor whose `pixel_values_videos` is a list of the decoded frames. It answers a repeat from memory."""
+
+    def __init__(self, processor: ProcessorMixin, dtype: torch.dtype) -> None:
+        self._processor, self._dtype = processor, dtype
+        self._outputs: dict[tuple[object, ...], tuple[list[torch.Tensor], dict[str, Any]]] = {}
+        self._lock = Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._processor, name)
+
+    def __call__(self, *, videos: list[torch.Tensor], **kwargs: object) -> dict[str, Any]:
+        key = (*map(id, videos), repr(kwargs))
+        with self._lock, torch.inference_mode(False):
+            if key not in self._outputs:  # the videos are held, so that their ids stay theirs
+                self._outputs[key] = list(videos), self._process(videos, kwargs)
+        return dict(self._outputs[key][1])
+
+    def _process(self, videos: list[torch.Tensor], kwargs: dict[str, object]) -> dict[str, Any]:
+        settings = self._processor.video_processor
+        if kwargs.keys() <= _PLAIN_KEYWORDS and keeps_frames(self._processor):
+            shapes = [frames.to("meta") for frames in videos]  # the ids and grids need no pixel
+            output = dict(self._processor(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
+            mean, std = (np.broadcast_to(values, 3).tolist() for values in (settings.image_mean, settings.image_std))
+            return output | {"pixel_values_videos": [Frames.of(frames, mean, std) for frames in videos]}
+        output = dict(self._processor(videos=videos, **kwargs))
+        rows = kept_pixels(output["pixel_values_videos"], self._dtype)
+        return output | {"pixel_values_videos": rows.split(output["video_grid_thw"].prod(1).tolist())}
