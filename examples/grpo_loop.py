@@ -12,6 +12,7 @@ import string
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,20 +21,22 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from tiny_model import tiny_model, tiny_processor
 from torch import Tensor
+from transformers import PreTrainedModel, ProcessorMixin
 
 import vlkernels as vlk
-from vlkernels.backends.transformers.loading import stock_prompt
-from vlkernels.models.small import small_model, small_processor
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255)}
 QUESTION, GROUP, ANSWER_TOKENS, SIDE, SQUARE = "Colour?", 16, 4, 64, 40
 LEARNING_RATE, COMPARED_STEPS = 1e-3, 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+Prompt = Mapping[str, Any]  # a processor's output
+
 
 @dataclass
-class Run:
+class History:
     rewards: list[float] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
     completions: list[Tensor] = field(default_factory=list)  # per step, [clips, GROUP, ANSWER_TOKENS]
@@ -41,18 +44,18 @@ class Run:
 
 
 class Patched:
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.model, self.processor = vlk.patch(model), processor
         self.groups: list[Any] = []
 
-    def prompt(self, video: Any) -> Any:
+    def prompt(self, video: vlk.Video) -> Prompt:
         return vlk.video_prompt(self.processor, QUESTION, video)
 
-    def roll_out(self, prompts: list[Any]) -> Tensor:
+    def roll_out(self, prompts: list[Prompt]) -> Tensor:
         self.groups = [vlk.sample_group(self.model, prompt, GROUP, ANSWER_TOKENS) for prompt in prompts]
         return torch.stack([torch.stack(group.tokens) for group in self.groups])
 
-    def logprobs(self, prompts: list[Any], completions: Tensor) -> Tensor:
+    def logprobs(self, prompts: list[Prompt], completions: Tensor) -> Tensor:
         logprobs = vlk.completion_logprobs(self.model, prompts, completions)
         # With an engine, these would be the ids and the log-probs that it reports.
         ids, sampled = [prompt["input_ids"] for prompt in prompts], [group.logprobs for group in self.groups]
@@ -61,21 +64,23 @@ class Patched:
 
 
 class Stock:
-    def __init__(self, model: Any, processor: Any) -> None:
+    def __init__(self, model: PreTrainedModel, processor: ProcessorMixin) -> None:
         self.model, self.processor = model, processor
 
-    def prompt(self, video: Any) -> Any:
-        prompt = stock_prompt(self.processor, video, QUESTION)
+    def prompt(self, video: vlk.Video) -> Prompt:
+        messages = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        prompt = self.processor(text=[text], return_tensors="pt", **video.processor_inputs())
         return {name: value.to(DEVICE) for name, value in prompt.items() if isinstance(value, Tensor)}
 
-    def roll_out(self, prompts: list[Any]) -> Tensor:
+    def roll_out(self, prompts: list[Prompt]) -> Tensor:
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP, "max_new_tokens": ANSWER_TOKENS}
         return torch.stack([self.model.generate(**prompt, **options)[:, -ANSWER_TOKENS:] for prompt in prompts])
 
-    def logprobs(self, prompts: list[Any], completions: Tensor) -> Tensor:
+    def logprobs(self, prompts: list[Prompt], completions: Tensor) -> Tensor:
         return torch.stack([self._group_logprobs(*pair) for pair in zip(prompts, completions, strict=True)])
 
-    def _group_logprobs(self, prompt: Any, tokens: Tensor) -> Tensor:
+    def _group_logprobs(self, prompt: Prompt, tokens: Tensor) -> Tensor:
         batch = {name: value.repeat(GROUP, 1) for name, value in prompt.items() if name != "attention_mask"}
         batch["input_ids"] = torch.cat([batch["input_ids"], tokens[:, :-1]], dim=1)
         batch["mm_token_type_ids"] = torch.cat([batch["mm_token_type_ids"], 0 * tokens[:, :-1]], dim=1)
@@ -83,30 +88,29 @@ class Stock:
         return logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
 
 
-def new_model(processor: Any) -> Any:
+def new_model(processor: ProcessorMixin) -> PreTrainedModel:
     """It answers in lower-case letters only. The stock model would raise on a placeholder that it sampled itself."""
-    model = small_model(processor, width=64, num_hidden_layers=3)
+    model = tiny_model(processor)
     bias = torch.full((len(processor.tokenizer),), -1e4)
     bias[processor.tokenizer.convert_tokens_to_ids(list(string.ascii_lowercase))] = 0
     model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
     return model.to(DEVICE)
 
 
-def generated_clip(colour: str, frames: int, random: np.random.Generator) -> Any:
-    """A square on its way between two random places, over noise."""
+def generated_clip(colour: str, frames: int, random: np.random.Generator) -> vlk.Video:
+    """Draw a square on its way between two random places, over noise."""
+    start, end = random.integers(SIDE - SQUARE, size=(2, 2))
     with tempfile.TemporaryDirectory() as folder:
-        for number, (top, left) in enumerate(
-            np.linspace(*random.integers(SIDE - SQUARE, size=(2, 2)), frames, dtype=int)
-        ):
+        for number, (top, left) in enumerate(np.linspace(start, end, frames, dtype=int)):
             picture = random.integers(96, 160, (SIDE, SIDE, 3), dtype=np.uint8)
             picture[top : top + SQUARE, left : left + SQUARE] = COLOURS[colour]
             Image.fromarray(picture).save(Path(folder) / f"{number}.bmp")
         return vlk.load_video(folder, frames)
 
 
-def train(kind: Any, steps: int, frames: int, replay: list[Tensor] | None = None) -> Run:
+def train(kind: type[Patched | Stock], steps: int, frames: int, replay: list[Tensor] | None = None) -> History:
     """Each step sees one new clip of each colour. With `replay`, its completions take the place of the rollouts."""
-    processor, random, run, start = small_processor(), np.random.default_rng(0), Run(), time.perf_counter()
+    processor, random, run, start = tiny_processor(), np.random.default_rng(0), History(), time.perf_counter()
     policy = kind(new_model(processor), processor)
     optimizer = torch.optim.Adam(policy.model.parameters(), lr=LEARNING_RATE)
     answers = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(COLOURS)), device=DEVICE)
@@ -131,7 +135,7 @@ def train(kind: Any, steps: int, frames: int, replay: list[Tensor] | None = None
     return run
 
 
-def plot(runs: dict[str, Run], path: Path) -> None:
+def plot(runs: dict[str, History], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 3.2), layout="constrained")

@@ -5,18 +5,18 @@ one on a light one. All episodes start from the same screen, and the last action
 """
 
 import argparse
-from typing import Any
 
 import torch
+from tiny_model import tiny_model, tiny_processor
 from torch import Tensor
+from transformers import PreTrainedModel, ProcessorMixin
 
 import vlkernels as vlk
-from vlkernels.models.small import small_model, small_processor
 
 Turn = dict[str, Tensor]
 
 
-def observation(processor: Any, light: bool) -> Turn:
+def observation(processor: ProcessorMixin, light: bool) -> Turn:
     screen = torch.full((3, 64, 96), 230 if light else 20, dtype=torch.uint8)
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Your move?"}]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
@@ -29,8 +29,8 @@ def joined(turns: list[Turn]) -> Turn:
     return {key: torch.cat([turn[key] for turn in turns if key in turn], side) for key, side in sides.items()}
 
 
-def play(model: Any, processor: Any, length: int) -> tuple[Turn, Tensor, Tensor, float]:
-    """An episode's trajectory, its loss mask, the log-probs that its actions were sampled with, and its reward."""
+def play(model: PreTrainedModel, processor: ProcessorMixin, length: int) -> tuple[Turn, Tensor, Tensor, float]:
+    """Return an episode's trajectory, its loss mask, its actions' log-probs as sampled, and its reward."""
     turns, logprobs, reward, light = [], [], 0.0, False
     for _ in range(length):
         turns.append(observation(processor, light))
@@ -50,8 +50,8 @@ def main() -> None:
         parser.add_argument(name, type=int, default=default)
     args = parser.parse_args()
     torch.manual_seed(0)
-    processor = small_processor()
-    model = vlk.patch(small_model(processor, width=64).to("cuda" if torch.cuda.is_available() else "cpu"))
+    processor = tiny_processor()
+    model = vlk.patch(tiny_model(processor).to("cuda" if torch.cuda.is_available() else "cpu"))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     for step in range(args.steps):

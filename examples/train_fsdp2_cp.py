@@ -9,11 +9,11 @@ Each step samples a group of answers to one question, and rewards each by how ne
 import argparse
 import os
 from difflib import SequenceMatcher
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -38,8 +38,8 @@ parser.add_argument("--no-recompute", action="store_true", help="keep every acti
 parser.add_argument("--offload", action="store_true", help="keep checkpointed activations in CPU memory")
 
 
-def prepare(base: Any, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
-    """The patched, sharded model and its optimizer. It computes in the dtype that `base` comes in."""
+def prepare(base: nn.Module, options: argparse.Namespace, mesh: DeviceMesh) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Patch and shard the model, and make its optimizer. It computes in the dtype that `base` comes in."""
     policy = MixedPrecisionPolicy()
     if not options.no_recompute:
         base.gradient_checkpointing_enable({"use_reentrant": False})
