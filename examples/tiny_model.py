@@ -26,7 +26,7 @@ def tiny_processor() -> transformers.Qwen3VLProcessor:
             tokenizer_object=tokenizer, pad_token="<|endoftext|>", eos_token="<|im_end|>"
         ),
         image_processor=transformers.Qwen2VLImageProcessor(**pixels),
-        video_processor=transformers.Qwen3VLVideoProcessor(**pixels),
+        video_processor=transformers.Qwen3VLVideoProcessor(**pixels, cap_pixels_per_frame=False),
         chat_template=CHAT_TEMPLATE,
     )
 
