@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from vlkernels.cli.workload import Group, random_group
+from vlkernels.cli.workload import GrpoGroup, random_group
 from vlkernels.planner.run import Run
 from vlkernels.planner.sizes import BUILT_IN, Model
 
@@ -63,7 +63,7 @@ def random_model(config: Any, device: str, dtype: torch.dtype = torch.bfloat16) 
         return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
 
 
-def reference_group(frames: int, pixels_device: str, grid: tuple[int, int] = GRID, config: Any = None) -> Group:
+def reference_group(frames: int, pixels_device: str, grid: tuple[int, int] = GRID, config: Any = None) -> GrpoGroup:
     """Token ids laid out as Qwen's processor does for 2 frames a second, with one token per digit of a timestamp."""
     config = config or config_8b()
     start, video, end = config.vision_start_token_id, config.video_token_id, config.vision_end_token_id
@@ -81,13 +81,13 @@ def reference_group(frames: int, pixels_device: str, grid: tuple[int, int] = GRI
     return random_group(prompt, GROUP, COMPLETION_TOKENS)
 
 
-def with_pixels_on_cpu(group: Group) -> Group:
+def with_pixels_on_cpu(group: GrpoGroup) -> GrpoGroup:
     """Of the same shape, but taking no memory."""
     pixels = torch.zeros(1, 1).expand(group.prompt["pixel_values_videos"].shape)
     return replace(group, prompt=group.prompt | {"pixel_values_videos": pixels})
 
 
-def planned_group(run: Run, samples: int) -> Group:
+def planned_group(run: Run, samples: int) -> GrpoGroup:
     """The run's prompt, with its pixels on the meta device, and so many completions."""
     height, width = run.prompt.size
     prompt = reference_group(run.prompt.frames, "meta", (height // 16, width // 16)).prompt

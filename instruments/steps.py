@@ -9,10 +9,10 @@ from torch import Tensor
 
 import vlkernels as vlk
 from vlkernels.backends.transformers.reference import stock_logprobs
-from vlkernels.cli.workload import Group, patched_update, stock_update
+from vlkernels.cli.workload import GrpoGroup, patched_update, stock_update
 
 
-def patched_step(model: Any, group: Group) -> Tensor:
+def patched_step(model: Any, group: GrpoGroup) -> Tensor:
     group = replace(group, prompt=vlk.encode_prompt(model, group.prompt))
     for policy in (nullcontext, model.disable_adapter):
         with torch.no_grad(), policy():
@@ -20,7 +20,7 @@ def patched_step(model: Any, group: Group) -> Tensor:
     return patched_update(model, group)
 
 
-def stock_step(model: Any, group: Group) -> Tensor:
+def stock_step(model: Any, group: GrpoGroup) -> Tensor:
     for policy in (nullcontext, model.disable_adapter):
         with torch.no_grad(), policy():
             for completion in group.completions:

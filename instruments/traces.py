@@ -12,7 +12,7 @@ from instruments.reference_workload import LORA_RANK, config_8b, random_model, r
 from instruments.steps import patched_step
 from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
 from vlkernels.backends.transformers.reference import sample_inputs
-from vlkernels.cli.workload import Group, patched_update
+from vlkernels.cli.workload import GrpoGroup, patched_update
 
 GIB = 2**30
 
@@ -33,7 +33,7 @@ def trace_update(model: Any, frames: int, rank: int = 0, world_size: int = 1, **
     return meter
 
 
-def trace_step(model: Any, group: Group, rank: int = 0, world_size: int = 1, **options: Any) -> TrafficMeter:
+def trace_step(model: Any, group: GrpoGroup, rank: int = 0, world_size: int = 1, **options: Any) -> TrafficMeter:
     """The tower, the old policy's pass, the reference's and the update."""
     with fake_ranks(rank, world_size) as ranks, TrafficMeter([*model.parameters(), *model.buffers()]) as meter:
         patched_step(vlk.patch(model, ranks, **options), with_pixels_on_cpu(group))
@@ -41,7 +41,7 @@ def trace_step(model: Any, group: Group, rank: int = 0, world_size: int = 1, **o
     return meter
 
 
-def stock_sample(model: Any, group: Group) -> None:
+def stock_sample(model: Any, group: GrpoGroup) -> None:
     """One sample with logits for its completion only. The stock model needs all the pixels on the device."""
     (completion, *_), inputs = group.completions, sample_inputs(group.prompt, group.completions[0])
     with StockOnMeta():

@@ -32,7 +32,7 @@ from instruments.hosts.swift_run import pipeline_for, processor
 from instruments.meter import Meter
 from instruments.reference_workload import config_8b, reference_group
 from vlkernels.backends.megatron.micro_batches import pack_bounds
-from vlkernels.cli.workload import Group
+from vlkernels.cli.workload import GrpoGroup
 from vlkernels.integrations import regroup
 from vlkernels.layout.limits import MAX_TOKENS
 from vlkernels.packing.clips import Clip
@@ -48,7 +48,7 @@ def script_flags() -> dict[str, str]:
     return dict(re.findall(r"^  --(\w+) ([^\s\"]+) \\$", SCRIPT.read_text(), re.MULTILINE))
 
 
-def trace(config: Any, group: Group, flags: dict[str, Any], rank: int = 0, ranks: int = 8) -> tuple[int, int]:
+def trace(config: Any, group: GrpoGroup, flags: dict[str, Any], rank: int = 0, ranks: int = 8) -> tuple[int, int]:
     """Bytes held between steps, and at the peak of the reference, old and policy passes over one group.
 
     It runs in a process of its own, because Megatron sets up its groups once.
@@ -57,7 +57,7 @@ def trace(config: Any, group: Group, flags: dict[str, Any], rank: int = 0, ranks
         return pool.submit(_trace, config, samples_of(group), flags, rank, ranks).result()
 
 
-def samples_of(group: Group) -> list[Sample]:
+def samples_of(group: GrpoGroup) -> list[Sample]:
     prompt, types = (group.prompt[name][0].numpy() for name in ("input_ids", "mm_token_type_ids"))
     video = Clip(tuple(group.prompt["video_grid_thw"][0].tolist()), torch.zeros(1), b"")
     tails = [completion.cpu().numpy() for completion in group.completions]

@@ -23,7 +23,7 @@ from vlkernels.backends.transformers.loading import (
     with_checkpointing,
     with_lora,
 )
-from vlkernels.cli.workload import QUESTION, Group, patched_update, random_group, stock_update, write_sample_video
+from vlkernels.cli.workload import QUESTION, GrpoGroup, patched_update, random_group, stock_update, write_sample_video
 from vlkernels.doctor.measure import peak_bytes, timed
 from vlkernels.models.processors import keeps_frames
 from vlkernels.models.small import small_model, small_processor
@@ -78,7 +78,7 @@ def run_demo(options: Namespace, device: torch.device) -> None:
 
 def _prepare(
     options: Namespace, device: torch.device, progress: Callable[[str], None]
-) -> tuple[nn.Module, Group, dict[str, Any]]:
+) -> tuple[nn.Module, GrpoGroup, dict[str, Any]]:
     max_pixels, completion_tokens, lora_rank = _PRETRAINED if options.model else _SMALL
     if options.backend == "triton" and device.type == "cpu":  # the interpreter takes seconds for each token
         completion_tokens = _SMALL[1]

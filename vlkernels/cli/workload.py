@@ -17,7 +17,7 @@ SAMPLE_SIZE = (160, 288)  # 45 tokens a frame pair
 
 
 @dataclass(frozen=True)
-class Group:
+class GrpoGroup:
     prompt: Mapping[str, Any]  # a processor's output
     completions: list[Tensor]  # each [tokens]
     advantages: Tensor  # [completions]
@@ -26,8 +26,8 @@ class Group:
     def prompt_tokens(self) -> int:
         return self.prompt["input_ids"].numel()
 
-    def first(self, size: int) -> "Group":
-        return Group(self.prompt, self.completions[:size], self.advantages[:size])
+    def first(self, size: int) -> "GrpoGroup":
+        return GrpoGroup(self.prompt, self.completions[:size], self.advantages[:size])
 
 
 def write_sample_video(path: Path, frames: int) -> Path:
@@ -46,12 +46,12 @@ def write_sample_video(path: Path, frames: int) -> Path:
     return path
 
 
-def random_group(prompt: Mapping[str, Any], size: int, tokens: int) -> Group:
+def random_group(prompt: Mapping[str, Any], size: int, tokens: int) -> GrpoGroup:
     """Make seeded stand-ins for a rollout and its rewards."""
     generator = torch.Generator().manual_seed(0)
     completions = list(torch.randint(0, 256, (size, tokens), generator=generator))
     rewards = torch.rand(size, generator=generator)
-    return Group(prompt, completions, (rewards - rewards.mean()) / rewards.std() if size > 1 else rewards)
+    return GrpoGroup(prompt, completions, (rewards - rewards.mean()) / rewards.std() if size > 1 else rewards)
 
 
 def grpo_loss(logprobs: Tensor, advantages: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def grpo_loss(logprobs: Tensor, advantages: Tensor) -> Tensor:
     return -(ratio.mean(1) * advantages.to(logprobs.device)).sum()
 
 
-def stock_update(model: nn.Module, group: Group, after_sample: Callable[[], None] = lambda: None) -> Tensor:
+def stock_update(model: nn.Module, group: GrpoGroup, after_sample: Callable[[], None] = lambda: None) -> Tensor:
     """Leave the group's gradient on the model, and return its log-probs."""
     model.zero_grad()
     per_sample = []
@@ -72,7 +72,7 @@ def stock_update(model: nn.Module, group: Group, after_sample: Callable[[], None
     return torch.cat(per_sample)
 
 
-def patched_update(model: nn.Module, group: Group) -> Tensor:
+def patched_update(model: nn.Module, group: GrpoGroup) -> Tensor:
     model.zero_grad()
     logprobs = vlk.completion_logprobs(model, [group.prompt], [group.completions])
     (grpo_loss(logprobs, group.advantages) / len(group.completions)).backward()
