@@ -1,5 +1,6 @@
 """A model's sizes, as the planner counts them. Each family's `published.py` fills them in, without torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,16 @@ from typing import NamedTuple
 from vlkernels.models.config_json import ConfigSection
 
 Size = tuple[int, int]  # height and width, in pixels
+
+
+def rounded_size(size: Size, side: int, min_pixels: float, max_pixels: float, frames: int = 1) -> Size:
+    """Round a size to whole tokens of `side` pixels, and scale it if all the frames' area is then out of bounds."""
+    pixels, (rows, columns) = frames * math.prod(size), (round(length / side) for length in size)
+    if frames * rows * columns * side**2 > max_pixels:
+        rows, columns = (max(1, math.floor(length / math.sqrt(pixels / max_pixels) / side)) for length in size)
+    elif frames * rows * columns * side**2 < min_pixels:
+        rows, columns = (math.ceil(length * math.sqrt(min_pixels / pixels) / side) for length in size)
+    return rows * side, columns * side
 
 
 class ProcessorRules(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 
 from vlkernels.models.config_json import ConfigSection
 from vlkernels.models.qwen3.published import DECODERS, decoder, find_among, read_decoder
-from vlkernels.models.sizes import ModelSizes, ProcessorRules, Published, Size, TowerSizes
+from vlkernels.models.sizes import ModelSizes, ProcessorRules, Published, Size, TowerSizes, rounded_size
 
 _MAX_ASPECT = 200
 _PAIR_MARKS = 8  # "<", a digit, ".", a digit, " seconds", ">", and the vision start and end
@@ -19,13 +19,7 @@ def _resized(source: Size, side: int, frames: int, min_pixels: int, max_pixels: 
         source = int(source[0] * scale), int(source[1] * scale)
     if max(source) > _MAX_ASPECT * min(source):
         raise ValueError(f"the processor refuses frames over {_MAX_ASPECT} times as long as wide; check --resolution")
-    rows, columns = (round(length / side) for length in source)
-    pixels, min_pixels = frames * source[0] * source[1], min(min_pixels, max_pixels)
-    if frames * rows * columns * side**2 > max_pixels:
-        rows, columns = (max(1, math.floor(length / math.sqrt(pixels / max_pixels) / side)) for length in source)
-    elif frames * rows * columns * side**2 < min_pixels:
-        rows, columns = (math.ceil(length * math.sqrt(min_pixels / pixels) / side) for length in source)
-    return rows * side, columns * side
+    return rounded_size(source, side, min(min_pixels, max_pixels), max_pixels, frames)
 
 
 def _video_marks(pairs: int, frames_per_pair: int, fps: float) -> int:
