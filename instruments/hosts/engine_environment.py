@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
 
 _cache = tempfile.TemporaryDirectory()
 os.environ.update(
@@ -24,7 +24,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parents[2]),  # spawned workers import the stand-ins
 )
 # With no device in sight vLLM keeps Triton, interpreted, and takes its V2 model runner. Older releases test V1.
-if Version(Host("vllm", ()).version or "0") >= Version("0.34"):
+if Version(Framework("vllm", ()).version or "0") >= Version("0.34"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in ("VLKERNELS_ENABLE", "VLKERNELS_VISION_CHUNK"):
     os.environ.pop(name, None)

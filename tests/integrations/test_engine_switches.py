@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tests.support.ranks import run_ranks
 from vlkernels import chat_prompt
 from vlkernels.frameworks import environment
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
 from vlkernels.generation.engine_tower import encode_across_ranks, encode_in_chunks
 from vlkernels.integrations import sglang, vllm
 from vlkernels.models.small import small_processor
@@ -35,14 +35,14 @@ def test_a_bad_value_is_refused_by_name(monkeypatch, plugin, error, name, value)
 
 def test_a_host_warns_of_an_untested_version_and_names_a_missing_hook():
     major = torch.__version__.partition(".")[0]
-    Host("torch", ("0.4", major)).warn_if_untested()
-    old = Host("torch", ("0.4", f"{major}.1"))
+    Framework("torch", ("0.4", major)).warn_if_untested()
+    old = Framework("torch", ("0.4", f"{major}.1"))
     with pytest.warns(UserWarning, match=r"vlkernels: torch .* has not been tested.* 0\.4"):
         old.warn_if_untested()
-    assert old.require_function("torch.nn.Linear.forward", "self, input") is torch.nn.Linear.forward
+    assert old.require("torch.nn.Linear.forward(self, input)") == [torch.nn.Linear.forward]
     for hook in ("torch.nn.Linear.gone", "absent_package.function", "torch.nn.Linear.forward"):
         with pytest.raises(ImportError, match=rf"needs {hook}.* that work are 0\.4"):
-            old.require_function(hook, "self, x")
+            old.require(f"{hook}(self, x)")
 
 
 class Tower:

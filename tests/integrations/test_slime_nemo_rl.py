@@ -15,13 +15,13 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.integrations import nemo_rl, slime
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import read_row, scored_tokens
-from vlkernels.integrations.slime import dealing
+from vlkernels.integrations.slime import exchange
 from vlkernels.models import architecture_of
 
 without_hosts = pytest.mark.skipif(bool(find_spec("slime") or find_spec("nemo_rl")), reason="a host is installed")
 
 
-def dealt(rank, whole_micro_batches):
+def exchanged(rank, whole_micro_batches):
     """Two steps of two groups of four, with every other row on this rank."""
     mine = range(rank, 16, 2)
     data = {
@@ -33,9 +33,9 @@ def dealt(rank, whole_micro_batches):
         "num_microbatches": [2, 1],
         "micro_batch_indices": [[0, 1], [2, 3], [4, 5, 6, 7]],
     }
-    rows = dealing.take_rows(data, architecture_of(small_text_model().config), rank)
-    rows = dealing.deal(rows, Communicator(None), whole_micro_batches)
-    dealing.put_rows(data, rows)
+    rows = exchange.take_rows(data, architecture_of(small_text_model().config), rank)
+    rows = exchange.exchange_rows(rows, Communicator(None), whole_micro_batches)
+    exchange.put_rows(data, rows)
     assert data["raw_reward"] == list(range(8))
     assert data["rollout_mask_sums"].tolist() == [ids[-1] for ids in data["tokens"]]
     return sorted((row.step, int(row.fields["tokens"][-1])) for row in rows)
@@ -43,7 +43,7 @@ def dealt(rank, whole_micro_batches):
 
 def test_slimes_actors_exchange_rows_until_each_has_whole_groups_of_each_step():
     wanted = [[(row // 8, row) for row in range(16) if row // 4 % 2 == rank] for rank in range(2)]
-    assert run_ranks(2, dealt, False) == wanted
+    assert run_ranks(2, exchanged, False) == wanted
 
 
 def test_slimes_own_micro_batches_can_move_whole():
@@ -51,12 +51,12 @@ def test_slimes_own_micro_batches_can_move_whole():
     wanted = [
         [(0, 4 * rank + row) for row in range(4)] + [(1, row) for row in range(8 + rank, 16, 2)] for rank in (0, 1)
     ]
-    assert run_ranks(2, dealt, True) == wanted
+    assert run_ranks(2, exchanged, True) == wanted
 
 
 def read_by_slime(store, ids, mask):
     fields = {"tokens": ids, "response_lengths": len(ids) - 3, "loss_masks": mask[3:]}
-    return dealing._read(store, fields, None)
+    return exchange._read(store, fields, None)
 
 
 def read_by_nemo_rl(store, ids, mask):
@@ -92,5 +92,5 @@ def test_every_option_of_nemo_rl_that_is_refused_is_named_at_once():
 
 
 def test_importing_the_adapters_loads_no_torch():
-    imports = "import sys, vlkernels.integrations.slime.stack, vlkernels.integrations.nemo_rl.stack"
+    imports = "import sys, vlkernels.integrations.slime, vlkernels.integrations.nemo_rl"
     run_python(f"{imports}; assert 'torch' not in sys.modules")

@@ -17,7 +17,6 @@ import vlkernels as vlk
 from tests.support import models
 from tests.support.models import assert_same, completions, gradients, new_model, prompt, video
 from tests.support.ranks import run_ranks
-from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.backends.transformers import pack_sizes as budget
 from vlkernels.backends.transformers.reference import sample_inputs, stock_logprobs
 from vlkernels.integrations import regroup
@@ -76,19 +75,19 @@ def update(model, plan):
 @given(st.lists(st.integers(0, 7), max_size=40), st.integers(1, 5), st.booleans())
 def test_every_row_gets_one_rank(groups, ranks, equal):
     groups = groups[: len(groups) - len(groups) % ranks] if equal else groups
-    dealt = regroup.assign_groups(groups, [50] * len(groups), [55 + g for g in groups], ranks, equal)
-    assert sorted(chain(*dealt)) == list(range(len(groups))) and len(dealt) == ranks
-    pieces = sum(len({groups[row] for row in mine}) for mine in dealt)
+    assigned = regroup.assign_groups(groups, [50] * len(groups), [55 + g for g in groups], ranks, equal)
+    assert sorted(chain(*assigned)) == list(range(len(groups))) and len(assigned) == ranks
+    pieces = sum(len({groups[row] for row in mine}) for mine in assigned)
     if equal:
-        assert len(set(map(len, dealt))) == 1 and pieces < max(len(set(groups)), 1) + ranks
+        assert len(set(map(len, assigned))) == 1 and pieces < max(len(set(groups)), 1) + ranks
     else:
         assert pieces == max(len(set(groups)), min(ranks, len(groups)))
 
 
 def test_ranks_are_balanced_by_what_is_left_after_sharing():
     groups, prompts = torch.tensor([0] * 8 + [1] * 2 + [2] * 2), [100] * 8 + [200] * 2 + [100] * 2
-    dealt = regroup.assign_groups(groups, prompts, [length + 1 for length in prompts], 2)
-    assert sorted(dealt) == [[*range(8), 10, 11], [8, 9]]
+    assigned = regroup.assign_groups(groups, prompts, [length + 1 for length in prompts], 2)
+    assert sorted(assigned) == [[*range(8), 10, 11], [8, 9]]
 
 
 def test_thinned_groups_stay_whole_where_equal_counts_allow():
@@ -137,13 +136,14 @@ def test_no_pack_of_several_micro_batches_is_over_the_bound(same_cuts):
 
 
 @pytest.mark.parametrize(
-    ("group", "micro_batch", "most"), [(4, 1, None), (3, 2, None), (4, 1, 3), (6, 2, 5), (2, 4, 1)]
+    ("group", "micro_batch", "most", "sizes"),
+    [(4, 1, None, [4] * 3), (3, 2, None, [6] * 2), (4, 1, 3, [3, 1] * 3), (6, 2, 5, [4, 2] * 2), (2, 4, 1, [4] * 3)],
 )
-def test_even_groups_are_cut_as_was_said_before_the_run(group, micro_batch, most):
+def test_packs_in_lockstep_end_with_a_group_or_where_they_are_full(group, micro_batch, most, sizes):
     samples, rows = read(patched())[6:8] * 6, torch.arange(12)
     options = {"groups": (rows // group).tolist(), "max_sequences": most, "same_cuts": True}
     plan = regroup.cut_packs(patched(), samples, rows.view(-1, micro_batch), **options)
-    assert [pack.rows for pack in plan.packs] == [list(pack) for pack in pack_bounds(12, 12, group, micro_batch, most)]
+    assert [pack.rows for pack in plan.packs] == [part.tolist() for part in rows.split(sizes)]
 
 
 @pytest.mark.parametrize(

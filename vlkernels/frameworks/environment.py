@@ -1,4 +1,4 @@
-"""The variables that switch vlkernels on in processes that a host starts itself. An empty one counts as unset."""
+"""The variables that switch vlkernels on in processes that a framework starts itself. An empty one counts as unset."""
 
 import os
 from collections.abc import Callable
@@ -9,7 +9,7 @@ _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 def enabled() -> bool:
-    """`VLKERNELS_ENABLE`."""
+    """Read `VLKERNELS_ENABLE`."""
     value = os.environ.get("VLKERNELS_ENABLE", "")
     if (switch := _SWITCH.get(value.strip().lower())) is None:
         raise ValueError(f"VLKERNELS_ENABLE must be 1 or 0, got {value!r}")
@@ -17,21 +17,27 @@ def enabled() -> bool:
 
 
 def vision_chunk() -> int | None:
-    """`VLKERNELS_VISION_CHUNK`, in patches."""
+    """Read `VLKERNELS_VISION_CHUNK`, in patches."""
     return _count("VLKERNELS_VISION_CHUNK", "patches, such as 8192")
 
 
 def pack_samples() -> int | None:
-    """`VLKERNELS_PACK_SAMPLES`: the most samples that the ms-swift plugin runs as one pack."""
+    """Read `VLKERNELS_PACK_SAMPLES`, the most sequences that a trainer runs as one pack."""
     return _count("VLKERNELS_PACK_SAMPLES", "samples, such as 8")
 
 
 def encoded_frames() -> int | None:
-    """`VLKERNELS_ENCODED_GIB`, in bytes: the CPU memory in which a trainer keeps encoded frames, on each rank."""
+    """Read `VLKERNELS_ENCODED_GIB`, each rank's CPU memory for encoded frames, in bytes."""
     value = os.environ.get("VLKERNELS_ENCODED_GIB", "").strip()
     if value and not value.replace(".", "", 1).isdecimal():
         raise ValueError(f"VLKERNELS_ENCODED_GIB must be a number of GiB, such as 8, or 0 to keep none; got {value!r}")
     return int(float(value) * 2**30) if value else None
+
+
+def validate() -> None:
+    """Refuse a bad value at launch, and not later in a worker."""
+    for read in (vision_chunk, pack_samples, encoded_frames):
+        read()
 
 
 def _count(name: str, of_what: str) -> int | None:

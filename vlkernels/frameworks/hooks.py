@@ -1,81 +1,150 @@
-"""What an adapter checks before it changes anything in its host."""
+"""The functions and classes that each adapter replaces or calls in its framework, as `Framework.require` takes them."""
 
-import inspect
-import pkgutil
-import warnings
-from dataclasses import dataclass
-from importlib import metadata
-from typing import Any
+from vlkernels.frameworks.framework import Framework as Host  # noqa: F401
 
-from packaging.version import Version
+_TRL_TRAINER = "trl.trainer.grpo_trainer.GRPOTrainer"
+TRL_HOOKS = (
+    f"{_TRL_TRAINER}._generate_and_score_completions(self, inputs)",
+    f"{_TRL_TRAINER}._generate(self, prompts)",
+    f"{_TRL_TRAINER}._tokenize_prompts(self, prompts)",
+    f"{_TRL_TRAINER}._generate_single_turn"
+    "(self, prompt_ids, images, multimodal_fields, num_generations, has_tool_images)",
+    f"{_TRL_TRAINER}._calculate_rewards(self, inputs, prompts, completions, completion_ids_list)",
+    f"{_TRL_TRAINER}._prepare_inputs(self, generation_batch)",
+    f"{_TRL_TRAINER}.compute_loss",
+    f"{_TRL_TRAINER}._compute_loss(self, model, inputs)",
+    f"{_TRL_TRAINER}._get_per_token_logps_and_entropies",
+    f"{_TRL_TRAINER}.get_high_entropy_mask(self, entropies, mask, threshold)",
+    "trl.trainer.grpo_trainer.add_fused_lm_head",
+)
 
+# verl's training engines, which Trinity-RFT runs too.
+_FSDP = "verl.workers.engine.fsdp.transformer_impl"
+_MEGATRON = "verl.workers.engine.megatron.transformer_impl"
+VERL_ENGINE_HOOKS = (
+    "verl.workers.engine.base.EngineRegistry.new(model_type, backend, args, kwargs)",
+    "verl.workers.engine.utils.prepare_micro_batches",
+    "verl.workers.engine.utils.postprocess_batch_func(output_lst, indices, data)",
+    f"{_FSDP}.prepare_micro_batches",
+    f"{_FSDP}.postprocess_batch_func",
+    f"{_FSDP}.apply_monkey_patch",
+    f"{_FSDP}.enable_activation_offloading",
+    f"{_FSDP}.FSDPEngine._build_module(self)",
+    f"{_FSDP}.FSDPEngine._build_fsdp_module(self, module)",
+    f"{_FSDP}.FSDPEngine.forward_backward_batch(self, data, loss_function, forward_only)",
+    f"{_FSDP}.FSDPEngineWithLMHead.forward_step(self, micro_batch, loss_function, forward_only)",
+    "verl.single_controller.base.worker.Worker.execute_func_rank_zero",
+    "verl.trainer.ppo.core_algos.POLICY_LOSS_REGISTRY",
+    "verl.workers.utils.losses.ppo_loss",
+    "verl.utils.seqlen_balancing.log_seqlen_unbalance(seqlen_list, partitions, prefix)",
+)
+VERL_MEGATRON_HOOKS = (
+    f"{_MEGATRON}.prepare_micro_batches",
+    f"{_MEGATRON}.postprocess_batch_func",
+    f"{_MEGATRON}.MegatronEngine._build_tf_config(self)",
+    f"{_MEGATRON}.MegatronEngine._maybe_enable_fused_kernels(self)",
+    f"{_MEGATRON}.MegatronEngine.forward_backward_batch(self, data, loss_function, forward_only)",
+    f"{_MEGATRON}.MegatronEngineWithLMHead.postprocess_micro_batch_func",
+    f"{_MEGATRON}.MegatronEngineWithLMHead.forward_step"
+    "(self, batch_iter, model, logits_processor_func, postprocess_micro_batch_func)",
+)
 
-@dataclass(frozen=True)
-class Host:
-    distribution: str
-    tested: tuple[str, ...]  # "0.33" stands for every 0.33.x
-    source: str = ""  # for a host that has no wheel, what was tested, such as "commit 624b824 of THUDM/slime"
-    source_only: bool = False  # whether that source alone works, and not the release whose number it carries
+# Each of verl's processes imports only some of these modules, so the hooks are listed by module.
+VERL_ENGINES = "verl.workers.engine"
+VERL_WORKERS = "verl.workers.engine_workers"
+VERL_TRAINER = "verl.trainer.ppo.v1.trainer_base"
+VERL_LEGACY_TRAINER = "verl.trainer.ppo.ray_trainer"
+VERL_AGENT_LOOP = "verl.experimental.agent_loop.agent_loop"
+VERL_LAUNCHER = "verl.trainer.constants_ppo"
+VERL_HOOKS = {
+    VERL_ENGINES: (
+        *VERL_ENGINE_HOOKS,
+        f"{VERL_ENGINES}.base.BaseEngine.train_batch(self, data, loss_function)",
+        f"{VERL_ENGINES}.base.BaseEngine.infer_batch(self, data, loss_function)",
+        "verl.workers.utils.padding.response_from_nested(tensor, response_mask)",
+    ),
+    VERL_WORKERS: (f"{VERL_WORKERS}.ActorRolloutRefWorker",),
+    VERL_TRAINER: (
+        f"{VERL_TRAINER}.PPOTrainer._balance_batch",
+        f"{VERL_TRAINER}.PPOTrainer._compute_old_log_prob(self, batch, metrics)",
+        f"{VERL_TRAINER}.PPOTrainer._compute_advantage(self, batch, metrics)",
+        f"{VERL_TRAINER}.PPOTrainer._update_actor(self, batch, metrics)",
+        "transfer_queue.async_kv_batch_put",
+        "transfer_queue.kv_batch_get",
+        "transfer_queue.kv_batch_put",
+    ),
+    VERL_LEGACY_TRAINER: (f"{VERL_LEGACY_TRAINER}.RayPPOTrainer._balance_batch",),
+    VERL_AGENT_LOOP: (
+        f"{VERL_AGENT_LOOP}.AgentLoopBase.process_multi_modal_info(self, messages)",
+        f"{VERL_AGENT_LOOP}.AgentLoopBase.ct_build_initial_tokens"
+        "(self, messages, tools, images, videos, audios, mm_inputs_out)",
+        f"{VERL_AGENT_LOOP}.AgentLoopManager",
+        f"{VERL_AGENT_LOOP}.AgentLoopWorker._run_agent_loop",
+        f"{VERL_AGENT_LOOP}.AgentLoopWorker._compute_multi_modal_inputs(self, output, input_ids)",
+    ),
+    VERL_LAUNCHER: (f"{VERL_LAUNCHER}.get_ppo_ray_runtime_env",),
+}
 
-    @property
-    def version(self) -> str | None:
-        try:
-            return metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return None
+TRINITY_TRAINER = "trinity.trainer.verl.trainer"
+TRINITY_HOOKS = (
+    f"{TRINITY_TRAINER}.VERLTrainer._balance_batch(self, batch, metrics)",
+    f"{TRINITY_TRAINER}.TrinityActorRolloutRefWorker.init_model",
+    "trinity.trainer.verl.monkey_patch.apply_monkey_patch",
+)
 
-    @property
-    def is_tested(self) -> bool:
-        release = Version(self.version).release if self.version else ()
-        return any(release[: len(known.release)] == known.release for known in map(Version, self.tested))
+_SWIFT_GRPO = "swift.megatron.trainers.grpo_trainer"
+_SWIFT_METHODS = (
+    *("_aggregated_metrics", "_collate_teacher_opsd_batch", "_generate_and_score_completions", "_generate_completions"),
+    *("_maybe_compute_logps", "_replace_data_iterator", "_rollout", "_rollout_requests", "_template_context"),
+    *("forward_step", "loss_func", "null_ref_context", "samples2requests"),
+)
+SWIFT_TRAINER_HOOKS = (
+    *(f"{_SWIFT_GRPO}.MegatronGRPOTrainer.{name}" for name in _SWIFT_METHODS),
+    f"{_SWIFT_GRPO}.collate_to_grpo_micro_batch",
+    f"{_SWIFT_GRPO}.encode_sample",
+    "swift.megatron.utils.forward_step_helper",
+    "swift.rl_core.data.GRPOBatch",
+    "swift.rlhf_trainers.utils.build_rollout_logps",
+)
+SWIFT_VIDEO_HOOKS = (
+    "swift.template.templates.qwen.Qwen3VLTemplate.replace_tag",
+    "swift.template.load_file",
+    "swift.infer_engine.infer_engine.InferEngine._batch_encode",
+)
 
-    def warn_if_untested(self) -> None:
-        if not self.is_tested:
-            warnings.warn(
-                f"vlkernels: {self._installed()} has not been tested with this adapter; {self._versions_that_work()}",
-                stacklevel=2,
-            )
+_SLIME = "slime.backends.megatron_utils"
+SLIME_ACTOR_HOOKS = (
+    f"{_SLIME}.actor.process_rollout_data(args, rollout_data_ref, dp_rank, dp_size)",
+    f"{_SLIME}.actor.get_log_probs_and_entropy",
+    f"{_SLIME}.actor.forward_only",
+    f"{_SLIME}.cp_utils.slice_log_prob_with_cp",
+    f"{_SLIME}.data.DataIterator(rollout_data, micro_batch_indices)",
+    f"{_SLIME}.loss.get_log_probs_and_entropy",
+    f"{_SLIME}.model.get_batch",
+    f"{_SLIME}.model.get_model",
+    f"{_SLIME}.model.loss_function(args, batch, num_microbatches, step_global_batch_size, logits)",
+    f"{_SLIME}.model_provider._get_model_provider_func(args, role)",
+)
+SLIME_ROLLOUT_HOOKS = (
+    "slime.rollout.sglang_rollout._prepare_prompt_ids(sample, tokenizer, processor)",
+    "slime.rollout.sglang_rollout.GenerateState",
+)
 
-    def check(self, *hooks: str) -> list[Any]:
-        """Call this before changing anything: it raises if a hook is missing, and else warns of an untested release."""
-        found = self.require(*hooks)
-        self.warn_if_untested()
-        return found
-
-    def require(self, *hooks: str) -> list[Any]:
-        """The object at each dotted path, such as "package.module.Class.method". Importing is all that it does.
-
-        A path that ends in arguments, such as "package.function(x, y)", must take exactly those.
-        """
-        found = []
-        for hook in hooks:
-            path, bracket, arguments = hook.removesuffix(")").partition("(")
-            try:
-                found.append(pkgutil.resolve_name(path))
-            except (ImportError, AttributeError) as error:
-                raise self.lacks(f"{path} ({error})") from error
-            if bracket and _arguments_of(found[-1]) != arguments:
-                raise self.lacks(hook)
-        return found
-
-    def require_function(self, hook: str, arguments: str) -> Any:
-        """As `require`, for a function that must take exactly these arguments, such as "self, x"."""
-        return self.require(f"{hook}({arguments})")[0]
-
-    def lacks(self, hook: str) -> ImportError:
-        """The error for a hook that is gone, or has changed."""
-        return ImportError(f"vlkernels needs {hook}, which {self._installed()} lacks; {self._versions_that_work()}")
-
-    def _installed(self) -> str:
-        return f"{self.distribution} {self.version or '(no installed version found)'}"
-
-    def _versions_that_work(self) -> str:
-        if self.source_only:
-            return f"no release of {self.distribution} works, so use {self.source}"
-        source = f" ({self.source})" if self.source else ""
-        return f"the versions of {self.distribution} that work are {', '.join(self.tested)}{source}"
-
-
-def _arguments_of(function: Any) -> str:
-    """Without the one that Ray adds to the methods of an actor's class and of its bases."""
-    return ", ".join(name for name in inspect.signature(function).parameters if name != "_ray_trace_ctx")
+# The environment of NeMo-RL's driver has no Megatron, so the driver and the workers each check their own.
+NEMO_RL_DRIVER_HOOKS = (
+    "nemo_rl.models.policy.lm_policy.Policy._shard_for_train(self, data, batch_size)",
+    "nemo_rl.models.policy.lm_policy.Policy._shard_for_logprob(self, data)",
+    "nemo_rl.data.multimodal_utils.PackedTensor.iter_logical_segments",
+    "nemo_rl.distributed.ray_actor_environment_registry.ACTOR_ENVIRONMENT_REGISTRY",
+    "nemo_rl.algorithms.grpo.setup(master_config, tokenizer, dataset, val_dataset, processor, policy_factory)",
+)
+NEMO_RL_WORKER = "nemo_rl.models.policy.workers.megatron_policy_worker"
+NEMO_RL_WORKER_HOOKS = (
+    f"{NEMO_RL_WORKER}.MegatronPolicyWorkerImpl",
+    f"{NEMO_RL_WORKER}.get_microbatch_iterator",
+    f"{NEMO_RL_WORKER}.megatron_forward_backward",
+    f"{NEMO_RL_WORKER}.setup_model_and_optimizer",
+    "nemo_rl.models.megatron.train.forward_with_post_processing_fn",
+    "nemo_rl.models.megatron.train.LossPostProcessor"
+    "(loss_fn, cfg, num_microbatches, cp_normalize, sampling_params, draft_model, prepare_fn)",
+)

@@ -1,217 +1,128 @@
-"""The packages that each host needs, for `vlkernels doctor --host` and for ms-swift's plugin at start-up.
+"""The tested releases of each framework and what it needs installed, for `doctor --host` and for start-up checks."""
 
-An adapter may list its own, as `STACK` in a `stack.py` in its folder. Importing that must not import the host.
-"""
-
-import importlib
-import os
-import platform
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
-from importlib import metadata
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Literal, Protocol
+from dataclasses import replace
+from itertools import chain
 
-from packaging.specifiers import SpecifierSet
+from vlkernels.frameworks import hooks
+from vlkernels.frameworks.checks import Check, EntryPoint, Hooks, OwnEnvironment, Package, Python, Requirement
+from vlkernels.frameworks.framework import Framework
 
-from vlkernels.frameworks.hooks import Host
+MEGATRON = Framework("megatron-core", ("0.16", "0.19", "0.20", "0.21"))
+BRIDGE = Framework("megatron-bridge", ("0.4", "0.6", "0.7", "0.8"))
+MCORE_BRIDGE = Framework("mcore-bridge", ("1.6",))
+TRL = Framework("trl", ("1.20",))
+SWIFT = Framework("ms-swift", ("4.6",))
+VERL = Framework("verl", ("0.9",))
+TRINITY = Framework("trinity-rft", ("0.6",))
+TRINITY_VERL = Framework("verl", ("0.8",))
+SLIME = Framework("slime", ("0.3.0", "0.3.1"), source="THUDM/slime at v0.3.0, v0.3.1 or commit 624b824")
+NEMO_RL = Framework("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a", source_only=True)
+VLLM = Framework("vllm", ("0.33", "0.34", "0.35"))
+SGLANG = Framework("sglang", ("0.5.23", "1.0"))
 
-MEGATRON = Host("megatron-core", ("0.16", "0.19", "0.20", "0.21"))
-BRIDGE = Host("megatron-bridge", ("0.4", "0.6", "0.7", "0.8"))
-MCORE_BRIDGE = Host("mcore-bridge", ("1.6",))
-SWIFT = Host("ms-swift", ("4.6",))
-VLLM = Host("vllm", ("0.33", "0.34", "0.35"))
-SGLANG = Host("sglang", ("0.5.23", "1.0"))
+ENGINE_PACKAGES = ("vllm", "msgspec")  # ms-swift needs these only for rollouts
 
-ENGINE_PACKAGES = ("vllm", "msgspec")  # of ms-swift's stack, those that only its rollouts need
-_SWIFT_EXTRA = 'pip install ".[swift]" in the vlkernels checkout'
-
-
-@dataclass(frozen=True)
-class PackageCheck:
-    name: str
-    found: str | None
-    wanted: str
-    status: Literal["ok", "note", "untested", "missing", "unfit"]
-    cure: str = ""
-    reason: str = ""
-
-    @property
-    def failed(self) -> bool:
-        return self.status in ("missing", "unfit")
-
-
-class Need(Protocol):
-    def check(self, load: bool, /) -> PackageCheck: ...
-
-
-@dataclass(frozen=True)
-class Python:
-    fits: str
-    release: str = "3.12"  # one that fits
-    reason: str = "megatron-core 0.17 and later need it"
-
-    def check(self, _: bool) -> PackageCheck:
-        version = platform.python_version()
-        if SpecifierSet(self.fits).contains(version.rstrip("+"), prereleases=True):
-            return PackageCheck("Python", version, self.fits, "ok")
-        cure = f"python{self.release} -m venv .venv, and install there"
-        return PackageCheck("Python", version, self.fits, "unfit", cure, self.reason)
-
-
-@dataclass(frozen=True)
-class Package:
-    host: Host
-    module: str
-    fits: str = ""  # other releases fail, while an untested one may work
-    reason: str = ""
-    cure: str = ""
-    compiled: str = ""  # a module that is built for one torch, so that only importing it shows whether it works
-
-    def check(self, load: bool) -> PackageCheck:
-        name, version, tested = self.host.distribution, self.host.version, self.host.tested
-        pin = self.fits or (f"=={tested[-1]}.*" if tested else "")
-        wanted, cure = self.fits or ", ".join(tested) or "any", self.cure or f'pip install "{name}{pin}"'
-        if self.host.source_only:
-            wanted = self.host.source
-        if not _is_importable(self.module):
-            return PackageCheck(name, None, wanted, "missing", cure)
-        if version and not SpecifierSet(self.fits).contains(version, prereleases=True):
-            return PackageCheck(name, version, wanted, "unfit", cure, self.reason)
-        if load and self.compiled:
-            try:
-                importlib.import_module(self.compiled)
-            except Exception as error:  # its loader raises many kinds
-                reason = f"importing it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                return PackageCheck(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {cure}", reason)
-        if tested and not self.host.is_tested:
-            return PackageCheck(name, version, wanted, "untested", cure)
-        return PackageCheck(name, version, wanted, "ok")
-
-
-@dataclass(frozen=True)
-class EntryPoint:
-    """A host finds its plugin through the installed metadata, which a folder on PYTHONPATH lacks."""
-
-    group: str
-
-    def check(self, _: bool) -> PackageCheck:
-        if metadata.entry_points(group=self.group, name="vlkernels"):
-            return PackageCheck("vlkernels plugin", self.group, self.group, "ok")
-        return PackageCheck("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
-
-
-@dataclass(frozen=True)
-class OwnEnvironment:
-    """A host's scripts may launch in another environment than this one, where nothing of ours can run or speak."""
-
-    name: str
-    variable: str  # with which they stay in this one, if it is 0
-    reason: str
-    cure: str
-
-    def check(self, _: bool) -> PackageCheck:
-        found, wanted = os.environ.get(self.variable), f"{self.variable}=0"
-        if found == "0":
-            return PackageCheck(self.name, wanted, wanted, "ok")
-        return PackageCheck(self.name, None, wanted, "note", self.cure, self.reason)
-
-
-@dataclass(frozen=True)
-class Hooks:
-    """What an adapter replaces or calls in its host, as for `Host.check`. Only importing the host shows them."""
-
-    host: Host
-    hooks: tuple[str, ...]
-    cure: str = ""
-
-    def check(self, load: bool) -> PackageCheck:
-        name, wanted = f"{self.host.distribution} hooks", str(len(self.hooks))
-        cure = self.cure or f'pip install "{self.host.distribution}=={self.host.tested[-1]}.*"'
-        if not load or not _is_importable(self.hooks[0].partition(".")[0]):
-            return PackageCheck(name, None, wanted, "untested", cure)
-        try:
-            self.host.require(*self.hooks)
-        except Exception as error:  # a host's imports raise many kinds
-            return PackageCheck(name, None, wanted, "unfit", cure, " ".join(str(error).split()))
-        return PackageCheck(name, wanted, wanted, "ok")
-
-
-def _is_importable(module: str) -> bool:
-    try:
-        return find_spec(module) is not None
-    except ImportError:  # its parent is missing
-        return False
-
-
-def _by_swift_extra(*packages: Package) -> tuple[Package, ...]:
-    return tuple(replace(package, cure=_SWIFT_EXTRA) for package in packages)
-
-
-TRANSFORMERS = Package(Host("transformers", ()), "transformers", ">=5.5", "vlkernels needs its Qwen3-VL")
-TRANSFORMER_ENGINE = Package(
-    Host("transformer-engine", ()),
+_SLIME_FIX = "use slime's image, or pip install -e a checkout of THUDM/slime; the slime on PyPI is another project"
+_NEMO_RL_FIX = (
+    "in a clone of NVIDIA-NeMo/RL: git checkout --recurse-submodules 7ea279a, uv add PATH/TO/vlkernels, and then "
+    "uv run --extra mcore vlkernels doctor --host nemo-rl"
+)
+_PYTHON = Python("3.12", "megatron-core 0.17 and later need it")
+_TRANSFORMERS = Package(Framework("transformers"), "transformers", ">=5.5", "earlier releases lack the tuned models")
+_TRANSFORMER_ENGINE = Package(
+    Framework("transformer-engine"),
     "transformer_engine",
-    cure='pip install --no-build-isolation --no-cache-dir "transformer-engine[pytorch,core_cu13]"',
+    fix='pip install --no-build-isolation --no-cache-dir "transformer-engine[pytorch,core_cu13]"',
     compiled="transformer_engine.pytorch",
 )
-MEGATRON_STACK = (Python(">=3.12"), Package(MEGATRON, "megatron.core"))
-BRIDGE_STACK = (*MEGATRON_STACK, Package(BRIDGE, "megatron.bridge"), TRANSFORMER_ENGINE)
-_SWIFT = _by_swift_extra(
+_MEGATRON, _BRIDGE = Package(MEGATRON, "megatron.core"), Package(BRIDGE, "megatron.bridge")
+
+
+def _fixed_by(fix: str, *packages: Package) -> list[Package]:
+    return [replace(package, fix=fix) for package in packages]
+
+
+_SWIFT_FIX = 'pip install ".[swift]" in the vlkernels checkout'
+_SWIFT_ROLLOUT = _fixed_by(
+    _SWIFT_FIX,
     Package(SWIFT, "swift"),
-    Package(Host("vllm", ()), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
-    Package(Host("datasets", ()), "datasets", ">=4.7", "ms-swift imports its Json feature"),
-    replace(TRANSFORMERS, fits=">=5.17", host=Host("transformers", ("5.17", "5.18", "5.19"))),
-    Package(Host("qwen-vl-utils", ()), "qwen_vl_utils", ">=0.0.14", "earlier releases lack Qwen3-VL's sizes"),
-    Package(Host("msgspec", ()), "msgspec"),
+    Package(Framework("vllm"), "vllm", "==0.33.*", "later releases exclude the datasets that ms-swift needs"),
+    Package(Framework("datasets"), "datasets", ">=4.7", "ms-swift imports its Json feature"),
+    replace(_TRANSFORMERS, allowed=">=5.17", framework=Framework("transformers", ("5.17", "5.18", "5.19"))),
+    Package(Framework("qwen-vl-utils"), "qwen_vl_utils", ">=0.0.14", "earlier releases size frames otherwise"),
+    Package(Framework("msgspec"), "msgspec"),
 )
-_SWIFT_MEGATRON = _by_swift_extra(
-    Package(replace(MEGATRON, tested=("0.19",)), "megatron.core"), Package(MCORE_BRIDGE, "mcore_bridge")
+_SWIFT_MEGATRON = _fixed_by(
+    _SWIFT_FIX, Package(replace(MEGATRON, tested=("0.19",)), "megatron.core"), Package(MCORE_BRIDGE, "mcore_bridge")
 )
-_STACKS: dict[str, tuple[Need, ...]] = {
-    "swift": (Python(">=3.12"), *_SWIFT, *_SWIFT_MEGATRON, TRANSFORMER_ENGINE),
-    "swift-rollout": _SWIFT,
-    "megatron": MEGATRON_STACK,
-    "megatron-bridge": BRIDGE_STACK,
-    "vllm": (Package(VLLM, "vllm"), EntryPoint("vllm.general_plugins")),
-    "sglang": (Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")),
-    "transformers": (TRANSFORMERS,),
+
+REQUIREMENTS: dict[str, list[Requirement]] = {
+    "transformers": [_TRANSFORMERS],
+    "megatron": [_PYTHON, _MEGATRON],
+    "megatron-bridge": [_PYTHON, _MEGATRON, _BRIDGE, _TRANSFORMER_ENGINE],
+    "vllm": [Package(VLLM, "vllm"), EntryPoint("vllm.general_plugins")],
+    "sglang": [Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")],
+    "trl": [_TRANSFORMERS, Package(TRL, "trl"), Hooks(TRL, hooks.TRL_HOOKS)],
+    "swift": [_PYTHON, *_SWIFT_ROLLOUT, *_SWIFT_MEGATRON, _TRANSFORMER_ENGINE],
+    "swift-rollout": [*_SWIFT_ROLLOUT],
+    "verl": [
+        Package(VERL, "verl"),
+        _TRANSFORMERS,
+        EntryPoint("verl.plugins"),
+        OwnEnvironment(
+            "uv launch",
+            "VERL_USE_UV",
+            "verl's example scripts launch through `uv run --frozen`, in an environment that lacks vlkernels, where "
+            "VLKERNELS_ENABLE does nothing",
+            "Set VERL_USE_UV=0 to launch in this one, or run `uv add PATH/TO/vlkernels` in verl's checkout.",
+        ),
+        Hooks(VERL, tuple(chain(*hooks.VERL_HOOKS.values())), 'pip install "verl[verl-core]==0.9.*"'),
+    ],
+    "trinity": [
+        Package(TRINITY, "trinity"),
+        Package(TRINITY_VERL, "verl", ">=0.8", "with earlier releases Trinity-RFT runs workers of its own"),
+        _TRANSFORMERS,
+        Hooks(TRINITY, hooks.TRINITY_HOOKS),
+        Hooks(TRINITY_VERL, hooks.VERL_ENGINE_HOOKS),
+    ],
+    "slime": [
+        _TRANSFORMERS,
+        *_fixed_by(_SLIME_FIX, _MEGATRON),
+        _TRANSFORMER_ENGINE,
+        Package(SLIME, "slime.backends", fix=_SLIME_FIX),
+        Hooks(SLIME, hooks.SLIME_ACTOR_HOOKS + hooks.SLIME_ROLLOUT_HOOKS, _SLIME_FIX),
+    ],
+    "nemo-rl": [
+        _TRANSFORMERS,
+        *_fixed_by(_NEMO_RL_FIX, _MEGATRON, _BRIDGE),
+        _TRANSFORMER_ENGINE,
+        Package(NEMO_RL, "nemo_rl.models", fix=_NEMO_RL_FIX),
+        Hooks(NEMO_RL, hooks.NEMO_RL_DRIVER_HOOKS + hooks.NEMO_RL_WORKER_HOOKS, _NEMO_RL_FIX),
+    ],
 }
-_ADAPTERS = {
-    path.parent.name.replace("_", "-"): path.parent.name
-    for path in Path(__file__).parents[1].glob("integrations/*/stack.py")
-}
-FRAMEWORKS = tuple(sorted({*_STACKS, *_ADAPTERS}))
+FRAMEWORKS = tuple(sorted(REQUIREMENTS))
 
 
-def check_requirements(host: str, load: bool = False) -> list[PackageCheck]:
-    """From the installed metadata. With `load`, compiled packages and hooks are also imported, which takes seconds."""
-    stack = (
-        importlib.import_module(f"vlkernels.integrations.{_ADAPTERS[host]}.stack").STACK
-        if host in _ADAPTERS
-        else _STACKS[host]
-    )
-    return [need.check(load) for need in stack]
+def check_requirements(framework: str, load: bool = False) -> list[Check]:
+    """Check the installed metadata. With `load`, also import compiled packages and hooks, which takes seconds."""
+    return [requirement.check(load) for requirement in REQUIREMENTS[framework]]
 
 
-def faults_of(host: str, checks: Iterable[PackageCheck]) -> str:
-    """One message with every fault, and then each cure once. It is empty if there is no fault."""
+def describe_faults(framework: str, checks: Iterable[Check]) -> str:
+    """Return one message with every fault and then each fix once, or an empty one if there is no fault."""
     if not (failed := [check for check in checks if check.failed]):
         return ""
-    faults = [
-        f"{check.name} is missing"
-        if check.status == "missing"
-        else f"{' '.join(filter(None, (check.name, check.found)))} is unfit (wanted: {check.wanted}; {check.reason})"
-        for check in failed
-    ]
-    cures = dict.fromkeys(check.cure for check in failed)
-    lines = [f"this environment cannot run {host}:", *faults, "The cure, in this order:", *cures]
-    return "\n".join(line if line.endswith(":") else f"  {line}" for line in lines)
+    faults = "".join(f"\n  {check.fault}" for check in failed)
+    fixes = "".join(f"\n  {fix}" for fix in dict.fromkeys(check.fix for check in failed))
+    return f"this environment cannot run {framework}:{faults}\nThe fix, in this order:{fixes}"
 
 
-def require_stack(host: str, optional: Collection[str] = ()) -> None:
-    """Raise an ImportError with `faults_of`. The `optional` packages may be missing, but not unfit."""
-    checks = check_requirements(host)
+def require_packages(framework: str, optional: Collection[str] = ()) -> None:
+    """Raise an ImportError that describes the faults, if any. The `optional` packages may be missing, but not unfit."""
+    checks = check_requirements(framework)
     if any(check.failed and not (check.status == "missing" and check.name in optional) for check in checks):
-        raise ImportError(f"vlkernels: {faults_of(host, checks)}")
+        raise ImportError(f"vlkernels: {describe_faults(framework, checks)}")
+
+
+faults_of, require_stack, TRANSFORMERS = describe_faults, require_packages, _TRANSFORMERS

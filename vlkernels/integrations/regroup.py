@@ -1,6 +1,6 @@
 """What every trainer's adapter does between its scheduler and its loss, for Transformers and Megatron alike.
 
-A row is one of the trainer's sequences, and a group is the rows of one prompt. Where the trainer deals rows to its
+A row is one of the trainer's sequences, and a group is the rows of one prompt. Where the trainer dispatches rows to its
 data-parallel ranks:
 
     rows_of_rank = assign_groups(uids, prompt_lengths, lengths, dp_size, equal_rows=True)
@@ -23,12 +23,12 @@ On each rank, with the same rows on all ranks of TP x CP x PP:
         return trainer_loss(batches[index], logprobs, entropy)
 
 Put every pass, and `sample_group`, inside `with frames.serving(model):` of one `EncodedFrames`, so that a frozen tower
-runs once for each clip. `needs_old_pass` says whether the update's own log-probs can serve as the old policy's.
+runs once for each clip. `needs_old_pass` says whether the update's own log-probs can stand in for the old policy's.
 
 Under Megatron, give the schedule `len(plan.packs)` micro-batches. The forward step returns `score`'s result, and the
 loss function calls `pack.loss`. The schedule divides by the count of packs, so multiply by `pack.weight`.
 
-Every rank of TP x CP gets all the scores and must compute the same loss. `cut_packs` has options for a loss that
+Every rank of TP x CP gets all the log-probs and must compute the same loss. `cut_packs` has options for a loss that
 communicates, and for micro-batches that scatter the groups.
 """
 

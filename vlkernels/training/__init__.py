@@ -1,1 +1,1 @@
-"""What trainers share: scheduling groups, cutting packs, losses on packs, and statistics."""
+"""What trainers share: scheduling groups, splitting them into packs, losses on packs, and gradient caching."""

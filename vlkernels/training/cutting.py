@@ -1,14 +1,18 @@
-"""Cutting a rank's rows into packs, so that groups stay whole and the trainer's micro-batches stay its own."""
+"""Splitting a rank's sequences into packs, so that groups stay whole and the trainer's micro-batches stay its own.
+
+There are three strategies: `_join_linked` (the default), `_join_in_lockstep` and `_split_by_group`.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks
@@ -18,11 +22,17 @@ from vlkernels.runtime.job import is_distributed
 from vlkernels.training.drivers import driver_of
 from vlkernels.training.plan import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
+from vlkernels.training.schedule import Rows
 
-Rows = list[int]
-Joins = Callable[[Sequence[Rows]], bool]
 _FORWARD_SHARE = 1 / 3  # of a forward and backward pass
 _WORTH_CUTTING = 1.25  # a pack must be this many times as long as its longest part for a cut to save much memory
+
+
+class _Cut(NamedTuple):
+    """What a strategy decides for one pack."""
+
+    rows: Rows
+    micro_batches: list[int]  # whose losses it computes; with none, its rows go through the gradient cache
 
 
 @dataclass(frozen=True)
@@ -31,16 +41,16 @@ class _Capacity:
 
     prefixes: Prefixes
     max_tokens: int
-    max_samples: int | None
-    from_budget: bool  # or else the caller set `max_tokens`
-    is_given: bool  # a pack that is over such a budget is refused
+    max_sequences: int | None
+    from_budget: bool  # whether `max_tokens` comes from the activation budget, and not from the caller
+    is_strict: bool  # whether the user set that budget, so that a pack over it is refused
 
     def fits(self, parts: Sequence[Rows]) -> bool:
         rows = list(chain(*parts))
         return self._has_room_for(rows) and self.prefixes.pack_rows(rows) <= self.max_tokens
 
     def joins(self, parts: Sequence[Rows]) -> bool:
-        """Whether the parts fit, or have so much in common that cutting them apart would save little memory.
+        """Tell whether the parts fit, or have so much in common that splitting them would save little memory.
 
         Each pack holds its whole prompt. Where that alone fills the budget, a pack for each sample would take nearly
         as much memory as one for the group, and many times as long.
@@ -51,26 +61,28 @@ class _Capacity:
         if not (self.from_budget and self._has_room_for(rows)):
             return False
         longest = max(parts, key=self.prefixes.pack_rows)
-        if self.is_given and self.fits([longest]):
+        if self.is_strict and self.fits([longest]):
             return False
         adds_no_prompt = set(groups[rows]) == set(groups[longest])
         return adds_no_prompt and self.prefixes.pack_rows(rows) <= _WORTH_CUTTING * self.prefixes.pack_rows(longest)
 
     def _has_room_for(self, rows: Rows) -> bool:
-        return len(rows) <= (self.max_samples or len(rows))
+        return len(rows) <= (self.max_sequences or len(rows))
 
 
 def cut_packs(
-    model: Any,
+    model: nn.Module,
     samples: Sequence[Sample],
     micro_batches: Sequence[Sequence[int]] | None = None,
     *,
     groups: Sequence[int] | None = None,
     max_tokens: int | None = None,
     max_sequences: int | None = None,
-    in_step: Sequence[Any] | None = None,
+    in_step: Sequence[dist.ProcessGroup | None] | None = None,
     same_cuts: bool = False,
     rescore: bool = False,
+    most_rows: int | None = None,
+    most_samples: int | None = None,
 ) -> Plan:
     """Join the micro-batches that have a group in common into one pack, or into as few as fit.
 
@@ -88,51 +100,120 @@ def cut_packs(
         same_cuts: for a loss that communicates, as one that gathers its metrics does. The micro-batches keep their
             order, and all ranks cut them at the same places. The ranks must have equally many. It excludes
             `rescore`.
-        rescore: for micro-batches that scatter the groups. Where that is cheaper, the packs follow the groups alone.
-            All but the first of such packs are scored twice: by `score_ahead`, for the losses, and later for their
+        rescore: for micro-batches that scatter the groups. Where that is cheaper, the packs follow the groups alone,
+            with gradient caching: all but the first run twice, in `score_ahead` for the losses and later for their
             gradients. It is exact for any loss, but not with dropout or a MoE's balance loss.
+        most_rows, most_samples: other names for `max_tokens` and `max_sequences`.
     """
-    comms = [Communicator(group) for group in ([None] * is_distributed() if in_step is None else in_step)]
+    max_tokens = most_rows if max_tokens is None else max_tokens
     driver = driver_of(model)
-    if in_step is not None and max_tokens is None:
-        comms = [*driver.pack_groups(), *comms]
+    if in_step is None:
+        comms = [Communicator(None)] if is_distributed() else []
+    else:
+        comms = [*(driver.pack_groups() if max_tokens is None else []), *map(Communicator, in_step)]
+
+    report: RankReport | Exception
     try:
-        with torch.enable_grad():  # a plan may be cut in one pass, and serve the update too
+        with torch.enable_grad():  # a plan may be cut in a pass without gradients, and used for the update too
             bound = driver.max_tokens() if max_tokens is None else max_tokens
         batches = _checked(micro_batches, len(samples))
         prefixes = Prefixes(samples, driver.architecture, groups)
-        outcome: Any = [-(sys.maxsize if bound is None else bound), len(batches), -len(batches)]
-        outcome.append(int(max_tokens is None and driver.has_given_budget()))
+        is_strict = max_tokens is None and driver.has_given_budget()
+        # The ranks get each count's maximum, so those whose minimum is wanted are negated.
+        report = RankReport(counts=[-(sys.maxsize if bound is None else bound), -len(batches), len(batches), is_strict])
     except Exception as error:
-        outcome = error
-    least, most_batches, fewest_batches, is_given = np.abs(_largest(comms, outcome)).tolist()
-    if same_cuts and most_batches != fewest_batches:
+        report = error
+    least_tokens, fewest_batches, most_batches, any_strict = map(abs, check_ranks(comms, report))
+    capacity = _Capacity(prefixes, least_tokens, max_sequences or most_samples, max_tokens is None, bool(any_strict))
+
+    if not same_cuts:
+        cuts = []
+        for linked in _linked_sets(batches, prefixes):
+            joined = _join_linked(linked, batches, capacity)
+            by_group = _split_by_group(linked, batches, capacity) if rescore else []
+            cuts += by_group if len(by_group) > 1 and _is_worth_caching(by_group, joined, capacity) else joined
+    elif most_batches == fewest_batches:
+        cuts = _join_in_lockstep(batches, capacity, comms)
+    else:
         raise ValueError(
             f"the ranks have from {fewest_batches} to {most_batches} micro-batches, but a loss that communicates needs "
             "equally many on each; give them equal numbers of rows"
         )
-    capacity = _Capacity(prefixes, least, max_sequences, max_tokens is None, bool(is_given))
+
+    def pack(cut: _Cut) -> RowPack:
+        return RowPack.of(plan, cut.rows, cut.micro_batches, driver.architecture, driver.ranks)
+
     plan = Plan(samples, batches, prefixes.groups, driver.cp_size)
-
-    def pack(rows: Rows, indexes: Rows) -> RowPack:
-        return RowPack.of(plan, rows, indexes, driver.architecture, driver.ranks)
-
-    if same_cuts:
-        plan.packs = [pack(_rows_of(batches, run), run) for run in _common_runs(batches, capacity, comms)]
-        return plan
-    for linked in _linked(batches, prefixes):
-        whole = _runs(linked, batches, capacity.joins)
-        apart = _by_group(_rows_of(batches, linked), capacity) if rescore else []
-        if len(apart) > 1 and _is_better(apart, [_rows_of(batches, run) for run in whole], capacity):
-            later = [pack(rows, []) for rows in apart[1:]]
-            plan.packs += [pack(apart[0], sorted(linked)), *later]
-            plan.ahead += later
-        else:
-            plan.packs += [pack(_rows_of(batches, sorted(run)), sorted(run)) for run in whole]
-    counts = _largest(comms, [len(plan.packs), len(plan.ahead)])
-    for packs, count in zip((plan.packs, plan.ahead), counts, strict=True):
-        packs += [pack([], []) for _ in range(count - len(packs))]
+    plan.packs = [pack(cut) for cut in cuts]
+    plan.ahead = [one for one in plan.packs if not one.micro_batches]
+    if not same_cuts:
+        counts = check_ranks(comms, RankReport(counts=[len(plan.packs), len(plan.ahead)]))
+        for packs, count in zip((plan.packs, plan.ahead), counts, strict=True):
+            packs += [pack(_Cut([], [])) for _ in range(count - len(packs))]
     return plan
+
+
+def _join_linked(linked: list[int], batches: Sequence[Rows], capacity: _Capacity) -> list[_Cut]:
+    """Join whole micro-batches that have groups in common, as many at a time as fit."""
+    runs = [sorted(run) for run in _greedy_runs(linked, batches, capacity.joins)]
+    return [_Cut(_rows_of(batches, run), run) for run in runs]
+
+
+def _split_by_group(linked: list[int], batches: Sequence[Rows], capacity: _Capacity) -> list[_Cut]:
+    """Take the micro-batches apart, and pack as many whole groups at a time as fit. This needs gradient caching.
+
+    The first pack computes all the losses. It is the largest, since it alone runs only once.
+    """
+    prefixes = capacity.prefixes
+    groups: dict[int, list[Rows]] = {}  # each with its rows, one to a list
+    for row in sorted(_rows_of(batches, linked), key=prefixes.places.__getitem__):
+        groups.setdefault(prefixes.groups[row], []).append([row])
+    pieces = [piece for group in groups.values() for piece in _merged(group, capacity.joins)]
+    first, *others = sorted(_merged(pieces, capacity.fits), key=prefixes.pack_rows, reverse=True)
+    return [_Cut(first, sorted(linked)), *(_Cut(rows, []) for rows in others)]
+
+
+def _join_in_lockstep(batches: Sequence[Rows], capacity: _Capacity, comms: Sequence[Communicator]) -> list[_Cut]:
+    """Join consecutive micro-batches, the same ones on all ranks.
+
+    A pack ends at the first place that splits no group on any rank, or else where it is full on one.
+    """
+    count, groups = len(batches), [capacity.prefixes.groups[rows].tolist() for rows in batches]
+    last_use = {group: index for index, used in enumerate(groups) for group in used}
+    needed_until = np.maximum.accumulate([max(last_use[group] for group in used) for used in groups] or [0])
+    ends_groups = needed_until[:count] == np.arange(count)  # whether no group goes on after each micro-batch
+
+    full_at, stop = [], 0  # where a pack that starts at each micro-batch must stop
+    for start in range(count):
+        # The end of a longer run holds for this one only if what is left of it may still be joined.
+        stop = stop if stop > start + 1 and capacity.joins(batches[start:stop]) else start + 1
+        while stop < count and capacity.joins(batches[start : stop + 1]):
+            stop += 1
+        full_at.append(stop)
+
+    table = np.array([full_at, ends_groups], dtype=np.int64)
+    for comm in comms:
+        on_device = to_device(table, comm.device)
+        dist.all_reduce(on_device, dist.ReduceOp.MIN, comm.group)
+        table = to_numpy(on_device)
+    full_at, ends_groups = table.tolist()
+
+    cuts, start = [], 0
+    while start < count:
+        stop = next((index + 1 for index in range(start, full_at[start]) if ends_groups[index]), full_at[start])
+        cuts.append(_Cut(_rows_of(batches, range(start, stop)), [*range(start, stop)]))
+        start = stop
+    return cuts
+
+
+def _is_worth_caching(by_group: list[_Cut], joined: list[_Cut], capacity: _Capacity) -> bool:
+    """Choose by memory where the joined micro-batches do not fit, and otherwise by time."""
+    sizes = [capacity.prefixes.pack_rows(cut.rows) for cut in by_group]
+    joined_sizes = [capacity.prefixes.pack_rows(cut.rows) for cut in joined]
+    fits, joined_fits = (all(capacity.fits([cut.rows]) for cut in cuts) for cuts in (by_group, joined))
+    if not joined_fits and (fits or _WORTH_CUTTING * max(sizes) < max(joined_sizes)):
+        return True
+    return sum(sizes) + _FORWARD_SHARE * sum(sizes[1:]) < sum(joined_sizes)
 
 
 def _checked(micro_batches: Sequence[Sequence[int]] | None, samples: int) -> list[Rows]:
@@ -148,24 +229,12 @@ def _checked(micro_batches: Sequence[Sequence[int]] | None, samples: int) -> lis
     return batches
 
 
-def _largest(comms: Sequence[Communicator], outcome: list[int] | Exception) -> list[int]:
-    """Each count's largest over the ranks. An error on one is raised on all."""
-    for comm in comms:
-        try:
-            outcome = check_ranks(comm, outcome if isinstance(outcome, Exception) else RankReport({}, outcome))
-        except Exception as error:
-            outcome = error
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
-
-
 def _rows_of(batches: Sequence[Rows], indexes: Sequence[int]) -> Rows:
     return [row for index in indexes for row in batches[index]]
 
 
-def _linked(batches: Sequence[Rows], prefixes: Prefixes) -> list[Rows]:
-    """The sets of micro-batches that groups link. In each, those with the same groups are neighbours."""
+def _linked_sets(batches: Sequence[Rows], prefixes: Prefixes) -> list[list[int]]:
+    """Find the sets of micro-batches that groups link. In each, those with the same groups are neighbours."""
     sets: list[tuple[set[int], Rows]] = []
     for index, rows in enumerate(batches):
         groups, members = set(prefixes.groups[rows].tolist()), [index]
@@ -180,57 +249,18 @@ def _linked(batches: Sequence[Rows], prefixes: Prefixes) -> list[Rows]:
     return [sorted(members, key=place) for members in sorted((members for _, members in sets), key=min)]
 
 
-def _runs(indexes: Rows, batches: Sequence[Rows], joins: Joins) -> list[Rows]:
-    """Consecutive ones of `indexes`, as many at a time as may be joined."""
-    runs: list[Rows] = []
+def _greedy_runs(
+    indexes: Sequence[int], parts: Sequence[Rows], joins: Callable[[Sequence[Rows]], bool]
+) -> list[list[int]]:
+    """Split `indexes` into consecutive runs, each as long as its `parts` may be joined."""
+    runs: list[list[int]] = []
     for index in indexes:
-        if runs and joins([batches[member] for member in (*runs[-1], index)]):
+        if runs and joins([parts[member] for member in (*runs[-1], index)]):
             runs[-1].append(index)
         else:
             runs.append([index])
     return runs
 
 
-def _by_group(rows: Rows, capacity: _Capacity) -> list[Rows]:
-    """As many whole groups at a time as fit. The largest pack comes first, since that one is scored only once."""
-    prefixes, pieces = capacity.prefixes, []
-    groups: dict[int, list[Rows]] = {}
-    for row in sorted(rows, key=prefixes.places.__getitem__):
-        groups.setdefault(prefixes.groups[row], []).append([row])
-    for group in groups.values():
-        pieces += [_rows_of(group, run) for run in _runs([*range(len(group))], group, capacity.joins)]
-    packs = [_rows_of(pieces, run) for run in _runs([*range(len(pieces))], pieces, capacity.fits)]
-    return sorted(packs, key=prefixes.pack_rows, reverse=True)
-
-
-def _is_better(apart: list[Rows], whole: list[Rows], capacity: _Capacity) -> bool:
-    """Memory decides where `whole` does not fit, and otherwise time."""
-    sizes, whole_sizes = ([capacity.prefixes.pack_rows(rows) for rows in packs] for packs in (apart, whole))
-    apart_fits, whole_fits = (all(capacity.fits([rows]) for rows in packs) for packs in (apart, whole))
-    if not whole_fits and (apart_fits or _WORTH_CUTTING * max(sizes) < max(whole_sizes)):
-        return True
-    return sum(sizes) + _FORWARD_SHARE * sum(sizes[1:]) < sum(whole_sizes)
-
-
-def _common_runs(batches: Sequence[Rows], capacity: _Capacity, comms: Sequence[Communicator]) -> list[Rows]:
-    """Each ends at the first place that parts no group on any rank, or else where it is full on one."""
-    count, prefixes = len(batches), capacity.prefixes
-    last_use = {group: index for index, rows in enumerate(batches) for group in prefixes.groups[rows].tolist()}
-    reaches = np.maximum.accumulate([max(map(last_use.__getitem__, prefixes.groups[rows])) for rows in batches] or [0])
-    stops, stop = [], 0
-    for start in range(count):
-        # The end of a longer run holds for this one only if what is left of it may still be joined.
-        stop = stop if stop > start + 1 and capacity.joins(batches[start:stop]) else start + 1
-        while stop < count and capacity.joins(batches[start : stop + 1]):
-            stop += 1
-        stops.append(stop)
-    table = np.array([stops, reaches[:count] == np.arange(count)], dtype=np.int64)
-    for comm in comms:
-        dist.all_reduce(shared := to_device(table, comm.device), dist.ReduceOp.MIN, comm.group)
-        table = to_numpy(shared)
-    (stops, ends), runs, start = table.tolist(), [], 0
-    while start < count:
-        stop = next((index + 1 for index in range(start, stops[start]) if ends[index]), stops[start])
-        runs.append([*range(start, stop)])
-        start = stop
-    return runs
+def _merged(parts: Sequence[Rows], joins: Callable[[Sequence[Rows]], bool]) -> list[Rows]:
+    return [_rows_of(parts, run) for run in _greedy_runs(range(len(parts)), parts, joins)]

@@ -1,5 +1,6 @@
 """The one line that says what is on and what it saved, and the warning when it saved nothing."""
 
+import logging
 from collections.abc import Callable
 
 from vlkernels.training.plan import Plan
@@ -8,7 +9,7 @@ Say = Callable[[str], object]
 
 
 class SharingLog:
-    """Make one for a run. Each of its messages is given once.
+    """Reports what sharing saves. Make one for a run. Each of its messages is given once.
 
     Args:
         what: where packs are on, as in "verl's FSDP2 engine".
@@ -17,12 +18,18 @@ class SharingLog:
     """
 
     def __init__(self, what: str, cure: str, info: Say, warn: Say) -> None:
-        self._what, self._cure, self._info, self._warn = what, cure, info, warn
+        self._what, self._fix, self._info, self._warn = what, cure, info, warn
         self._said = self._warned = False
         self.tokens = self.saved = 0  # of all the plans so far, on this data-parallel rank
 
+    @classmethod
+    def to_logger(cls, what: str, fix: str, logger: logging.Logger, speaks: bool) -> "SharingLog":
+        """Make one that writes to `logger`, at the debug level on a rank that is not the one that `speaks`."""
+        info, warn = (logger.info, logger.warning) if speaks else (logger.debug, logger.debug)
+        return cls(what, fix, info, warn)
+
     def note(self, plan: Plan, group_size: int | None = None) -> None:
-        """`group_size` is the trainer's completions for each prompt. If it is not known, groups are expected."""
+        """Count a plan. `group_size` is the trainer's completions per prompt; 1 turns the warning off."""
         packs = [pack for pack in plan.packs if pack.rows]
         if not packs:
             return
@@ -42,7 +49,7 @@ class SharingLog:
             return
         self._warned = True
         if len(set(plan.groups[rows])) == len(rows):
-            self._warn(f"vlkernels: sharing saves nothing, because the groups arrive split; {self._cure}")
+            self._warn(f"vlkernels: sharing saves nothing, because the groups arrive split; {self._fix}")
         else:
             self._warn(
                 "vlkernels: sharing saves nothing, because two rows of a group do not fit in one pack; raise the "

@@ -1,4 +1,4 @@
-"""A rank's packs, and the way from a pack's scores to the loss of each of the trainer's micro-batches."""
+"""A rank's packs, and the way from a pack's log-probs to the loss of each of the trainer's micro-batches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,11 @@ from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
 from vlkernels.runtime.inputs import Warn
+from vlkernels.training.gradient_cache import GradientCache
 
 
 class Scores:
-    """Those of some rows, in float32. `rows[i]` is [row i's scored tokens, 1], or [..., 2] with the entropies."""
+    """The float32 log-probs of some sequences. `rows[i]` is [scored tokens, 1], or [..., 2] with the entropies."""
 
     def __init__(self, rows: Sequence[Tensor]) -> None:
         self.rows = list(rows)
@@ -30,11 +31,11 @@ class Scores:
         return [row[:, 1] for row in self.rows] if all(row.shape[1] > 1 for row in self.rows) else None
 
     def padded(self) -> tuple[Tensor, Tensor | None]:
-        """The log-probs and the entropies as [rows, most scored], with zeros past each end."""
+        """Return the log-probs and the entropies as [rows, most scored tokens], with zeros past each end."""
         return _columns(pad_sequence(self.rows, batch_first=True))
 
     def laid_out(self, mask: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The same in the shape of `mask`, [rows, any width], which is nonzero once for each scored token of a row."""
+        """Return them in the shape of `mask`, [rows, any width], which is nonzero once for each scored token."""
         wanted, marks = [len(row) for row in self.rows], mask != 0
         if marks.ndim != 2 or marks.sum(1).tolist() != wanted:
             raise ValueError(
@@ -42,7 +43,8 @@ class Scores:
                 f"{marks.sum(-1).tolist()}; pass the mask that the rows were read with"
             )
         flat = torch.cat(self.rows)
-        return _columns(flat.new_zeros((*marks.shape, flat.shape[1])).index_put((marks.to(flat.device),), flat))
+        zeros = flat.new_zeros((*marks.shape, flat.shape[1]))
+        return _columns(zeros.index_put((marks.to(flat.device),), flat))
 
 
 def _columns(scores: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -51,16 +53,19 @@ def _columns(scores: Tensor) -> tuple[Tensor, Tensor | None]:
 
 @dataclass(eq=False)
 class Plan:
-    """What `cut_packs` returns."""
+    """The packs of one rank, as `cut_packs` returns them."""
 
     samples: Sequence[Sample]
     micro_batches: Sequence[Sequence[int]]
     groups: Ints  # [samples] equal for those that share their prompt
     cp_size: int
     packs: list["RowPack"] = field(default_factory=list)  # to be run in this order
-    ahead: list["RowPack"] = field(default_factory=list)  # for `score_ahead`; only with `rescore`
-    known: dict[int, Tensor] = field(default_factory=dict)  # by row, what `score_ahead` found
-    owed: dict[int, Tensor] = field(default_factory=dict)  # by row, the loss's gradient for those
+    ahead: list["RowPack"] = field(default_factory=list)  # those that `score_ahead` also runs, for gradient caching
+    cache: GradientCache = field(default_factory=GradientCache)
+
+    @property
+    def known(self) -> dict[int, Tensor]:
+        return self.cache._values
 
 
 class RowPack:
@@ -80,44 +85,42 @@ class RowPack:
 
     @property
     def weight(self) -> float:
-        """Turns a mean over packs, as Megatron's schedules take, into the mean over micro-batches."""
+        """The factor that turns Megatron's mean over packs into the mean over micro-batches."""
         return len(self.plan.packs) / max(len(self.plan.micro_batches), 1)
 
     def packer(self, architecture: Architecture, ranks: int, warn: Warn) -> tuple[Pack, Ints, Ints]:
         return self.packed.pack, self.packed.predictors, self.packed.targets
 
     def uses(self, tokens: int) -> Ints:
-        """[micro-batches, tokens] how many of each one's tokens a row of the padded pack stands for."""
+        """Count how often each micro-batch uses each token of the padded pack, as [micro-batches, tokens]."""
         uses = np.zeros((max(len(self.micro_batches), 1), tokens), dtype=np.int64)
         for counts, index in zip(uses, self.micro_batches, strict=False):
             for row in self.plan.micro_batches[index]:
                 counts[self.packed.rows[self._lines[row]]] += 1
         return uses
 
+    def by_row(self, output: Tensor) -> dict[int, Tensor]:
+        """Split `score`'s result into float32 [scored tokens, 1 or 2], by the plan's rows."""
+        return {row: self._row(output, row) for row in self.rows}
+
     def part(self, output: Tensor, rows: Sequence[int] | None = None) -> Scores:
-        """From `score`'s result, the scores of some of the pack's rows, by default all. Rows are the plan's."""
+        """Take from `score`'s result the log-probs of some of the plan's rows, by default all of this pack's."""
         return Scores([self._row(output, row) for row in (self.rows if rows is None else rows)])
 
     def loss(self, output: Tensor, micro_batch_loss: Callable[[int, Scores], Tensor]) -> Tensor:
-        """The sum of `micro_batch_loss(index, scores)` over `micro_batches`. Scale the losses of all packs alike."""
-        plan, total = self.plan, output[:0].sum().float()
-        later: dict[int, Tensor] = {}  # the scores of rows that a later pack runs
-        for index in self.micro_batches:
-            for row in plan.micro_batches[index]:
-                if row not in self._lines:
-                    if row not in plan.known:
-                        raise RuntimeError("a plan that is cut with rescore needs score_ahead before its first loss")
-                    later[row] = plan.known.pop(row).requires_grad_(torch.is_grad_enabled())
-            rows = [later[row] if row in later else self._row(output, row) for row in plan.micro_batches[index]]
-            total = total + micro_batch_loss(index, Scores(rows))
-        if later and total.requires_grad:
-            owed = torch.autograd.grad(total, list(later.values()), retain_graph=True, materialize_grads=True)
-            plan.owed.update(zip(later, owed, strict=True))
-        elif self.rows and not self.micro_batches and output.requires_grad:
-            if not all(row in plan.owed for row in self.rows):
-                raise RuntimeError("this pack's losses belong to an earlier one; run a plan's packs once, in order")
-            linear = sum((self._row(output, row) * plan.owed.pop(row)).sum() for row in self.rows)
-            total = total + (linear - linear.detach())  # type: ignore[union-attr]
+        """Sum `micro_batch_loss(index, scores)` over `micro_batches`. Scale the losses of all packs alike."""
+        cache, values = self.plan.cache, self.by_row(output)
+        total = output[:0].sum().float()  # a zero that has a graph
+        if not self.micro_batches:  # an earlier pack has computed the losses of these rows, if there are any
+            return total + cache.replay(values) if values and output.requires_grad else total
+
+        batches = {index: self.plan.micro_batches[index] for index in self.micro_batches}
+        cached = cache.take([row for rows in batches.values() for row in rows if row not in values])
+        values |= cached
+        for index, rows in batches.items():
+            total = total + micro_batch_loss(index, Scores([values[row] for row in rows]))
+        if cached and total.requires_grad:
+            cache.record(total, cached)
         return total
 
     def _row(self, output: Tensor, row: int) -> Tensor:

@@ -1,9 +1,60 @@
-"""Giving whole groups to data-parallel ranks, evenly in the tokens that are left after sharing."""
+"""Dispatching whole groups to data-parallel ranks, balanced by the tokens that are left after sharing.
+
+A row is one sequence of the trainer's batch, known by its index.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 Rows = list[int]
 Cost = Callable[[Rows], int]
+
+
+class RowInfo(NamedTuple):
+    """What `dispatch` needs to know of a sequence."""
+
+    step: int  # the optimizer step that it belongs to
+    group: Hashable
+    prompt_length: int
+    length: int
+    micro_batch: Hashable | None = None  # set for all rows if the loss depends on which meet in a micro-batch
+
+
+def dispatch(batch: Sequence[RowInfo], ranks: int, equal_rows: bool = False) -> list[Rows]:
+    """Return each rank's rows, one step after another. No row leaves its step, or its micro-batch if it names one."""
+    assigned: list[Rows] = [[] for _ in range(ranks)]
+    for rows in rows_by_key([info.step for info in batch]):
+        _, groups, prompt_lengths, lengths, micro_batches = zip(*(batch[row] for row in rows), strict=True)
+        if micro_batches[0] is None:
+            shares = assign_groups(groups, prompt_lengths, lengths, ranks, equal_rows)
+        else:
+            shares = _assign_micro_batches(rows_by_key(micro_batches), groups, prompt_lengths, lengths, ranks)
+        for mine, share in zip(assigned, shares, strict=True):
+            mine += [rows[index] for index in share]
+    return assigned
+
+
+def micro_batches_by_group(groups: Sequence[Hashable], sizes: Sequence[int], capacity: int) -> list[Rows]:
+    """Split rows into micro-batches whose `sizes` sum to at most `capacity`, or that have one row.
+
+    Each has whole groups or a part of only one, so none ties a large group to another, and small groups still fill a
+    pack together. These are not the trainer's own micro-batches, so the loss must be a sum over rows.
+    """
+    batches: list[Rows] = []
+    room = 0
+    for rows in rows_by_key(groups):
+        total = sum(sizes[row] for row in rows)
+        if total > room:
+            room = 0
+        for row in rows:
+            if sizes[row] > room:
+                batches.append([])
+                room = capacity
+            batches[-1].append(row)
+            room -= sizes[row]
+        if total > capacity:
+            room = 0
+    return batches
 
 
 def rows_by_key(keys: Sequence[Hashable]) -> list[Rows]:
@@ -21,7 +72,7 @@ def assign_groups(
     ranks: int,
     equal_rows: bool = False,
 ) -> list[Rows]:
-    """Each rank's rows, with a group's side by side. End to end they are a permutation. Nothing is communicated.
+    """Return each rank's rows, with a group's side by side. Together they are a permutation. Nothing is communicated.
 
     A group is split only if a rank would otherwise have no row, or to make the counts equal.
 
@@ -46,17 +97,18 @@ def assign_groups(
             raise ValueError(f"{len(whole)} rows cannot be shared equally by {ranks} ranks; pad the batch or drop rows")
         pieces.sort(key=lambda rows: (-len(rows), -cost(rows)))
         room = len(whole) // ranks
-        tried = _to_least_busy(pieces, cost, ranks, room), _filling_each(pieces, ranks, room)
-        dealt = min(tried, key=lambda attempt: sum(map(len, attempt)))
+        tried = _fill_least_busy(pieces, cost, ranks, room), _fill_rank_by_rank(pieces, ranks, room)
+        assigned = min(tried, key=lambda attempt: sum(map(len, attempt)))  # the one that splits fewer groups
     else:
         while len(pieces) < min(ranks, len(whole)):
-            pieces.remove(widest := max(pieces, key=len))
+            widest = max(pieces, key=len)
+            pieces.remove(widest)
             pieces += [widest[: len(widest) // 2], widest[len(widest) // 2 :]]
-        dealt = _to_least_busy(sorted(pieces, key=cost, reverse=True), cost, ranks, len(whole))
-    return [[row for piece in sorted(mine) for row in piece] for mine in dealt]
+        assigned = _fill_least_busy(sorted(pieces, key=cost, reverse=True), cost, ranks, len(whole))
+    return [[row for piece in sorted(mine) for row in piece] for mine in assigned]
 
 
-def assign_micro_batches(
+def _assign_micro_batches(
     micro_batches: Sequence[Sequence[int]],
     groups: Sequence[Hashable],
     prompt_lengths: Sequence[int],
@@ -65,8 +117,7 @@ def assign_micro_batches(
 ) -> list[Rows]:
     """Do as `assign_groups` does, but give every rank equally many whole micro-batches.
 
-    That is for a loss that depends on which rows meet in a micro-batch. Each follows the group that has the most
-    prompt tokens in it.
+    Each follows the group that has the most prompt tokens in it.
     """
     leaders, shared, whole = [], [], []
     for rows in micro_batches:
@@ -75,27 +126,27 @@ def assign_micro_batches(
         leaders.append(groups[leader])
         shared.append(prompt_lengths[leader])
         whole.append(sum(prompts.values()) + sum(lengths[row] - prompt_lengths[row] for row in rows))
-    dealt = assign_groups(leaders, shared, whole, ranks, equal_rows=True)
-    return [[row for index in indexes for row in micro_batches[index]] for indexes in dealt]
+    assigned = assign_groups(leaders, shared, whole, ranks, equal_rows=True)
+    return [[row for index in indexes for row in micro_batches[index]] for indexes in assigned]
 
 
-def _to_least_busy(pieces: list[Rows], cost: Cost, ranks: int, room: int) -> list[list[Rows]]:
-    """Each goes to the least busy rank that has room for it. If none has, the one with most room takes what it can."""
-    dealt: list[list[Rows]] = [[] for _ in range(ranks)]
+def _fill_least_busy(pieces: list[Rows], cost: Cost, ranks: int, room: int) -> list[list[Rows]]:
+    """Give each piece to the least busy rank with room for it. If none has, the emptiest takes what it can."""
+    assigned: list[list[Rows]] = [[] for _ in range(ranks)]
     loads, rooms = [0] * ranks, [room] * ranks
     for rows in pieces:
         while rows:
-            rank = min(range(ranks), key=lambda rank: (-min(rooms[rank], len(rows)), loads[rank], len(dealt[rank])))
+            rank = min(range(ranks), key=lambda rank: (-min(rooms[rank], len(rows)), loads[rank], len(assigned[rank])))
             taken, rows = rows[: rooms[rank]], rows[rooms[rank] :]
-            dealt[rank].append(taken)
+            assigned[rank].append(taken)
             loads[rank] += cost(taken)
             rooms[rank] -= len(taken)
-    return dealt
+    return assigned
 
 
-def _filling_each(pieces: list[Rows], ranks: int, room: int) -> list[list[Rows]]:
-    """Rank by rank, the groups whose sizes come nearest to `room`, and then a part of one more."""
-    dealt, left = [], list(pieces)
+def _fill_rank_by_rank(pieces: list[Rows], ranks: int, room: int) -> list[list[Rows]]:
+    """Give each rank in turn the groups whose sizes add up nearest to `room`, and then a part of one more."""
+    assigned, left = [], list(pieces)
     for _ in range(ranks):
         subsets: dict[int, list[Rows]] = {0: []}  # one for each sum of sizes
         for rows in left:
@@ -108,5 +159,5 @@ def _filling_each(pieces: list[Rows], ranks: int, room: int) -> list[list[Rows]]
         left = [rows for rows in left if rows not in mine]
         if missing:
             mine, left = [*mine, left[0][:missing]], [left[0][missing:], *left[1:]]
-        dealt.append(mine)
-    return dealt
+        assigned.append(mine)
+    return assigned

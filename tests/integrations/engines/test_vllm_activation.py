@@ -156,5 +156,5 @@ def test_the_back_end_refuses_what_its_kernel_would_get_wrong(options, feature):
     backend = AttentionBackendEnum[plugin.BACKEND_NAME].get_class()
     assert not backend.supports_kv_cache_dtype("fp8")
     layer = {"head_size": 128, "alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"}
-    with one_rank(), pytest.raises(ValueError, match=f"does not serve .*{feature}"):
+    with one_rank(), pytest.raises(ValueError, match=f"does not support .*{feature}"):
         backend.get_impl_cls()(num_heads=8, num_kv_heads=2, scale=1.0, **layer | options)

@@ -19,11 +19,11 @@ from tests.integrations.trainers.source_runs import (
     words_of_example,
 )
 from tests.support.ranks import run_ranks
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
+from vlkernels.frameworks.hooks import NEMO_RL_DRIVER_HOOKS, NEMO_RL_WORKER_HOOKS
 from vlkernels.frameworks.requirements import check_requirements
 from vlkernels.integrations import nemo_rl as adapter
 from vlkernels.integrations.nemo_rl.options import check_options
-from vlkernels.integrations.nemo_rl.stack import DRIVER_HOOKS, WORKER_HOOKS
 
 ON, OFF = "vlkernels.integrations.nemo_rl:Policy", "nemo_rl.models.policy.lm_policy:Policy"
 UNEVEN = (7, 2, 4, 3)
@@ -204,7 +204,7 @@ def test_nemo_rl_accepts_the_examples_options(tmp_path):
 
 
 def hooks_now():
-    return [pkgutil.resolve_name(hook.partition("(")[0]) for hook in (*DRIVER_HOOKS, *WORKER_HOOKS)]
+    return [pkgutil.resolve_name(hook.partition("(")[0]) for hook in (*NEMO_RL_DRIVER_HOOKS, *NEMO_RL_WORKER_HOOKS)]
 
 
 def imported_afresh(module):
@@ -240,7 +240,7 @@ def test_ray_can_send_the_worker_class():
     ],
 )
 def test_an_option_that_a_pack_cannot_serve_is_refused_by_name(run, option):
-    with pytest.raises(ValueError, match=f"cannot serve {option}"):
+    with pytest.raises(ValueError, match=f"does not support {option}"):
         adapter.setup(nemo_rl_run.configure(run.models / "text", option), None, None, None)
 
 
@@ -266,7 +266,7 @@ def test_a_missing_hook_names_the_commit_that_works(module, hook, monkeypatch):
 
 
 def test_an_untested_release_warns(monkeypatch):
-    monkeypatch.setattr(Host, "version", "0.8.0")
+    monkeypatch.setattr(Framework, "version", "0.8.0")
     with pytest.warns(UserWarning, match="nemo-rl 0.8.0 has not been tested"):
         imported_afresh("policy")
 

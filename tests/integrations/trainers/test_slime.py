@@ -25,11 +25,11 @@ from tests.integrations.trainers.source_runs import (
     words_of_example,
 )
 from tests.support.ranks import run_ranks
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
+from vlkernels.frameworks.hooks import SLIME_ACTOR_HOOKS
 from vlkernels.frameworks.requirements import check_requirements
 from vlkernels.integrations import slime as adapter
-from vlkernels.integrations.slime.flags import unserved_flags
-from vlkernels.integrations.slime.stack import HOOKS
+from vlkernels.integrations.slime.flags import unsupported_flags
 
 UNEVEN = (7, 2, 4, 3)
 BATCH = "--rollout-batch-size 4 --n-samples-per-prompt 4 --global-batch-size 16"
@@ -212,11 +212,11 @@ def test_slime_accepts_the_examples_flags(vision, tmp_path):
     args = slime_run.parsed([*words[words.index("train.py") + 1 :], "--debug-train-only", "--no-rope-fusion"])
     assert pkgutil.resolve_name(args.custom_megatron_init_path) is adapter.init
     assert args.custom_generate_function_path == (GENERATE if vision else None)
-    assert not list(unserved_flags(args, replays_top_p=True)) and args.data_parallel_size == 2
+    assert not list(unsupported_flags(args, replays_top_p=True)) and args.data_parallel_size == 2
 
 
 def hooks_now():
-    return [pkgutil.resolve_name(hook.partition("(")[0]) for hook in HOOKS]
+    return [pkgutil.resolve_name(hook.partition("(")[0]) for hook in SLIME_ACTOR_HOOKS]
 
 
 def test_without_the_flag_nothing_changes(run, monkeypatch):
@@ -241,7 +241,7 @@ def test_without_the_flag_nothing_changes(run, monkeypatch):
 )
 def test_a_flag_that_a_pack_cannot_serve_is_refused_by_name(run, flags):
     before, args = hooks_now(), slime_run.parse(run.models / "text", 1, f"{BATCH} {flags}")
-    with pytest.raises(ValueError, match=f"cannot serve {flags}"):
+    with pytest.raises(ValueError, match=f"does not support {flags}"):
         adapter.init(args)
     assert hooks_now() == before
 
@@ -262,7 +262,7 @@ def test_a_missing_hook_names_the_releases_that_work_and_changes_nothing(run, mo
 
 def test_an_untested_release_warns(run, monkeypatch):
     args = slime_run.parse(run.models / "text", 1, f"{BATCH} --allgather-cp")
-    monkeypatch.setattr(Host, "version", "0.4.0")
+    monkeypatch.setattr(Framework, "version", "0.4.0")
     with pytest.warns(UserWarning, match="slime 0.4.0 has not been tested"), pytest.raises(ValueError):
         adapter.init(args)
 

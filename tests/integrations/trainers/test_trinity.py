@@ -32,7 +32,7 @@ from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.plugins import plugin_path
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
 
 LOSS_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
 COPY = Path(trinity.__file__).parent / "plugins/vlkernels_trinity.py"
@@ -195,8 +195,8 @@ def test_the_copy_that_trinity_keeps_switches_nothing_on(models):
 
 
 def on_another_release(rank, lacks_hook):
-    version = Host.version
-    Host.version = property(lambda host: "0.7.0" if host.distribution == "trinity-rft" else version.fget(host))
+    version = Framework.version
+    Framework.version = property(lambda host: "0.7.0" if host.distribution == "trinity-rft" else version.fget(host))
     if lacks_hook:
         del monkey_patch.apply_monkey_patch
         with pytest.raises(SystemExit, match=r"apply_monkey_patch.*trinity-rft 0\.7\.0 lacks.* that work are 0\.6"):

@@ -25,7 +25,7 @@ from tests.integrations.trainers.verl_updates import errors_of, messages, sizes_
 from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
-from vlkernels.frameworks.hooks import Host
+from vlkernels.frameworks.framework import Framework
 from vlkernels.training.verl_engine.rows import read_samples
 
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
@@ -230,8 +230,8 @@ def patched_things():
 
 
 def on_another_release(rank, lacks_hook):
-    version = Host.version
-    Host.version = property(lambda host: "0.10.0" if host.distribution == "verl" else version.fget(host))
+    version = Framework.version
+    Framework.version = property(lambda host: "0.10.0" if host.distribution == "verl" else version.fget(host))
     assert not patched_things()
     if lacks_hook:
         del transformer_impl.prepare_micro_batches

@@ -1,11 +1,12 @@
 """`nemo_rl.algorithms.grpo.setup`, with our policy."""
 
 import logging
-from functools import wraps
 from typing import Any
 
+from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.policy import Policy  # first, since it checks the hooks
+from vlkernels.training.on_policy import needs_old_pass
 
 # isort: split
 from nemo_rl.algorithms import grpo as stock
@@ -17,11 +18,13 @@ _stock_setup = stock.setup
 
 
 def install(script: str) -> None:
-    """Put `setup` in the place of NeMo-RL's, and speak up if the script makes its policy in another way."""
-    stock_init = lm_policy.Policy.__init__
+    """Put `setup` in the place of NeMo-RL's, and speak up if the script makes its policy in another way.
 
-    @wraps(stock_init)
-    def init(policy: Any, *args: Any, **kwargs: Any) -> None:
+    NeMo-RL's hook is `setup`'s `policy_factory`, which `setup` here uses. A script offers no way to pass it.
+    """
+
+    @around(lm_policy.Policy, "__init__")
+    def init(stock_init: Function, policy: lm_policy.Policy, /, *args: object, **kwargs: object) -> None:
         lm_policy.Policy.__init__ = stock_init  # the first policy is the one that trains
         if not isinstance(policy, Policy):
             _logger.warning(
@@ -31,22 +34,23 @@ def install(script: str) -> None:
             )
         stock_init(policy, *args, **kwargs)
 
-    stock.setup, lm_policy.Policy.__init__ = setup, init
+    stock.setup = setup
 
 
 def setup(
-    master_config: Any,
-    tokenizer: Any,
-    dataset: Any,
-    val_dataset: Any,
-    processor: Any = None,
-    policy_factory: Any = None,
+    master_config: "stock.MasterConfig",
+    tokenizer: object,
+    dataset: object,
+    val_dataset: object,
+    processor: object = None,
+    policy_factory: Function | None = None,
 ) -> Any:
-    """As NeMo-RL's. Where the old policy's pass cannot change the loss, it sets `loss_fn.force_on_policy_ratio`."""
+    """Do as NeMo-RL's `setup` does, and set `loss_fn.force_on_policy_ratio` if the old pass cannot change the loss."""
     if policy_factory is not None:
         raise ValueError(
-            "vlkernels makes the policy itself, so it cannot serve data_plane.enabled=true or another policy_factory; "
-            "turn that off, or pass NeMo-RL's own setup a factory that makes a vlkernels.integrations.nemo_rl.Policy"
+            "vlkernels makes the policy itself, so it does not support data_plane.enabled=true or another "
+            "policy_factory; turn that off, or pass NeMo-RL's own setup a factory that makes a "
+            "vlkernels.integrations.nemo_rl.Policy"
         )
     check_options(master_config.policy)
     if _is_on_policy(master_config):
@@ -54,16 +58,20 @@ def setup(
     return _stock_setup(master_config, tokenizer, dataset, val_dataset, processor, Policy)
 
 
-def _is_on_policy(config: Any) -> bool:
-    """The driver has no model to ask, so noise in training is read off the config."""
+def _is_on_policy(config: "stock.MasterConfig") -> bool:
+    """Decide from the config alone, since the driver has no model to ask."""
     grpo, loss, megatron = config.grpo, config.loss_fn, config.policy["megatron_cfg"]
+    generated = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    updates, leftover = divmod(generated, config.policy["train_global_batch_size"])
+    if leftover or (grpo.async_grpo and grpo.async_grpo.enabled):
+        return False
     adapters, fp8 = megatron.get("peft") or {}, megatron.get("fp8_cfg") or {}
-    return (
-        config.policy["train_global_batch_size"] == grpo.num_prompts_per_step * grpo.num_generations_per_prompt
-        and not (adapters.get("enabled") and adapters.get("dropout"))
-        and not (fp8.get("enabled") or megatron.get("model_overrides"))
-        and not (grpo.async_grpo and grpo.async_grpo.enabled)
-        # These read the old log-probs outside the ratio, or refuse the option.
-        and grpo.seq_logprob_error_threshold is None
-        and not (loss.use_kl_in_reward or loss.use_cispo or is_opd_enabled(config))
+    noise = adapters.get("enabled") and adapters.get("dropout"), fp8.get("enabled"), megatron.get("model_overrides")
+    # These read the old log-probs outside the ratio, or refuse the option.
+    readers = (
+        grpo.seq_logprob_error_threshold is not None,
+        loss.use_kl_in_reward,
+        loss.use_cispo,
+        is_opd_enabled(config),
     )
+    return not needs_old_pass(None, updates, any(readers), noisy=any(noise))

@@ -1,16 +1,16 @@
-"""NeMo-RL's options that a pack cannot serve."""
+"""NeMo-RL's options that packs do not support."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 
 def check_options(policy: Mapping[str, Any]) -> None:
-    """Of the config's `policy`. Megatron's own settings are checked on the workers, which know the model's defaults."""
-    if options := list(_unserved(policy)):
-        raise ValueError(f"vlkernels cannot serve {'; '.join(options)}. Change that, or run without vlkernels")
+    """Check the config's `policy`. The workers check Megatron's own settings, since they know the model's defaults."""
+    if options := list(_unsupported(policy)):
+        raise ValueError(f"vlkernels does not support {'; '.join(options)}. Change that, or run without vlkernels")
 
 
-def _unserved(policy: Mapping[str, Any]) -> Iterator[str]:
+def _unsupported(policy: Mapping[str, Any]) -> Iterator[str]:
     megatron, generation = policy.get("megatron_cfg") or {}, policy.get("generation") or {}
     if not megatron.get("enabled"):
         yield "policy.megatron_cfg.enabled=false, since it extends the Megatron worker"

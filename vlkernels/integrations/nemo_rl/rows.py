@@ -14,12 +14,11 @@ MICRO_BATCHES = "vlkernels_micro_batches"  # a number for each row, if the loss 
 
 
 def scored_tokens(data: Mapping[str, Any], store: SampleStore) -> Tensor:
-    """[rows, width]. Without a `token_mask`, every token that has a log-prob."""
+    """Mark the scored tokens as [rows, width]. Without a `token_mask`, those are all that have a log-prob."""
     ids, vocabulary = data["input_ids"].cpu(), store.architecture.vocabulary
     places = torch.arange(ids.shape[1])
-    wanted = (
-        data["token_mask"].cpu() != 0 if "token_mask" in data else (ids != vocabulary.image) & (ids != vocabulary.video)
-    )
+    is_text = (ids != vocabulary.image) & (ids != vocabulary.video)
+    wanted = data["token_mask"].cpu() != 0 if "token_mask" in data else is_text
     return wanted & (places > 0) & (places < data["input_lengths"].cpu()[:, None])
 
 

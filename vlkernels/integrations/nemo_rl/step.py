@@ -2,33 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nemo_rl.distributed.batched_data_dict import BatchedDataDict
 from nemo_rl.models.megatron.train import LossPostProcessor
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlkernels.training.plan import RowPack, Scores
 from vlkernels.training.scoring import score
+
+if TYPE_CHECKING:
+    from nemo_rl.algorithms.logits_sampling_utils import TrainingSamplingParams
+    from nemo_rl.models.megatron.train import LogprobsPostProcessor
 
 Results = dict[int, dict[str, Any]]  # by the first row that each is of
 
 
 @dataclass(frozen=True)
 class Work:
+    """What the schedule takes for one micro-batch."""
+
     pack: RowPack
-    data: Any  # the rank's global batch
+    data: BatchedDataDict  # the rank's global batch
     scored: Tensor  # [its rows, width]
 
 
 def forward_step(
     data_iterator: Iterator[Work],
-    model: Any,
-    post_processing_fn: Any,
-    sampling_params: Any = None,
+    model: nn.Module,
+    post_processing_fn: "LossPostProcessor | LogprobsPostProcessor",
+    sampling_params: "TrainingSamplingParams | None" = None,
     global_valid_seqs: Tensor | None = None,
     global_valid_toks: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Results]]]:
+    """Stand in for `forward_with_post_processing_fn`: run the next pack, and return its output and what reads it."""
     work, post = next(data_iterator), post_processing_fn
 
     def logprobs(output: Tensor) -> tuple[Tensor, Results]:
@@ -60,5 +68,5 @@ def forward_step(
     return score(model, work.pack, temperature), loss if isinstance(post, LossPostProcessor) else logprobs
 
 
-def _as_input(logits: Tensor, data: Any, **_: Any) -> tuple[dict[str, Tensor], Any]:
+def _as_input(logits: Tensor, data: BatchedDataDict, **_: object) -> tuple[dict[str, Tensor], BatchedDataDict]:
     return {"next_token_logprobs": logits[:, 1:]}, data

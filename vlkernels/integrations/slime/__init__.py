@@ -1,29 +1,34 @@
 """The adapter for slime. Its flags name the functions here; importing this imports neither slime nor torch."""
 
-from typing import Any
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slime.utils.types import Sample
 
 __all__ = ["generate", "init", "share_prompt"]
 
 
-def init(args: Any) -> None:
-    """For `--custom-megatron-init-path`. From now on this actor runs each group as one pack."""
+def init(args: Namespace) -> None:
+    """Make this actor run each group as one pack. Name it in `--custom-megatron-init-path`."""
     from vlkernels.integrations.slime.install import install
 
     install(args)
 
 
-def share_prompt(args: Any, sample: Any) -> None:
-    """In a generate function: set the sample's `tokens` and `multimodal_train_inputs`, from one processor call a group.
+def share_prompt(args: Namespace, sample: "Sample") -> None:
+    """Set the sample's `tokens` and `multimodal_train_inputs`, from one processor call for its group.
 
-    The pixels go to Ray's object store, and the sample holds a reference. A sample that has either is left alone.
+    Call it in a generate function. The pixels go to Ray's object store, and the sample holds a reference. A sample that
+    has either field is left alone.
     """
     from vlkernels.integrations.slime import prompts
 
     prompts.share(args, sample)
 
 
-async def generate(args: Any, sample: Any, sampling_params: dict[str, Any]) -> Any:
-    """For `--custom-generate-function-path`: slime's own, after `share_prompt`."""
+async def generate(args: Namespace, sample: "Sample", sampling_params: dict[str, object]) -> "Sample":
+    """Call `share_prompt` and then slime's own `generate`. Name it in `--custom-generate-function-path`."""
     from slime.rollout import sglang_rollout
 
     if (sample.multimodal_inputs or {}).get("videos"):

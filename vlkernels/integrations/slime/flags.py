@@ -1,13 +1,13 @@
-"""slime's flags that a pack cannot serve."""
+"""slime's flags that packs do not support."""
 
+from argparse import Namespace
 from collections.abc import Iterator
-from typing import Any
 
 _MUST_BE_OFF = ("allgather_cp", "enable_mtp_training", "use_routing_replay", "use_rollout_routing_replay")
 
 
-def unserved_flags(args: Any, replays_top_p: bool) -> Iterator[str]:
-    """Megatron's own are checked on the model's config. `replays_top_p` if this release scores within the nucleus."""
+def unsupported_flags(args: Namespace, replays_top_p: bool) -> Iterator[str]:
+    """Name those that are set, apart from Megatron's own. `replays_top_p` if this release normalises in the nucleus."""
     yield from (f"--{name.replace('_', '-')}" for name in _MUST_BE_OFF if getattr(args, name, False))
     if args.use_critic:
         yield f"--advantage-estimator {args.advantage_estimator}, since a pack gives a critic no values"

@@ -1,13 +1,15 @@
 """Putting the adapter into one of slime's training actors.
 
 Ray has wrapped the actor's methods by now, so only the functions that they look up in their modules are replaced.
+Its hooks for the model and the loss would each cost the user another flag, and it has none for batches.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from transformers import AutoConfig
@@ -17,18 +19,22 @@ from vlkernels.backends.megatron.bridge import adopt, patch_provider
 from vlkernels.backends.megatron.runner import runner_of
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.frameworks import environment
-from vlkernels.integrations.slime import dealing
-from vlkernels.integrations.slime.flags import unserved_flags
-from vlkernels.integrations.slime.stack import HOOKS, SLIME
+from vlkernels.frameworks.hooks import SLIME_ACTOR_HOOKS
+from vlkernels.frameworks.requirements import SLIME
+from vlkernels.frameworks.wrapping import Function, around
+from vlkernels.integrations.slime import exchange
+from vlkernels.integrations.slime.flags import unsupported_flags
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import architecture_of, family_of
 from vlkernels.packing.architecture import FULL_ATTENTION
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.frames import EncodedFrames
-from vlkernels.training.handover import micro_batches_within
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import needs_old_pass
-from vlkernels.training.schedule import rows_by_key
+from vlkernels.training.schedule import micro_batches_by_group, rows_by_key
+
+if TYPE_CHECKING:
+    from slime.backends.megatron_utils.data import DataIterator
 
 _logger = logging.getLogger("vlkernels")
 _READ_OLD_LOGPROBS = (
@@ -44,37 +50,41 @@ _READ_OLD_LOGPROBS = (
 # A user's functions may weigh a row by the others that they see: those of its micro-batch, or all of its rank's.
 _SEE_A_MICRO_BATCH = ("custom_pg_loss_reducer_function_path", "custom_tis_function_path")
 _SEE_A_RANK = ("custom_advantage_function_path", "rollout_data_postprocess_path")
-_CURE = (
+_KEEP_GROUPS = (
     "make --global-batch-size a multiple of --n-samples-per-prompt, with at least one group for each data-parallel "
     "rank, or raise --context-parallel-size"
 )
 
 
-def install(args: Any) -> None:
-    SLIME.check(*HOOKS)
+def install(args: Namespace) -> None:
+    SLIME.check(*SLIME_ACTOR_HOOKS)
     from slime.backends.megatron_utils import actor, loss, model, model_provider
 
     from vlkernels.integrations.slime import step
 
-    if flags := list(unserved_flags(args, hasattr(loss, "ROLLOUT_TOP_P_TOKEN_KEYS"))):
-        raise ValueError(f"vlkernels cannot serve {'; '.join(flags)}. Change that, or drop --custom-megatron-init-path")
+    if flags := list(unsupported_flags(args, hasattr(loss, "ROLLOUT_TOP_P_TOKEN_KEYS"))):
+        raise ValueError(
+            f"vlkernels does not support {'; '.join(flags)}. Change that, or drop --custom-megatron-init-path"
+        )
     if loss.get_log_probs_and_entropy is step.get_log_probs_and_entropy:
         return
     adapter = _Adapter(args)
-    model_provider._get_model_provider_func = partial(adapter.provider, model_provider._get_model_provider_func)
-    model.get_model = partial(adapter.get_model, model.get_model)
-    actor.process_rollout_data = partial(adapter.process_rollout_data, actor.process_rollout_data)
-    actor.forward_only = partial(adapter.forward_only, actor.forward_only)
+    around(model_provider, "_get_model_provider_func")(adapter.provider)
+    around(model, "get_model")(adapter.get_model)
+    around(actor, "process_rollout_data")(adapter.process_rollout_data)
+    around(actor, "forward_only")(adapter.forward_only)
     model.get_batch = adapter.get_batch
     model.loss_function = partial(step.loss_function, model.loss_function, adapter.averages_micro_batches)
     actor.get_log_probs_and_entropy = loss.get_log_probs_and_entropy = step.get_log_probs_and_entropy
 
 
 class _Adapter:
-    def __init__(self, args: Any) -> None:
+    """Holds what the replaced functions share, for the life of one actor."""
+
+    def __init__(self, args: Namespace) -> None:
         self._args, self._frames = args, EncodedFrames()
         self._model: Any = None
-        self._chunk, self._most_samples = environment.vision_chunk(), environment.pack_samples()
+        self._chunk, self._max_sequences = environment.vision_chunk(), environment.pack_samples()
         config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
         family_of(config)  # the generic path runs only under Transformers
         architecture = architecture_of(config)
@@ -87,19 +97,18 @@ class _Adapter:
                 f"slime builds {config.model_type}'s tower only through Megatron-Bridge, which it dropped after "
                 "v0.3.0; use that release with --megatron-to-hf-mode bridge"
             )
-        info, warn = (_logger.info, _logger.warning) if dist.get_rank() == 0 else (_logger.debug,) * 2
-        self._log = SharingLog("slime", _CURE, info, warn)
+        self._log = SharingLog.to_logger("slime", _KEEP_GROUPS, _logger, speaks=dist.get_rank() == 0)
         # slime does not pass this flag on to Bridge's model, so Megatron averages each micro-batch's tokens apart.
         has_provider = self._by_bridge and not args.custom_model_provider_path
         self.averages_micro_batches = has_provider and args.calculate_per_token_loss
         self._pinned_by = [name for name in _SEE_A_RANK if getattr(args, name, None)]
-        if self._pinned_by and args.data_parallel_size > 1:
-            warn(
+        if self._pinned_by and args.data_parallel_size > 1 and dist.get_rank() == 0:
+            _logger.warning(
                 "vlkernels: a rank shares only among the rows that slime gives it, because the function of "
                 f"--{self._pinned_by[0].replace('_', '-')} may depend on which rows a rank has"
             )
 
-    def provider(self, stock: Callable[..., Any], args: Any, role: str = "actor") -> Any:
+    def provider(self, stock: Function, args: Namespace, role: str = "actor") -> Any:
         provide = stock(args, role)
         if not self._by_bridge or args.custom_model_provider_path:
             return provide
@@ -109,7 +118,7 @@ class _Adapter:
             provider.calculate_per_token_loss, provider.moe_aux_loss_coeff = True, args.moe_aux_loss_coeff
         return provider.provide
 
-    def get_model(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def get_model(self, stock: Function, *args: object, **kwargs: object) -> Any:
         from megatron.core.models.gpt import GPTModel
         from megatron.core.utils import unwrap_model
 
@@ -126,8 +135,8 @@ class _Adapter:
         self._model = chunks[0]
         return chunks
 
-    def process_rollout_data(self, stock: Callable[..., Any], args: Any, *rest: Any) -> dict[str, Any]:
-        """slime's data for this actor, with whole groups for its rows and packs for its micro-batches."""
+    def process_rollout_data(self, stock: Function, args: Namespace, *rest: object) -> dict[str, Any]:
+        """Return slime's data for this actor, with whole groups for its rows and packs for its micro-batches."""
         from megatron.core import mpu
 
         from vlkernels.integrations.slime.step import PackIndexes
@@ -135,24 +144,23 @@ class _Adapter:
         self._frames.clear()
         data, architecture = stock(args, *rest), runner_of(self._model).architecture
         comm = Communicator(mpu.get_data_parallel_group(with_context_parallel=False))
-        rows, keeps = dealing.take_rows(data, architecture, comm.rank), self._keeps_micro_batches()
+        rows, keeps = exchange.take_rows(data, architecture, comm.rank), self._keeps_micro_batches()
         if not self._pinned_by:
-            rows = dealing.deal(rows, comm, whole_micro_batches=keeps)
-        ordered: list[dealing.Row] = []
+            rows = exchange.exchange_rows(rows, comm, whole_micro_batches=keeps)
+        ordered: list[exchange.Row] = []
         data["micro_batch_indices"], data["num_microbatches"] = [], []
         for step in range(len(data["global_batch_sizes"])):
             mine = [row for row in rows if row.step == step]
-            samples = dealing.read_rows(mine, architecture)
+            samples = exchange.read_rows(mine, architecture)
             batches = rows_by_key([row.micro_batch for row in mine]) if keeps else _micro_batches(args, mine)
-            plan = cut_packs(self._model, samples, batches, max_sequences=self._most_samples)
+            plan = cut_packs(self._model, samples, batches, max_sequences=self._max_sequences)
             self._log.note(plan, args.n_samples_per_prompt)
             data["num_microbatches"].append(len(plan.packs))
             for pack in plan.packs:
-                data["micro_batch_indices"].append(
-                    PackIndexes(range(len(ordered), len(ordered) + len(pack.rows)), pack)
-                )
+                indexes = range(len(ordered), len(ordered) + len(pack.rows))
+                data["micro_batch_indices"].append(PackIndexes(indexes, pack))
                 ordered += [mine[row] for row in pack.rows]
-        dealing.put_rows(data, ordered)
+        exchange.put_rows(data, ordered)
         return data
 
     def _keeps_micro_batches(self) -> bool:
@@ -160,16 +168,23 @@ class _Adapter:
         is_custom = any(getattr(self._args, name, None) for name in _SEE_A_MICRO_BATCH)
         return is_custom or self.averages_micro_batches or balances(vars(runner_of(self._model).gpt.config))
 
-    def get_batch(self, iterator: Any, keys: Sequence[str], *_: Any) -> dict[str, Any]:
+    def get_batch(self, iterator: "DataIterator", keys: Sequence[str], *_: object) -> dict[str, Any]:
         from vlkernels.integrations.slime import step
 
         with self._frames.serving(self._model):
             return step.get_batch(self._args, self._model, iterator, keys)
 
     def forward_only(
-        self, stock: Callable[..., Any], f: Any, args: Any, chunks: Any, iterators: Any, counts: Any, **options: Any
+        self,
+        stock: Function,
+        f: Function,
+        args: Namespace,
+        chunks: object,
+        iterators: list["DataIterator"],
+        counts: list[int],
+        **options: object,
     ) -> dict[str, Any]:
-        """slime leaves out the old policy's pass on an on-policy step by itself, but not for GSPO."""
+        """Skip the old policy's pass on an on-policy step of GSPO. For other estimators slime does that itself."""
         is_old = args.advantage_estimator == "gspo" and not options.get("store_prefix")
         read_early = any(getattr(args, name) for name in _READ_OLD_LOGPROBS)
         can_size = "rollout_log_probs" in iterators[0].rollout_data  # the advantages take their shape from these
@@ -178,9 +193,9 @@ class _Adapter:
         return stock(f, args, chunks, iterators, counts, **options)
 
 
-def _micro_batches(args: Any, rows: list[dealing.Row]) -> list[list[int]]:
+def _micro_batches(args: Namespace, rows: list[exchange.Row]) -> list[list[int]]:
     groups = [row.group for row in rows]
     if args.use_dynamic_batch_size:
-        most_tokens = args.max_tokens_per_gpu * args.context_parallel_size
-        return micro_batches_within(groups, [row.length for row in rows], most_tokens)
-    return micro_batches_within(groups, [1] * len(rows), args.micro_batch_size)
+        max_tokens = args.max_tokens_per_gpu * args.context_parallel_size
+        return micro_batches_by_group(groups, [row.length for row in rows], max_tokens)
+    return micro_batches_by_group(groups, [1] * len(rows), args.micro_batch_size)

@@ -1,12 +1,18 @@
 """In slime's rollout manager: one processor call for a group, and one copy of its pixels in the cluster."""
 
+from argparse import Namespace
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 from weakref import WeakValueDictionary
 
-from vlkernels.integrations.slime.stack import ROLLOUT_HOOKS, SLIME
+from vlkernels.frameworks.hooks import SLIME_ROLLOUT_HOOKS
+from vlkernels.frameworks.requirements import SLIME
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from slime.utils.types import Sample
 
 KEY = "vlkernels"  # in `multimodal_train_inputs`, where slime passes on whatever is no tensor
 
@@ -14,14 +20,14 @@ KEY = "vlkernels"  # in `multimodal_train_inputs`, where slime passes on whateve
 @dataclass(eq=False)
 class SharedPrompt:
     ids: list[int]
-    media: Any  # Ray's reference to the processor's output
+    media: "ObjectRef"  # to the processor's output
     group: bytes = field(default_factory=lambda: uuid4().bytes)
 
 
 _prompts: WeakValueDictionary[tuple[int, str], SharedPrompt] = WeakValueDictionary()  # for as long as a sample lives
 
 
-def share(args: Any, sample: Any) -> None:
+def share(args: Namespace, sample: "Sample") -> None:
     import ray
 
     prepare, state_class = _hooks()
@@ -46,4 +52,4 @@ def share(args: Any, sample: Any) -> None:
 
 @cache
 def _hooks() -> list[Any]:
-    return SLIME.check(*ROLLOUT_HOOKS)
+    return SLIME.check(*SLIME_ROLLOUT_HOOKS)

@@ -1,19 +1,24 @@
 """What replaces slime's functions around a forward step. To slime's schedule, a pack is one micro-batch."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import mpu
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from vlkernels.integrations.slime.dealing import MEDIA
+from vlkernels.frameworks.wrapping import Function
+from vlkernels.integrations.slime.exchange import MEDIA
 from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
 from vlkernels.training.plan import RowPack, Scores
 from vlkernels.training.scoring import model_inputs
+
+if TYPE_CHECKING:
+    from slime.backends.megatron_utils.data import DataIterator
 
 
 class PackIndexes(list[int]):
@@ -35,7 +40,7 @@ class _Tokens(list[Tensor]):
         self.samples = samples
 
 
-def get_batch(args: Any, model: Any, iterator: Any, keys: Sequence[str]) -> dict[str, Any]:
+def get_batch(args: Namespace, model: nn.Module, iterator: "DataIterator", keys: Sequence[str]) -> dict[str, Any]:
     pack = iterator.micro_batch_indices[iterator.offset].pack
     batch = iterator.get_next(keys)
     entropy = torch.is_grad_enabled() or args.use_rollout_entropy
@@ -49,9 +54,14 @@ def get_batch(args: Any, model: Any, iterator: Any, keys: Sequence[str]) -> dict
 
 
 def get_log_probs_and_entropy(
-    scores: Tensor, *, unconcat_tokens: _Tokens, response_lengths: Sequence[int], with_entropy: bool = False, **_: Any
+    scores: Tensor,
+    *,
+    unconcat_tokens: _Tokens,
+    response_lengths: Sequence[int],
+    with_entropy: bool = False,
+    **_: object,
 ) -> tuple[Tensor, dict[str, list[Tensor]]]:
-    """From [rows, most scored, 1 or 2], each response's values, of which a CP rank has its part of the zigzag."""
+    """Split [rows, most scored, 1 or 2] into each response's values, of which a CP rank keeps its zigzag part."""
     from slime.backends.megatron_utils.cp_utils import slice_log_prob_with_cp
 
     mine = []
@@ -66,15 +76,15 @@ def get_log_probs_and_entropy(
 
 
 def loss_function(
-    stock: Callable[..., Any],
+    stock: Function,
     averages: bool,
-    args: Any,
+    args: Namespace,
     batch: dict[str, Any],
     packs: int,
     step_size: int,
     output: Tensor,
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """slime's own for each of the pack's micro-batches. It multiplies by `packs`, by which the schedule divides.
+    """Call slime's own for each of the pack's micro-batches. It multiplies by `packs`, by which the schedule divides.
 
     With `averages`, the result is the mean over slime's micro-batches of each one's mean over its tokens.
     """
@@ -101,7 +111,7 @@ def loss_function(
 
 
 def _summed_over_cp(gradient: Tensor) -> Tensor:
-    """A pack's ranks must all have the whole loss's gradient, and in slime each has that of its own tokens."""
+    """Give each of a pack's ranks the whole loss's gradient. In slime each has only that of its own tokens."""
     whole = gradient.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(whole, group=mpu.get_context_parallel_group())
     return whole

@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlkernels.backends.megatron import advice as megatron
 from vlkernels.packing.pack import Pack
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from swift.megatron.arguments import MegatronRLHFArguments
+    from transformers import PretrainedConfig
+
 _TEACHERS = ("teacher_model", "teacher_model_server", "_teacher_use_disable_adapter")
 
 
-def settings_of(args: Any) -> dict[str, Any]:
+def settings_of(args: "MegatronRLHFArguments") -> dict[str, Any]:
     implied = {
         "num_moe_experts": args.model_info.is_moe_model,
         "moe_router_load_balancing_type": args.moe_router_load_balancing_type or "aux_loss",  # None keeps the default
@@ -18,7 +23,7 @@ def settings_of(args: Any) -> dict[str, Any]:
     return vars(args) | implied | (args.megatron_extra_kwargs or {})
 
 
-def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:
+def reasons_not_to_pack(args: "MegatronRLHFArguments", hf_config: "PretrainedConfig") -> list[str]:
     settings = settings_of(args)
     reasons = [f"--{flag.lstrip('_')} is set" for flag in _TEACHERS if settings.get(flag)]
     reasons += megatron.reasons_not_to_pack(settings, joined=True)
@@ -28,23 +33,24 @@ def reasons_not_to_pack(args: Any, hf_config: Any) -> list[str]:
     return [*reasons, f"rope_type is {rope}"] if "dynamic" in rope or rope == "longrope" else reasons
 
 
-def has_lora_dropout(args: Any) -> bool:
-    """On any pipeline stage. A stage's own modules cannot tell."""
+def has_lora_dropout(args: "MegatronRLHFArguments") -> bool:
+    """Tell whether any pipeline stage has it, which a stage's own modules cannot show."""
     return bool(args.tuner_type != "full" and args.lora_dropout)
 
 
-def at_start(args: Any, config: Any, pack_samples: int) -> Iterator[str]:
+def at_start(args: "MegatronRLHFArguments", config: "TransformerConfig", pack_samples: int) -> Iterator[str]:
     if has_lora_dropout(args):
         yield (
             f"--lora_dropout is {args.lora_dropout}, and a shared prompt gets one dropout mask for all its "
             "completions; pass --lora_dropout 0 for exactly the stock gradient"
         )
-    step = args.global_batch_size // args.data_parallel_size, args.data_parallel_size
-    yield from megatron.for_layout(config, *step, args.num_generations, pack_samples, args.max_completion_length)
+    replicas, longest = args.data_parallel_size, args.max_completion_length
+    per_step = args.global_batch_size // replicas
+    yield from megatron.for_layout(config, per_step, replicas, args.num_generations, pack_samples, longest)
 
 
-def for_pack(args: Any, config: Any, pack: Pack) -> Iterator[tuple[str, str]]:
-    """Each warning with its topic."""
+def for_pack(args: "MegatronRLHFArguments", config: "TransformerConfig", pack: Pack) -> Iterator[tuple[str, str]]:
+    """Yield each warning with its topic."""
     limits_images = os.environ.get("MAX_PIXELS") or args.max_pixels
     if limits_images and any(clip.grid[0] > 1 for clip in pack.clips.clips) and not os.getenv("VIDEO_MAX_TOKEN_NUM"):
         yield (
@@ -56,7 +62,7 @@ def for_pack(args: Any, config: Any, pack: Pack) -> Iterator[tuple[str, str]]:
         yield "recompute", message
 
 
-def check_engine_length(args: Any, prompt_tokens: int) -> None:
+def check_engine_length(args: "MegatronRLHFArguments", prompt_tokens: int) -> None:
     if prompt_tokens >= args.vllm_max_model_len:
         raise ValueError(
             f"a prompt has {prompt_tokens:,} tokens, but --vllm_max_model_len is {args.vllm_max_model_len}; pass "
@@ -65,8 +71,8 @@ def check_engine_length(args: Any, prompt_tokens: int) -> None:
         )
 
 
-def for_prompt_difference(args: Any) -> str:
-    """What follows the diagnosis."""
+def for_prompt_difference(args: "MegatronRLHFArguments") -> str:
+    """Return the advice that follows the description of the difference."""
     if args.vllm_mode != "server":
         return ""
     return ". Start `swift rollout` with the trainer's FPS and VIDEO variables, --template and --system"

@@ -1,12 +1,13 @@
 """ms-swift's GRPO trainer, with each video of a generation decoded once and the engine's prompts checked."""
 
-from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
 from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
+from swift.rl_core.data import GRPOSample
 from swift.rlhf_trainers.utils import encode_sample
 
 from vlkernels.generation.rollout_check import check_prompt_ids
@@ -19,11 +20,11 @@ _SHOWN_CHARACTERS = 200  # of a request's videos, which may be base64
 
 
 class CheckedGRPOTrainer(MegatronGRPOTrainer):
-    """The step is ms-swift's own."""
+    """Changes the rollouts alone, and leaves the update to ms-swift."""
 
     _media: Media | None = None
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
+    def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> object:
         if self.unwrapped_models[0].training:
             self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
         media = Media(self.template, self.config.params_dtype)
@@ -31,7 +32,7 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
             decode_side_by_side(media.template, inputs)
             return super()._generate_and_score_completions(inputs)
 
-    def _generate_completions(self, samples: list[Any]) -> Any:
+    def _generate_completions(self, samples: list[GRPOSample]) -> list[GRPOSample]:
         if self._media is not None and self.args.vllm_max_model_len:
             prompts = (encode_sample(s, self._media.template, encode_prompt_only=True) for s in samples)
             longest = torch.tensor(max((len(prompt["input_ids"]) for prompt in prompts), default=0), device=self.device)
@@ -39,13 +40,15 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
             advice.check_engine_length(self.args, int(longest))
         return super()._generate_completions(samples)
 
-    def _rollout(self, samples: list[Any]) -> list[Any]:
+    def _rollout(self, samples: list[GRPOSample]) -> list[RolloutOutput]:
         return self._checked(self.samples2requests(samples), super()._rollout(samples))
 
-    def _rollout_requests(self, requests: list[Any], request_config: Any) -> list[Any]:
+    def _rollout_requests(
+        self, requests: list[RolloutInferRequest], request_config: RequestConfig
+    ) -> list[RolloutOutput]:
         return self._checked(requests, super()._rollout_requests(requests, request_config))
 
-    def _checked(self, requests: list[Any], outputs: list[Any]) -> list[Any]:
+    def _checked(self, requests: list[RolloutInferRequest], outputs: list[RolloutOutput]) -> list[RolloutOutput]:
         if not self.args.is_multimodal:  # the engine then runs the template's own ids, and expands nothing
             return outputs
         template = (self._media or Media(self.template, self.config.params_dtype)).template
@@ -59,5 +62,5 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
         return outputs
 
 
-def _name_of(request: Any) -> str:
+def _name_of(request: RolloutInferRequest) -> str:
     return f"the prompt of {str(request.videos)[:_SHOWN_CHARACTERS]}" if request.videos else "a prompt"

@@ -1,4 +1,8 @@
-"""Our videos in ms-swift's Qwen3-VL template, for the trainer, a colocated engine and `swift rollout` alike."""
+"""Our videos in ms-swift's Qwen3-VL template, for the trainer, a colocated engine and `swift rollout` alike.
+
+This replaces two methods. The engine has no hook. A template of our own (`register_template`) would have to be chosen
+before the plugin knows whether it supports the run, or else by a second switch, `--template`.
+"""
 
 import os
 from collections.abc import Iterable
@@ -7,6 +11,8 @@ from typing import Any
 
 from qwen_vl_utils import vision_process
 from swift.infer_engine.infer_engine import InferEngine
+from swift.template import Template
+from swift.template.template_inputs import StdTemplateInputs
 from swift.template.templates.qwen import Qwen3VLTemplate
 
 from vlkernels.integrations.swift.videos import DecodedVideo, keeping_videos
@@ -25,13 +31,13 @@ class _Installed:
         return _Installed, ()
 
 
-def install_videos(template: Any) -> None:
+def install_videos(template: Template) -> None:
     """Decode Qwen3-VL's videos with our loader, in this process and in any that is sent `template`."""
     template.vlk_installed = _Installed()
 
 
-def decode_side_by_side(template: Any, rows: Iterable[Any]) -> None:
-    """Call it in `keeping_videos`. An error is left for the row's own turn, where ms-swift may resample."""
+def decode_side_by_side(template: Template, rows: Iterable[object]) -> None:
+    """Decode the rows' videos, inside `keeping_videos`. An error waits for its row, where ms-swift may resample."""
     distinct = {}
     for row in rows:
         fields = row if isinstance(row, dict) else vars(row)
@@ -42,15 +48,15 @@ def decode_side_by_side(template: Any, rows: Iterable[Any]) -> None:
             pool.submit(template.encode, row)
 
 
-def _batch_encode(engine: Any, requests: list[Any], *args: Any, **kwargs: Any) -> Any:
-    """The stock threads take requests in order, so they would all wait for the first group's video."""
+def _batch_encode(engine: InferEngine, requests: list[object], *args: object, **kwargs: object) -> Any:
+    """Decode first: the stock threads take requests in order, and would all wait for the first group's video."""
     with keeping_videos():
         if isinstance(engine.template, Qwen3VLTemplate) and engine.template.mode == "vllm":
             decode_side_by_side(engine.template, requests)
         return _stock_batch_encode(engine, requests, *args, **kwargs)
 
 
-def _replace_tag(template: Any, media_type: str, index: int, inputs: Any) -> list[Any]:
+def _replace_tag(template: Template, media_type: str, index: int, inputs: StdTemplateInputs) -> list[str]:
     if media_type != "video":
         return _stock_replace_tag(template, media_type, index, inputs)
 

@@ -1,27 +1,33 @@
-"""ms-swift's GRPO trainer, with packs in place of micro-batches. Rewards, advantages and the loss remain its own."""
+"""ms-swift's GRPO trainer, with packs in place of micro-batches. Rewards, advantages and the loss remain its own.
 
+The trainer encodes and collates by two functions of its module, with no hook, so a generation replaces those.
+"""
+
+import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import numpy as np
 import torch
 from megatron.core.rerun_state_machine import RerunDataIterator
+from swift.megatron.arguments import MegatronRLHFArguments
 from swift.megatron.trainers import grpo_trainer
 from swift.megatron.utils import forward_step_helper
-from swift.rl_core.data import GRPOBatch
+from swift.rl_core.data import GRPOBatch, GRPOSample
 from swift.rlhf_trainers.utils import build_rollout_logps, encode_sample
+from swift.template import Template
 from swift.utils import get_logger
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlkernels.backends.megatron.advice import summary
-from vlkernels.backends.megatron.micro_batches import loss_mask, pack_bounds
 from vlkernels.backends.megatron.runner import runner_of
 from vlkernels.frameworks import environment
 from vlkernels.integrations import regroup
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
+from vlkernels.integrations.swift.samples import completion_masks
 from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
 
@@ -31,7 +37,7 @@ _logger = get_logger()
 class PackedGRPOTrainer(CheckedGRPOTrainer):
     """ms-swift still makes its micro-batches. Each holds only its loss terms, and the pack that it belongs to."""
 
-    def __init__(self, args: Any, template: Any, **kwargs: Any) -> None:
+    def __init__(self, args: MegatronRLHFArguments, template: Template, **kwargs: object) -> None:
         super().__init__(args, template, **kwargs)
         self._micro_batches = args.num_microbatches
         self._per_step = args.num_microbatches * args.micro_batch_size
@@ -41,28 +47,30 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         self._scores: dict[str, Tensor | None] = {}  # of one of them, on the last pipeline stage
         self._frames, runner = regroup.EncodedFrames(), runner_of(self.unwrapped_models[0])
 
-        sizes = self._per_step, self.num_generations, args.micro_batch_size, environment.pack_samples()
-        pack_samples = max(map(len, pack_bounds(self._per_step * args.steps_per_generation, *sizes)))
+        # A pack has whole micro-batches of one step, and ends where a group does.
+        size, limit = args.micro_batch_size, environment.pack_samples() or self._per_step
+        pack_samples = min(math.lcm(self.num_generations, size), self._per_step, max(limit // size, 1) * size)
         _logger.info(summary(self.config, pack_samples, runner.vision_chunk if runner.architecture.geometry else None))
         for message in advice.at_start(args, self.config, pack_samples):
             _logger.warning(f"vlkernels: {message}")
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
+    def _generate_and_score_completions(self, inputs: list[dict[str, object]]) -> object:
         hooks: dict[str, Any] = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
         self._frames.clear()
         serving = self._frames.serving(self.unwrapped_models[0])
         with mock.patch.multiple(self, _samples=[], _packs=[]), mock.patch.multiple(grpo_trainer, **hooks), serving:
             return super()._generate_and_score_completions(inputs)
 
-    def _encode(self, sample: Any, template: Any) -> dict[str, Any]:
+    def _encode(self, sample: GRPOSample, template: Template) -> dict[str, int]:
         assert self._media is not None
         self._samples.append(self._media.read(encode_sample(sample, self._media.template)))
         return {"index": len(self._samples) - 1}
 
-    def _collate(self, samples: list[Any], *_: Any, **__: Any) -> tuple[dict[str, Any], Any]:
-        """A micro-batch whose tensors cover its completions alone."""
+    def _collate(self, samples: list[GRPOSample], *_: object, **__: object) -> tuple[dict[str, int], GRPOBatch]:
+        """Make a micro-batch whose tensors cover its completions alone."""
         first = samples[0].encoded["index"]
-        mask, lengths = (to_device(x, self.device) for x in loss_mask(self._samples[first : first + len(samples)]))
+        ours = self._samples[first : first + len(samples)]
+        mask, lengths = (to_device(array, self.device) for array in completion_masks(ours))
         batch = GRPOBatch(
             completion_mask=mask,
             truncated_mask=to_device(np.array([sample.is_truncated for sample in samples]), self.device),
@@ -71,14 +79,14 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         )
         return {"first_sample": first}, batch
 
-    def _collate_teacher_opsd_batch(self, *_: Any) -> Any:
+    def _collate_teacher_opsd_batch(self, *_: object) -> NoReturn:
         raise ValueError(
             "vlkernels cannot pack a teacher's view of a sample; remove the dataset's teacher_prompt column, "
             "or run without the plugin"
         )
 
-    def _maybe_compute_logps(self, batch: dict[str, Any], teacher_inputs: Any = None) -> dict[str, Any]:
-        """The first micro-batch of a pack runs the reference and the old policy for all of it."""
+    def _maybe_compute_logps(self, batch: dict[str, Any], teacher_inputs: object = None) -> dict[str, Any]:
+        """Run the reference and the old policy on a whole pack when its first micro-batch comes."""
         if batch["first_sample"] % self._per_step == 0:
             self._packs = self._cut(batch["first_sample"])
         index, terms = batch["first_sample"] % self._per_step // self.micro_batch_size, batch["grpo_batch"]
@@ -96,15 +104,16 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         if self.beta != 0.0:
             with self.null_ref_context() as (reference,):
                 yield "ref_per_token_logps", self._logprobs(reference, pack)
-        updates, is_read = args.steps_per_generation if model.training else 1, bool(self.kl_in_reward and self.beta)
-        if advice.has_lora_dropout(args) or regroup.needs_old_pass(model, updates, is_read):
+        updates = args.steps_per_generation if model.training else 1
+        read_early = bool(self.kl_in_reward and self.beta)
+        if regroup.needs_old_pass(model, updates, read_early, noisy=advice.has_lora_dropout(args)):
             yield "old_per_token_logps", self._logprobs(model, pack)
 
     def _cut(self, first: int) -> list[regroup.RowPack]:
-        """The step that starts with this sample. ms-swift's loss gathers its metrics, so all ranks cut alike."""
+        """Cut the step that starts with this sample, alike on all ranks, since ms-swift's loss gathers its metrics."""
         model, samples = self.unwrapped_models[0], self._samples[first : first + self._per_step]
-        rows, group = np.arange(len(samples)), self.num_generations if model.training else self.num_generations_eval
-        batches, groups = rows.reshape(-1, self.micro_batch_size).tolist(), ((first + rows) // group).tolist()
+        batches = np.arange(len(samples)).reshape(-1, self.micro_batch_size).tolist()
+        groups = [self._group_of(first + row) for row in range(len(samples))]
         most = environment.pack_samples()
         packs = regroup.cut_packs(model, samples, batches, groups=groups, max_sequences=most, same_cuts=True).packs
         for pack in packs:
@@ -114,22 +123,25 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
                     _logger.warning(f"vlkernels: {message}")
         return packs
 
+    def _group_of(self, sample: int) -> int:
+        return sample // (self.num_generations if self.unwrapped_models[0].training else self.num_generations_eval)
+
     @torch.no_grad()
-    def _logprobs(self, model: Any, pack: regroup.RowPack) -> Tensor | None:
+    def _logprobs(self, model: nn.Module, pack: regroup.RowPack) -> Tensor | None:
         was_training = model.training
         try:
             return forward_step_helper(model.eval(), regroup.model_inputs(model, pack, self.temperature))
         finally:
             model.train(was_training)
 
-    def _replace_data_iterator(self, data_iterator: Any) -> Any:
+    def _replace_data_iterator(self, data_iterator: Iterator[object]) -> RerunDataIterator:
         micro_batches = super()._replace_data_iterator(data_iterator)
         batches = [next(micro_batches) for _ in range(self._micro_batches)]
         packs = batches[0]["pack"].plan.packs
         self.args.num_microbatches = len(packs)  # the caller passes it to Megatron's schedule next
         return RerunDataIterator(iter([(pack, batches) for pack in packs]))
 
-    def forward_step(self, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, Any]:
+    def forward_step(self, data_iterator: Iterator[Any], model: nn.Module) -> tuple[Tensor, Any]:
         self.args.num_microbatches = self._micro_batches  # the schedule has its count, and the loss reads this one
         pack, batches = next(data_iterator)
         with self._frames.serving(model):
@@ -137,7 +149,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         return output, partial(self._pack_loss, pack, batches)
 
     def _pack_loss(self, pack: regroup.RowPack, batches: list[dict[str, Any]], output: Tensor) -> tuple[Tensor, Any]:
-        """ms-swift's loss of each micro-batch, weighted so that the mean over packs is the mean over those."""
+        """Sum ms-swift's loss of each micro-batch, weighted so that the mean over packs is the mean over those."""
         metrics = []
 
         def micro_batch_loss(index: int, scores: regroup.Scores) -> Tensor:

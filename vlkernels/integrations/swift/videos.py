@@ -36,7 +36,7 @@ class DecodedVideo:
 
     @classmethod
     def of(cls, request: dict[str, Any], patch: int) -> "DecodedVideo":
-        """`request` is `fetch_video`'s. Threads that ask for one video share it, and others run side by side."""
+        """Decode a request of `fetch_video`'s form. Threads that ask for one video share it, and others run at once."""
         key = xxhash.xxh3_128_digest(pickle.dumps((sorted(_pickled(request)), patch)))
         with _tables:
             video = _in_use.setdefault(key, cls())
@@ -64,7 +64,7 @@ def keeping_videos() -> Iterator[None]:
 
 
 def _pickled(request: Mapping[str, Any]) -> Iterator[tuple[str, list[bytes]]]:
-    """Item by item, since the pickle of a whole also says which of its equal strings are one object."""
+    """Pickle item by item, since the pickle of a whole also says which of its equal strings are one object."""
     for name, value in request.items():
         yield name, [pickle.dumps(item) for item in (value if isinstance(value, list) else [value])]
 
@@ -90,14 +90,14 @@ def _read_file(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, A
 
 
 def _source(video: str) -> Any:
-    """A path, or else the bytes that ms-swift fetches from a URL or decodes from base64."""
+    """Return a path, or else the bytes that ms-swift fetches from a URL or decodes from base64."""
     video = video.strip()
     encoded = len(video) > _LONGEST_NAME and "." not in video and not os.path.exists(video)
     return load_file(video) if encoded or video.startswith(("http://", "https://", "data:")) else video
 
 
 def _frame_size(request: Mapping[str, Any], size: tuple[int, int], frames: int, side: int) -> tuple[int, int]:
-    """`fetch_video`'s rule, which it does not offer apart from decoding. `side` is a token's, in pixels."""
+    """Size frames as `fetch_video` does, which cannot be asked without decoding. `side` is a token's, in pixels."""
     if {"resized_height", "resized_width"} <= request.keys():
         return vision_process.smart_resize(request["resized_height"], request["resized_width"], side)
     least = request.get("min_pixels", vision_process.VIDEO_MIN_TOKEN_NUM * side**2)
@@ -108,6 +108,6 @@ def _frame_size(request: Mapping[str, Any], size: tuple[int, int], frames: int, 
 
 
 def _resized(frame: Tensor, size: tuple[int, int]) -> Tensor:
-    """With `fetch_video`'s filter, so that no pixel changes. That works in fp32, so it gets a channel at a time."""
+    """Resize with `fetch_video`'s filter, so that no pixel changes. It works in fp32, so one channel at a time."""
     planes = [resize(plane, list(size), InterpolationMode.BICUBIC, antialias=True) for plane in frame.split(1, dim=1)]
     return torch.cat(planes, dim=1)

@@ -1,32 +1,34 @@
 """The plugin. Trinity's launcher, explorer and buffer load it too, but it changes only the trainer."""
 
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from wrapt import register_post_import_hook
 
-from vlkernels.frameworks.requirements import require_stack
-from vlkernels.integrations.trinity import stack
-from vlkernels.training.verl_engine import ENGINE_HOOKS
-from vlkernels.training.verl_engine.trainer import check_variables
+from vlkernels.frameworks import environment, hooks
+from vlkernels.frameworks.requirements import TRINITY, TRINITY_VERL, require_packages
+
+if TYPE_CHECKING:
+    from trinity.trainer.verl.trainer import VERLTrainer
 
 
 @cache
 def install() -> None:
-    require_stack("trinity")
-    check_variables()
-    register_post_import_hook(_trainer, stack.TRAINER)
+    require_packages("trinity")
+    environment.validate()
+    register_post_import_hook(_trainer, hooks.TRINITY_TRAINER)
 
 
-def _trainer(module: Any) -> None:
-    stack.TRINITY.check(*stack.HOOKS)
-    stack.VERL.check(*ENGINE_HOOKS)
+def _trainer(module: ModuleType) -> None:
+    TRINITY.check(*hooks.TRINITY_HOOKS)
+    TRINITY_VERL.check(*hooks.VERL_ENGINE_HOOKS)
     from vlkernels.integrations.trinity.worker import SharingWorker
-    from vlkernels.training.verl_engine.balance import Update, balancing_padded_batches
+    from vlkernels.training.verl_engine.balance import Update, regroup_padded_batches
 
-    def update_of(trainer: Any) -> Update:
-        """Trinity's loss is a sum of the means of its micro-batches."""
+    def update_of(trainer: "VERLTrainer") -> Update:
+        """Describe the update, whose loss is a sum of the means of its micro-batches."""
         return Update(trainer.config.actor, trainer.config.actor.ppo_mini_batch_size, sums_rows=False)
 
-    module.VERLTrainer._balance_batch = balancing_padded_batches(module.VERLTrainer._balance_batch, update_of)
-    module.TrinityActorRolloutRefWorker = SharingWorker
+    regroup_padded_batches(module.VERLTrainer, update_of)
+    vars(module)["TrinityActorRolloutRefWorker"] = SharingWorker  # the trainer names this class, and has no hook

@@ -1,17 +1,15 @@
 """Trinity's workers load no plugins. Ray imports this in each of them, to find the class."""
 
-from typing import Any
-
 from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
 
-from vlkernels.integrations.trinity.stack import VERL
+from vlkernels.frameworks.requirements import TRINITY_VERL
 from vlkernels.training.verl_engine import registry, settings
 from vlkernels.training.verl_engine.trainer import Trainer
 
 _USE_FSDP2 = "set trainer.trainer_strategy to fsdp2"
 _TRAINER = Trainer(
     "Trinity-RFT",
-    VERL,
+    TRINITY_VERL,
     use_fsdp2=_USE_FSDP2,
     use_bridge=_USE_FSDP2,
     keep_groups=(
@@ -22,7 +20,7 @@ _TRAINER = Trainer(
 
 
 class SharingWorker(TrinityActorRolloutRefWorker):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         registry.install(_TRAINER)
         super().__init__(*args, **kwargs)
         settings.read_worker(self)

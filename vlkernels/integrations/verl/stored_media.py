@@ -4,12 +4,12 @@ verl clears a group's rows together, so the pixels live exactly as long as the r
 """
 
 import asyncio
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
+from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 
+from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.training.verl_engine.rows import media_of
 
 _FIELD, _HERE, _THERE = "multi_modal_inputs", "vlkernels_stored_as", "vlkernels_stored_in"
@@ -18,13 +18,13 @@ Place = tuple[str, str]  # a partition and a key
 
 
 class StoredMedia:
-    """Of one group."""
+    """Remembers which rows of one group have its pixels."""
 
     def __init__(self) -> None:
         self._stored: dict[tuple[int, ...], tuple[Place, Any]] = {}  # the pixels are held, so that their ids are theirs
         self._turn = asyncio.Lock()  # a row may only name one whose put has succeeded
 
-    async def put(self, stock: Callable[..., Any], keys: list[str], partition: str, fields: Any, **options: Any) -> Any:
+    async def put(self, stock: Function, keys: list[str], partition: str, fields: TensorDict, **options: object) -> Any:
         async with self._turn:
             stored, rows = dict(self._stored), []
             for key, media in zip(keys, media_of(fields), strict=True):
@@ -43,28 +43,25 @@ class StoredMedia:
             return result
 
 
-def install_in_engines(kind: Any) -> None:
-    """In all of them, since a critic or an FSDP1 engine reads the same rows."""
-    kind.train_batch, kind.infer_batch = _with_pixels(kind.train_batch), _with_pixels(kind.infer_batch)
+def install_in_engines(engine_class: type) -> None:
+    """Install in all engines, since a critic or an FSDP1 engine reads the same rows."""
+    for method in ("train_batch", "infer_batch"):
+        around(engine_class, method)(_with_pixels)
 
 
-def _with_pixels(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(stock)
-    def run(engine: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        rows = [media or {} for media in media_of(data)]
-        places = [tuple(media.get(_HERE) or media.get(_THERE) or ()) for media in rows]
-        if any(places):
-            found = {place: media for place, media in zip(places, rows, strict=True) if _HERE in media}
-            found |= {place: _fetched(*place) for place in set(places) - found.keys() if place}
-            rows = [found.get(place, media) for place, media in zip(places, rows, strict=True)]
-            tu.assign_non_tensor_stack(data, _FIELD, [{k: v for k, v in row.items() if k != _HERE} for row in rows])
-        return stock(engine, data, *args, **kwargs)
-
-    return run
+def _with_pixels(stock: Function, engine: object, data: TensorDict, *args: object, **kwargs: object) -> Any:
+    rows = [media or {} for media in media_of(data)]
+    places = [tuple(media.get(_HERE) or media.get(_THERE) or ()) for media in rows]
+    if any(places):
+        found = {place: media for place, media in zip(places, rows, strict=True) if _HERE in media}
+        found |= {place: _fetched(*place) for place in set(places) - found.keys() if place}
+        rows = [found.get(place, media) for place, media in zip(places, rows, strict=True)]
+        tu.assign_non_tensor_stack(data, _FIELD, [{k: v for k, v in row.items() if k != _HERE} for row in rows])
+    return stock(engine, data, *args, **kwargs)
 
 
 def _fetched(partition: str, key: str) -> dict[str, Any]:
-    """The group is split, and the row with the pixels went to another rank or mini-batch."""
+    """Get the pixels of a split group, whose row with them went to another rank or mini-batch."""
     import transfer_queue
 
     return media_of(transfer_queue.kv_batch_get(keys=[key], partition_id=partition, select_fields=[_FIELD]))[0]

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from vlkernels.frameworks import environment
 
 if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
     from vlkernels.data.video.video import Video
 
 __all__ = ["enable", "video_request"]
@@ -40,9 +42,13 @@ def enable(vision_chunk: int | None = None) -> None:
 
 
 def video_request(
-    processor: Any, text: Any, video: "Video | None" = None, *, keep_size: bool = False
+    processor: "ProcessorMixin",
+    text: object,
+    video: "Video | None" = None,
+    *,
+    keep_size: bool = False,
 ) -> dict[str, Any]:
-    """The prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments.
+    """Make the prompt for `LLM.generate` that has the ids and pixels of `vlkernels.video_prompt` on the same arguments.
 
     In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
 

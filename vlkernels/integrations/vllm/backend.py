@@ -1,7 +1,7 @@
 """vLLM's FlashAttention back end, with decoding handed to the shared-prompt kernel. The cache and prefill stay its."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +11,12 @@ from vlkernels.integrations.vllm.plugin import BACKEND_NAME
 from vlkernels.ops.attention.choice import TRITON_HEAD_SIZES
 from vlkernels.ops.decode import decode_attention, kernels_are_sound
 from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+    from vllm.v1.kv_cache_interface import AttentionSpec
 
 _CACHE_DTYPES = ("auto", "float16", "bfloat16")
 _FLASH = "vllm.v1.attention.backends.flash_attn.FlashAttention"
@@ -26,11 +32,13 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
     reorder_batch_threshold = 1  # requests with one new token come first
     supports_update_block_table = False
 
-    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+    def __init__(
+        self, kv_cache_spec: "AttentionSpec", layer_names: list[str], vllm_config: "VllmConfig", device: torch.device
+    ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.supports_draft_decode_metadata_update = False
         sizes = self.num_heads_q, self.num_heads_kv, kv_cache_spec.head_size, self.block_size
-        self._decodes = kernels_are_sound(*sizes, kv_cache_spec.dtype, device)  # or FlashAttention serves it all
+        self._decodes = kernels_are_sound(*sizes, kv_cache_spec.dtype, device)  # or FlashAttention decodes too
         self._planner = DecodePlanner.of(self.num_heads_q, self.num_heads_kv, self.block_size, device)
         # A CUDA graph reads the tables from where they lay when it was captured.
         most = max(vllm_config.scheduler_config.max_num_seqs, self.max_cudagraph_size or 0)
@@ -39,7 +47,9 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
         )
         self._parts = torch.zeros((most, 2), dtype=torch.int32, device=device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: "CommonAttentionMetadata", fast_build: bool = False
+    ) -> "FlashAttentionMetadata":
         batch = common_attn_metadata
         decoding = _decoding_requests(batch) if self._decodes else 0
         prefills = decoding < batch.num_reqs
@@ -49,7 +59,7 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
         metadata.decode_plan = self._plan(batch, decoding) if decoding else None
         return metadata
 
-    def _plan(self, batch: Any, requests: int) -> DecodePlan:
+    def _plan(self, batch: "CommonAttentionMetadata", requests: int) -> DecodePlan:
         plan = self._planner.plan(batch.block_table_tensor[:requests], batch.seq_lens[:requests], "triton")
         return replace(plan, tasks=_kept_in(self._tasks, plan.tasks), parts=_kept_in(self._parts, plan.parts))
 
@@ -57,9 +67,9 @@ class SharedPromptBuilder(_Builder):  # type: ignore[valid-type, misc]
 class SharedPromptImpl(_Impl):  # type: ignore[valid-type, misc]
     supports_dcp = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        unserved = {
+        unsupported = {
             f"the KV cache dtype {self.kv_cache_dtype}": self.kv_cache_dtype not in _CACHE_DTYPES,
             f"the head size {self.head_size}": self.head_size not in TRITON_HEAD_SIZES,
             "sliding windows": self.sliding_window != (-1, -1),
@@ -68,21 +78,21 @@ class SharedPromptImpl(_Impl):  # type: ignore[valid-type, misc]
             "encoder attention": self.attn_type != "decoder",
             "decode context parallelism": self.dcp_world_size > 1,
         }
-        for feature, wanted in unserved.items():
+        for feature, wanted in unsupported.items():
             if wanted:
-                raise ValueError(f"{BACKEND_NAME} does not serve {feature}; choose another attention back end")
+                raise ValueError(f"{BACKEND_NAME} does not support {feature}; choose another attention back end")
 
     def forward(
         self,
-        layer: Any,
+        layer: torch.nn.Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Any,
+        attn_metadata: "FlashAttentionMetadata",
         output: Tensor,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         plan = getattr(attn_metadata, "decode_plan", None)  # there is no metadata while memory is profiled
         done = 0 if plan is None else min(len(plan.lengths), len(query))
@@ -107,15 +117,15 @@ class SharedPromptBackend(_Backend):  # type: ignore[valid-type, misc]
     supports_device_cpu_query_lens_mismatch = staticmethod(lambda: False)  # the CPU's copy tells who is decoding
 
 
-def _decoding_requests(batch: Any) -> int:
-    """How many requests at the front have one new token. A padded graph's empty requests come last, and count too."""
+def _decoding_requests(batch: "CommonAttentionMetadata") -> int:
+    """Count the requests at the front that have one new token, with a padded graph's empty ones, which come last."""
     if batch.max_query_len == 1:
         return batch.num_reqs
     return int((batch.query_start_loc_cpu.diff() == 1).cumprod(0).sum())
 
 
-def _without_first(batch: Any, count: int) -> Any:
-    """As far as FlashAttention reads it. The requests that are dropped have one token each."""
+def _without_first(batch: "CommonAttentionMetadata", count: int) -> "CommonAttentionMetadata":
+    """Drop `count` requests of one token each, from the fields that FlashAttention reads."""
     return batch.replace(
         query_start_loc=batch.query_start_loc[count:] - count,
         query_start_loc_cpu=batch.query_start_loc_cpu[count:] - count,

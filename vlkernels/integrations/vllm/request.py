@@ -1,15 +1,23 @@
 """A request that leaves vLLM nothing to decide: no frames to sample, no size to pick, one placeholder for each clip."""
 
 import re
+from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
 
 from vlkernels.data.chats import request_prompt
 from vlkernels.data.video.video import Video
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
 
-def video_request(processor: Any, text: Any, video: Video | None, keep_size: bool) -> dict[str, Any]:
-    prompt, media = request_prompt(processor, text, video, keep_size), {}
+
+def video_request(processor: "ProcessorMixin", text: object, video: Video | None, keep_size: bool) -> dict[str, Any]:
+    prompt = request_prompt(processor, text, video, keep_size)
+    media: dict[str, object] = {}
     if "pixel_values" in prompt:
         media["image"] = [image[0].permute(1, 2, 0).cpu().numpy() for image in prompt["pixel_values"].clips()]
     if (frames := prompt.get("pixel_values_videos")) is not None:
@@ -19,13 +27,13 @@ def video_request(processor: Any, text: Any, video: Video | None, keep_size: boo
     return request | ({"multi_modal_data": media, "mm_processor_kwargs": {"do_resize": False}} if media else {})
 
 
-def _video(frames: Any, metadata: dict[str, Any]) -> Any:
+def _video(frames: Tensor, metadata: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
     frames = frames.expand(len(metadata["frames_indices"]), -1, -1, -1)  # a single frame is listed twice
     return frames.permute(0, 2, 3, 1).cpu().numpy(), deepcopy(metadata) | {"do_sample_frames": False}
 
 
-def _unexpanded(processor: Any, prompt: Any) -> list[int]:
-    """Some processors drop the template's marks around a video, and vLLM may keep them. All expand a bare one alike."""
+def _unexpanded(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
+    """Return the ids with one bare placeholder for each clip, which every processor and vLLM expand alike."""
     tokenizer, ids = processor.tokenizer, prompt["input_ids"][0].tolist()
     text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     start, video, image, end = (

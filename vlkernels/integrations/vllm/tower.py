@@ -2,26 +2,33 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from vlkernels.frameworks.wrapping import Function
 from vlkernels.generation.engine_tower import Grids, encode_across_ranks, encode_in_chunks
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rotary import rotate_qkv
 from vlkernels.runtime.settings import Settings
 
-Stock = Callable[..., Any]
+if TYPE_CHECKING:
+    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionAttention
+    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionBlock
+    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer as Tower
+
 _STRIDED_ATTENTION = ("FLASH_ATTN", "TORCH_SDPA")  # the others assume the strides that vLLM's own rotation leaves
 
 settings = Settings()
 
 
-def tower_forward(stock: Stock, tower: Any, x: Tensor, grid_thw: Any, *, encoder_metadata: Any = None) -> Tensor:
+def tower_forward(
+    stock: Function, tower: "Tower", x: Tensor, grid_thw: Tensor | list[list[int]], *, encoder_metadata: object = None
+) -> Tensor:
     # Metadata comes with a CUDA graph of the encoder, whose size vLLM bounds itself.
     if encoder_metadata is not None or _has_adapters(tower):
         return stock(tower, x, grid_thw, encoder_metadata=encoder_metadata)
@@ -31,7 +38,7 @@ def tower_forward(stock: Stock, tower: Any, x: Tensor, grid_thw: Any, *, encoder
 
 
 def encode_data_parallel(
-    stock: Stock, vision_model: Any, pixel_values: Tensor, grid_thw_list: Grids, *, rope_type: str
+    stock: Function, vision_model: "Tower", pixel_values: Tensor, grid_thw_list: Grids, *, rope_type: str
 ) -> tuple[Tensor, ...]:
     from vllm.distributed import get_tp_group
 
@@ -42,8 +49,8 @@ def encode_data_parallel(
 
 
 @contextmanager
-def _fused_blocks(tower: Any) -> Iterator[None]:
-    """Blocks that vLLM compiles, or that something else has patched, are left as they are."""
+def _fused_blocks(tower: "Tower") -> Iterator[None]:
+    """Fuse the blocks for one call, except those that vLLM compiles or that something else has patched."""
     wanted = uses_kernel("add_layer_norm", settings.backend, tower.pos_embed.weight)
     blocks = [block for block in tower.blocks if wanted and _is_stock(block)]
     for block in blocks:
@@ -55,19 +62,25 @@ def _fused_blocks(tower: Any) -> Iterator[None]:
             del block.forward
 
 
-def _is_stock(block: Any) -> bool:
+def _is_stock(block: "Qwen3_VisionBlock") -> bool:
     eager = getattr(block, "do_not_compile", True) and "forward" not in vars(block)
     return eager and type(block).__name__ == "Qwen3_VisionBlock" and type(block.norm2) is nn.LayerNorm
 
 
-def _block_forward(block: Any, x: Tensor, **tables: Any) -> Tensor:
-    """`x` is [patches, 1, width]. The linear layers, the activation and the attention itself stay vLLM's."""
+def _block_forward(block: "Qwen3_VisionBlock", x: Tensor, **tables: Tensor) -> Tensor:
+    """Run a block on [patches, 1, width]. The linear layers, the activation and the attention itself stay vLLM's."""
     attended, norm = _attend(block.attn, block.norm1(x), **tables), block.norm2
     hidden, normed = add_layer_norm(x[:, 0], attended[:, 0], norm.weight, norm.bias, norm.eps, settings.backend)
     return hidden[:, None] + block.mlp(normed[:, None])
 
 
-def _attend(module: Any, x: Tensor, rotary_pos_emb_cos: Tensor, rotary_pos_emb_sin: Tensor, **lengths: Any) -> Tensor:
+def _attend(
+    module: "Qwen2_5_VisionAttention",
+    x: Tensor,
+    rotary_pos_emb_cos: Tensor,
+    rotary_pos_emb_sin: Tensor,
+    **lengths: Tensor,
+) -> Tensor:
     if module.attn.attn_backend.name not in _STRIDED_ATTENTION:
         return module(x, rotary_pos_emb_cos=rotary_pos_emb_cos, rotary_pos_emb_sin=rotary_pos_emb_sin, **lengths)
     qkv = module.qkv(x)[0].view(len(x), 3, -1, module.hidden_size_per_attention_head)
@@ -76,7 +89,7 @@ def _attend(module: Any, x: Tensor, rotary_pos_emb_cos: Tensor, rotary_pos_emb_s
 
 
 def _has_adapters(tower: nn.Module) -> bool:
-    """vLLM maps LoRA adapters to the rows of the whole call, so a chunk would get another request's."""
+    """Look for LoRA adapters. vLLM maps them to the whole call's patches, so a chunk would get another request's."""
     adapted = any(hasattr(module, "punica_wrapper") for module in tower.modules())
     if adapted:
         warnings.warn("vlkernels: with enable_tower_connector_lora the tower is not chunked", stacklevel=2)

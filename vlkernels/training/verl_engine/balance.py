@@ -4,36 +4,43 @@ Every row stays in its mini-batch, and keeps the weight that it has in the loss 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, wraps
+from functools import cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
-from vlkernels.training.schedule import assign_groups
+from vlkernels.frameworks.wrapping import Function, around
+from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.verl_engine.engine import Actor, sharing_actor
 from vlkernels.training.verl_engine.origins import ORIGINS, origins_of
 from vlkernels.training.verl_engine.trainer import logger
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from verl import DataProto
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+Metrics = dict[str, object]
 
 
 class Update(NamedTuple):
     """How a trainer's update will read the batch."""
 
-    actor: Any  # its config
+    actor: "DictConfig"
     mini_batch: int  # in rows, over all ranks
     sums_rows: bool  # whether a row has the same weight in any micro-batch
 
 
 def regroup(
-    trainer: Any,
+    trainer: "RayPPOTrainer",
     update: Update,
     uids: Sequence[Hashable],
     prompt_lengths: Sequence[int],
     lengths: Sequence[int],
-    metrics: dict[str, Any],
+    metrics: Metrics,
 ) -> tuple[list[int], Tensor] | None:
     """Return the order in which to dispatch the rows and their column `ORIGINS`, or None if they must stay."""
     workers = trainer.actor_rollout_wg
@@ -48,31 +55,31 @@ def regroup(
         if ranks > 1:
             _say_not_regrouped(reason)
         return None
-    order = np.arange(len(uids)).reshape(ranks, len(uids) // update.mini_batch, -1)
-    for step in range(order.shape[1]):
-        rows = order[:, step].flatten().tolist()
-        shared, whole = ([column[row] for row in rows] for column in (prompt_lengths, lengths))
-        dealt = assign_groups([uids[row] for row in rows], shared, whole, ranks, equal_rows=True)
-        order[:, step] = [[rows[place] for place in places] for places in dealt]
-    by_rank = order.reshape(ranks, -1).tolist()
+    # verl cuts the batch into a part for each rank, and each part into that rank's shares of the mini-batches.
+    per_rank, per_step = len(uids) // ranks, update.mini_batch // ranks
+    rows = [RowInfo(row % per_rank // per_step, uid, prompt_lengths[row], lengths[row]) for row, uid in enumerate(uids)]
+    by_rank = dispatch(rows, ranks, equal_rows=True)
     metrics.update(log_seqlen_unbalance(list(lengths), by_rank, "global_seqlen"))
-    return (flat := list(chain(*by_rank))), origins_of(flat, ranks)
+    order = list(chain(*by_rank))
+    return order, origins_of(order, ranks)
 
 
-def balancing_padded_batches(stock: Callable[..., None], update_of: Callable[[Any], Update]) -> Callable[..., None]:
-    """Extend the `_balance_batch` of a trainer that reorders a `DataProto` in place."""
+def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrainer"], Update]) -> None:
+    """Extend the `_balance_batch` of a trainer that reorders a `DataProto` in place. It has no hook there."""
 
-    @wraps(stock)
-    def balance(trainer: Any, batch: Any, metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    @around(trainer_class, "_balance_batch")
+    def balance(
+        stock: Function, trainer: "RayPPOTrainer", batch: "DataProto", metrics: Metrics, *args: object, **kwargs: object
+    ) -> None:
         stock(trainer, batch, metrics, *args, **kwargs)
-        if "uid" in batch.non_tensor_batch:
-            real, width = batch.batch["attention_mask"], batch.batch["responses"].shape[1]
-            rows = batch.non_tensor_batch["uid"].tolist(), real[:, :-width].sum(1).tolist(), real.sum(1).tolist()
-            if regrouped := regroup(trainer, update_of(trainer), *rows, metrics):
-                batch.reorder(torch.tensor(regrouped[0]))
-                batch.batch[ORIGINS] = regrouped[1]
-
-    return balance
+        if "uid" not in batch.non_tensor_batch:
+            return
+        mask, width = batch.batch["attention_mask"], batch.batch["responses"].shape[1]
+        uids, prompt_lengths = batch.non_tensor_batch["uid"].tolist(), mask[:, :-width].sum(1).tolist()
+        if regrouped := regroup(trainer, update_of(trainer), uids, prompt_lengths, mask.sum(1).tolist(), metrics):
+            order, origins = regrouped
+            batch.reorder(torch.tensor(order))
+            batch.batch[ORIGINS] = origins
 
 
 def _reason_to_stay(actor: Actor, update: Update, rows: int, has_critic: bool) -> str | None:
@@ -83,7 +90,7 @@ def _reason_to_stay(actor: Actor, update: Update, rows: int, has_critic: bool) -
     if not update.actor.use_dynamic_bsz and update.actor.ppo_micro_batch_size_per_gpu == 1:
         return None
     fix = "set use_dynamic_bsz=False and ppo_micro_batch_size_per_gpu=1"
-    if actor.balances:
+    if actor.has_balance_loss:
         return f"the MoE's balance loss depends on which rows meet in a micro-batch; {fix}"
     if actor.has_dropout and not update.sums_rows:
         return f"the loss depends on which rows meet in a micro-batch, and the model has dropout; {fix}"

@@ -1,14 +1,15 @@
 """What our FSDP2 and Megatron engines have in common.
 
 verl's own `forward_backward_batch` still runs: it counts the tokens, cuts the micro-batches, drives the schedule and
-joins the results. But its loop goes over packs, and each pack calls the loss once for each micro-batch in it.
+joins the results. But its loop goes over packs, and each pack calls the loss once for each micro-batch in it. That
+method has no hook, so two functions of its module are replaced while it runs.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from unittest import mock
 from weakref import WeakSet
 
@@ -20,13 +21,14 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import postprocess_batch_func, prepare_micro_batches
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.frameworks import environment
+from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import architecture_of
 from vlkernels.runtime.tower_state import is_frozen
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.drivers import driver_of
 from vlkernels.training.frames import EncodedFrames
-from vlkernels.training.handover import all_gather_objects
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import has_dropout
 from vlkernels.training.store import SampleStore
@@ -37,27 +39,29 @@ from vlkernels.training.verl_engine.passes import MicroBatches, Pass, PassAtOrig
 from vlkernels.training.verl_engine.rows import read_samples
 from vlkernels.training.verl_engine.trainer import Trainer, logger, say_not_shared
 
+if TYPE_CHECKING:
+    from verl.workers.config import EngineConfig, HFModelConfig
+
 _actors: WeakSet["SharedEngine"] = WeakSet()
 _frames = cache(EncodedFrames)  # one for the actor and its reference
 
 
 class SharedEngine:
-    """Goes before verl's engine in a subclass. What a pack cannot serve runs as it would without us, and says why."""
+    """Goes before verl's engine in a subclass. What packs do not support runs as it would without us, and says why."""
 
     kind: ClassVar[str]
     takes_positions: ClassVar[bool]  # whether the stock engine hands the batch's to the model
     module: Any
-    model_config: Any
-    engine_config: Any
+    model_config: "HFModelConfig"
+    engine_config: "EngineConfig"
     get_data_parallel_group: Callable[[], dist.ProcessGroup]
 
-    def __init__(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.trainer, self.shares, self.has_dropout, self.freezes_tower = trainer, True, False, False
         self.current: Pass | None = None
         speaks = dist.get_rank() == 0 and not self.engine_config.forward_only
-        say = (logger.info, logger.warning) if speaks else (logger.debug, logger.debug)
-        self.log = SharingLog(f"{trainer.name}'s {self.kind} engine", trainer.keep_groups, *say)
+        self.log = SharingLog.to_logger(f"{trainer.name}'s {self.kind} engine", trainer.keep_groups, logger, speaks)
         if not self.engine_config.forward_only:
             _actors.add(self)
         try:
@@ -74,28 +78,28 @@ class SharedEngine:
         return self.module
 
     @property
-    def balances(self) -> bool:
+    def has_balance_loss(self) -> bool:
         """Whether a MoE's balance loss, which ties the rows of a micro-batch together, joins the backward pass."""
         return False
 
     @property
-    def may_rescore(self) -> bool:
-        """Whether scoring a pack ahead gives what scoring it for the gradient will."""
-        return not self.has_dropout and not self.balances
+    def may_cache_gradients(self) -> bool:
+        """Whether a pack can run twice with one result, and a micro-batch be split over packs."""
+        return not self.has_dropout and not self.has_balance_loss
 
     def initialize(self) -> None:
         super().initialize()  # type: ignore[misc]
         if self.shares:
-            stages = [False] * dist.get_world_size()  # they must all cut the same packs
-            dist.all_gather_object(stages, has_dropout(self.model))
+            stages = all_gather_objects(has_dropout(self.model), Communicator(None))  # all must cut the same packs
             tower = driver_of(self.model).tower  # asked now, since switching adapters off also freezes them
             self.has_dropout, self.freezes_tower = any(stages), tower is not None and is_frozen(tower)
 
     def score_ahead(self, current: Pass) -> None:
+        """Fill the gradient cache of the pass's plan."""
         raise NotImplementedError
 
     def stop_sharing(self, reason: str) -> None:
-        """On all ranks alike."""
+        """Run as stock from now on. Call it on all ranks alike."""
         if self.shares and dist.get_rank() == 0:
             say_not_shared(reason)
         self.shares = False
@@ -108,19 +112,19 @@ class SharedEngine:
         """Give way to verl for a batch that asks for what the worker's config did not announce."""
         self.stop_sharing(reason)
 
-    def forward_backward_batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
+    def forward_backward_batch(self, data: TensorDict, loss_function: Function, forward_only: bool = False) -> Any:
         stock = super().forward_backward_batch  # type: ignore[misc]
         if self.shares and (reason := self.reason_not_to_share(data)):
             self.stop_at_batch(reason)
         if not self.shares:
             return stock(data, loss_function, forward_only)
 
-        def packs(data: Any, **options: Any) -> tuple[list[Any], Any]:
+        def packs(data: TensorDict, **options: object) -> MicroBatches:
             cut = partial(prepare_micro_batches, **options)
             self.current = self._planned(data, cut, loss_function, learns=not forward_only)
-            return [TensorDict({}, batch_size=[1]) for _ in self.current.plan.packs], self.current.indices
+            return MicroBatches([TensorDict({}, batch_size=[1]) for _ in self.current.plan.packs], self.current.indices)
 
-        def results(output_lst: Any, indices: Any, data: Any) -> Any:
+        def results(output_lst: object, indices: list[list[int]] | None, data: TensorDict) -> Any:
             assert self.current
             return postprocess_batch_func(self.current.results(), indices, data)
 
@@ -134,19 +138,21 @@ class SharedEngine:
             if not forward_only and tu.get(data, "update_lr_scheduler", True):  # the generation's last mini-batch
                 _frames().clear()
 
-    def _planned(self, data: TensorDict, cut: Callable[..., Any], loss_function: Any, learns: bool) -> Pass:
+    def _planned(self, data: TensorDict, cut: Function, loss_function: Function, learns: bool) -> Pass:
         micro_batches, origins = MicroBatches(*cut(data)), None
         if learns and self._needs_origins(data, loss_function):
-            moved = Origins(data, comm := Communicator(self.get_data_parallel_group()))
+            comm = Communicator(self.get_data_parallel_group())
+            moved = Origins(data, comm)
             stock = MicroBatches(*cut(moved.stock_batch()))
-            # Long rows fill a micro-batch each, wherever they are. Then no rows meet, and nothing is scored twice.
+            # Long rows fill a micro-batch each, wherever they are. Then no rows meet, and no pack runs twice.
             if not all(all_gather_objects(len(stock.data) == len(micro_batches.data) == len(data), comm)):
                 micro_batches, origins = stock, moved
         samples = read_samples(data, SampleStore(self.architecture), self.takes_positions)
-        rows = [list(range(len(data)))] if origins else micro_batches.rows if learns else None
-        most, rescore = environment.pack_samples(), learns and self.may_rescore
-        with torch.set_grad_enabled(learns):
-            plan = cut_packs(self.model, samples, rows, max_sequences=most, rescore=rescore)
+        rows = micro_batches.rows if learns else None  # without gradients, packs need not follow the micro-batches
+        if origins:
+            rows = [list(range(len(data)))]
+        most, rescore = environment.pack_samples(), learns and self.may_cache_gradients
+        plan = cut_packs(self.model, samples, rows, max_sequences=most, rescore=rescore)
         if learns:
             self.log.note(plan)
         current = (
@@ -157,12 +163,12 @@ class SharedEngine:
                 self.score_ahead(current)
         return current
 
-    def _needs_origins(self, data: TensorDict, loss_function: Any) -> bool:
+    def _needs_origins(self, data: TensorDict, loss_function: Function) -> bool:
         """Tell whether the driver's regrouping would change a row's weight in a loss on this rank's micro-batches."""
         has_single_rows = not tu.get(data, "use_dynamic_bsz") and tu.get(data, "micro_batch_size_per_gpu") == 1
         if ORIGINS not in data or has_single_rows or sums_rows(loss_function):
             return False
-        if not self.may_rescore:
+        if not self.may_cache_gradients:
             raise ValueError(
                 "vlkernels regrouped the rows for verl's ppo_loss, but this worker has another loss, whose weights it "
                 "cannot keep under dropout; turn dropout off, or use one row in each micro-batch"
@@ -174,9 +180,9 @@ class Actor(NamedTuple):
     """What the driver needs to know of an actor that shares prompts."""
 
     has_dropout: bool
-    balances: bool
+    has_balance_loss: bool
 
 
 def sharing_actor() -> Actor | None:
     """Describe this process's actor to the driver, or return None if it shares nothing."""
-    return next((Actor(actor.has_dropout, actor.balances) for actor in _actors if actor.shares), None)
+    return next((Actor(actor.has_dropout, actor.has_balance_loss) for actor in _actors if actor.shares), None)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
-from typing import Any
 from unittest import mock
 from weakref import WeakSet
 
@@ -21,8 +20,10 @@ from vlkernels.backends.transformers.logprobs import check_model
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.backends.transformers.patching import patch, unpatch
 from vlkernels.frameworks import environment
+from vlkernels.frameworks.wrapping import Function
+from vlkernels.training.scoring import score_ahead
 from vlkernels.training.verl_engine.engine import SharedEngine
-from vlkernels.training.verl_engine.passes import Pass
+from vlkernels.training.verl_engine.passes import Pass, Result
 
 _holding_back: WeakSet["SharedFSDPEngine"] = WeakSet()
 
@@ -32,14 +33,14 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
     _held_back: list[Callable[[], None]]  # the steps of verl's set-up that would make the model stock
 
     def _build_module(self) -> nn.Module:
-        """verl's own patches change Transformers' classes for good, so they wait until a pack cannot serve."""
+        """Hold back verl's own patches, which change Transformers' classes for good and have no switch."""
         build = super()._build_module
         if not self.shares:
             return build()
         home = sys.modules[build.__globals__["__name__"]]  # Trinity-RFT has a builder and patches of its own
         stock_patches = home.apply_monkey_patch
 
-        def hold_back(model: nn.Module, **options: Any) -> None:
+        def hold_back(model: nn.Module, **options: object) -> None:
             source = model.__module__  # where verl looks for what to patch; FSDP2 will change the class
 
             def apply() -> None:
@@ -63,12 +64,12 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
         return module
 
     def _build_fsdp_module(self, module: nn.Module) -> nn.Module:
-        """verl's offloading counts on one call of each layer, which a chunked tower does not make. Ours stands in."""
+        """Hold back verl's offloading, which counts on one call of each layer, unlike a chunked tower. Ours runs."""
         if not self.shares:
             return super()._build_fsdp_module(module)
         stock_offload = transformer_impl.enable_activation_offloading
 
-        def hold_back(*args: Any, **kwargs: Any) -> None:
+        def hold_back(*args: object, **kwargs: object) -> None:
             self._held_back.append(partial(stock_offload, *args, **kwargs))
 
         with mock.patch.object(transformer_impl, "enable_activation_offloading", hold_back):
@@ -106,19 +107,21 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
                 step()
 
     def score_ahead(self, current: Pass) -> None:
-        for pack in current.plan.ahead:
-            with self._autocast():
-                scores = pack.part(current.score(self.module, pack))
-            current.plan.known.update(zip(pack.rows, scores.rows, strict=True))
+        with self._autocast():
+            score_ahead(self.module, current.plan, current.temperature, current.entropy)
 
-    def forward_step(self, micro_batch: Any, loss_function: Any, forward_only: bool) -> tuple[Tensor, dict[str, Any]]:
+    def forward_step(
+        self, micro_batch: TensorDict, loss_function: Function, forward_only: bool
+    ) -> tuple[Tensor, Result]:
         if (current := self.current) is None:
             return super().forward_step(micro_batch, loss_function, forward_only)
         with self._autocast():
             pack = next(current.remaining)
             return current.loss(pack, current.score(self.module, pack), partial(self._loss, loss_function)), {}
 
-    def _loss(self, loss_function: Any, output: dict[str, Tensor], data: Any) -> tuple[Tensor, dict[str, Any]]:
+    def _loss(
+        self, loss_function: Function | None, output: dict[str, Tensor], data: TensorDict
+    ) -> tuple[Tensor, Result]:
         loss, metrics = torch.ones(()), {}
         if loss_function is not None:
             loss, metrics = loss_function(model_output=output, data=data, dp_group=self.get_data_parallel_group())

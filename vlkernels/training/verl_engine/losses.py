@@ -3,17 +3,21 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 from verl.workers.utils.losses import ppo_loss
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from verl.workers.config import ActorConfig
 
 # Each is a sum over rows, divided by counts of the whole mini-batch. clip_cov, kl_cov and geo_mean are not.
 _POLICY_LOSSES = ("vanilla", "dppo_tv", "dppo_kl", "gspo", "sapo", "gpg", "dro", "cispo")
 _AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean")
 
 
-def config_sums_rows(actor: Any) -> bool:
+def config_sums_rows(actor: "DictConfig | ActorConfig") -> bool:
     """Tell whether `ppo_loss` is a sum over rows under this config of the actor."""
     mode = actor.policy_loss.get("loss_mode", "vanilla")
     # Without a factor, this aggregation divides by the micro-batch's longest response.
@@ -25,7 +29,7 @@ def config_sums_rows(actor: Any) -> bool:
     )
 
 
-def sums_rows(loss_function: Callable[..., Any]) -> bool:
+def sums_rows(loss_function: Callable[..., object]) -> bool:
     """Tell whether a worker's loss is known to be a sum over rows. Trinity's is not, nor is a user's own."""
     loss = inspect.unwrap(loss_function)
     return isinstance(loss, partial) and loss.func is ppo_loss and config_sums_rows(loss.keywords["config"])

@@ -1,11 +1,12 @@
 """verl's Megatron engine on a model from a patched provider of Megatron-Bridge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from tensordict import TensorDict
 from torch import Tensor, nn
 from verl.workers.engine.megatron import transformer_impl
 
@@ -13,10 +14,11 @@ from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
 from vlkernels.backends.megatron.attention import check_config
 from vlkernels.backends.megatron.bridge import patch_provider
 from vlkernels.frameworks import environment
+from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import family_of
 from vlkernels.training.plan import RowPack
 from vlkernels.training.verl_engine.engine import SharedEngine
-from vlkernels.training.verl_engine.passes import Pass
+from vlkernels.training.verl_engine.passes import Pass, Result
 
 _Step = tuple[Tensor, Callable[[Tensor], Any]]  # what a schedule takes from a forward step
 
@@ -29,7 +31,7 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
         return self.module[0]
 
     @property
-    def balances(self) -> bool:
+    def has_balance_loss(self) -> bool:
         return balances(vars(self.tf_config))
 
     def stop_at_batch(self, reason: str) -> None:
@@ -63,17 +65,18 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
                 self.stop_sharing(str(error))
 
     def _maybe_enable_fused_kernels(self) -> None:
-        """They would replace the forward that runs packs, to avoid logits that a pack does not keep either."""
+        """Turn them off: they would replace the forward that runs packs, which keeps no logits either."""
         if self.shares:
             self.engine_config.use_fused_kernels = False
         super()._maybe_enable_fused_kernels()
 
     def score_ahead(self, current: Pass) -> None:
         def keep(pack: RowPack, output: Tensor, non_loss_data: bool) -> None:
-            current.plan.known.update(zip(pack.rows, pack.part(output).rows, strict=True))
+            current.plan.cache.keep(pack.by_row(output))
 
-        def step(packs: Any, model: nn.Module) -> _Step:
-            return current.score(model, pack := next(packs)), partial(keep, pack)
+        def step(packs: Iterator[RowPack], model: nn.Module) -> _Step:
+            pack = next(packs)
+            return current.score(model, pack), partial(keep, pack)
 
         get_forward_backward_func()(
             forward_step_func=step,
@@ -87,18 +90,22 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
         )
 
     def forward_step(
-        self, batch_iter: Any, model: nn.Module, logits_processor_func: Any, postprocess_micro_batch_func: Any
+        self,
+        batch_iter: Iterator[TensorDict],
+        model: nn.Module,
+        logits_processor_func: Function,
+        postprocess_micro_batch_func: Function,
     ) -> _Step:
         if (current := self.current) is None:
             return super().forward_step(batch_iter, model, logits_processor_func, postprocess_micro_batch_func)
         pack = next(current.remaining)
         return current.score(model, pack), partial(self._pack_loss, current, pack, postprocess_micro_batch_func)
 
-    def _pack_loss(self, current: Pass, pack: RowPack, postprocess: Any, output: Tensor) -> tuple[Any, ...]:
-        """verl's function scales each micro-batch's loss for the schedule, and for a per-token loss counts tokens."""
+    def _pack_loss(self, current: Pass, pack: RowPack, postprocess: Function, output: Tensor) -> tuple[Any, ...]:
+        """Sum the micro-batches' losses, which `postprocess` scales for the schedule, and their counts of tokens."""
         tokens = torch.zeros((), dtype=torch.int, device=output.device)
 
-        def loss(model_output: dict[str, Tensor], data: Any) -> tuple[Tensor, dict[str, Any]]:
+        def loss(model_output: dict[str, Tensor], data: TensorDict) -> tuple[Tensor, Result]:
             value, *counted, result = postprocess(model_output, data=data)
             tokens.add_(sum(counted))
             return value, result

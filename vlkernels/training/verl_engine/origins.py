@@ -5,7 +5,7 @@ The driver notes three numbers for each row that it regroups: the origin, the ro
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from tensordict import NonTensorStack, TensorDict
@@ -13,8 +13,9 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.training.handover import all_gather_objects, all_to_all_objects
+from vlkernels.distributed.objects import all_gather_objects, all_to_all_objects
 
+T = TypeVar("T")
 ORIGINS = "vlkernels_origins"
 _MODEL_INPUTS = ("multi_modal_inputs", "multi_modal_data", "mm_processor_output", "position_ids", ORIGINS)
 
@@ -32,21 +33,21 @@ class Origins:
         self._data, self._comm = data, comm
         columns = [row.tolist() for row in data[ORIGINS].unbind()]
         self._ranks = [rank for rank, _, _ in columns]
-        senders = self._sent([(index, comm.rank, row) for row, (_, index, _) in enumerate(columns)], self._ranks)
+        senders = self._send([(index, comm.rank, row) for row, (_, index, _) in enumerate(columns)], self._ranks)
         arrivals = {index: arrival for arrival, (index, _, _) in enumerate(senders)}
         # verl picks a mini-batch's rows by index, so without us this one would hold the rows that had these indexes.
         self._order = [arrivals[index] for _, _, index in columns]
         self._senders = [senders[arrival][1:] for arrival in self._order]
 
-    def to_origin(self, values: Sequence[Any]) -> list[Any]:
+    def to_origin(self, values: Sequence[T]) -> list[T]:
         """Take a value for each row that runs here, and return one for each row of `stock_batch`."""
-        arrived = self._sent(values, self._ranks)
+        arrived = self._send(values, self._ranks)
         return [arrived[arrival] for arrival in self._order]
 
-    def from_origin(self, values: Sequence[Any]) -> list[Any]:
+    def from_origin(self, values: Sequence[T]) -> list[T]:
         """Undo `to_origin`."""
         ranks, rows = zip(*self._senders, strict=True)
-        arrived = dict(self._sent(list(zip(rows, values, strict=True)), ranks))
+        arrived = dict(self._send(list(zip(rows, values, strict=True)), ranks))
         return [arrived[row] for row in range(len(arrived))]
 
     def stock_batch(self) -> TensorDict:
@@ -55,14 +56,13 @@ class Origins:
         # TensorDict may fold equal rows into one value, as it does with the ids of a rank that has one group.
         mine = [name for name, value in data.items() if isinstance(value, Tensor | NonTensorStack) or name == "uid"]
         names = sorted(set(chain(*all_gather_objects(mine, self._comm))))
-        rows = self.to_origin(list(zip(*(_rows_of(data, name) for name in names), strict=True)))
-        columns = {
-            name: _joined(column, data.get(name)) for name, column in zip(names, zip(*rows, strict=True), strict=True)
-        }
+        here = {name: _rows_of(data, name) for name in names}
+        rows = self.to_origin([{name: here[name][row] for name in names} for row in range(len(data))])
+        columns = {name: _joined([row[name] for row in rows], data.get(name)) for name in names}
         return tu.get_tensordict(columns).update(data.exclude(*names))
 
-    def _sent(self, values: Sequence[Any], ranks: Sequence[int]) -> list[Any]:
-        payloads: list[list[Any]] = [[] for _ in range(self._comm.size)]
+    def _send(self, values: Sequence[T], ranks: Sequence[int]) -> list[T]:
+        payloads: list[list[T]] = [[] for _ in range(self._comm.size)]
         for rank, value in zip(ranks, values, strict=True):
             payloads[rank].append(value)
         return list(chain(*all_to_all_objects(payloads, self._comm)))
@@ -75,7 +75,7 @@ def _rows_of(data: TensorDict, name: str) -> list[Any]:
     return column.tolist() if isinstance(column, NonTensorStack) else [column.data] * len(data)
 
 
-def _joined(rows: Sequence[Any], like: Any) -> Tensor | list[Any]:
+def _joined(rows: Sequence[Any], like: object) -> Tensor | list[Any]:
     if not isinstance(like, Tensor):
         return list(rows)
     if like.is_nested:

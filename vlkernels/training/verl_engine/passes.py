@@ -1,4 +1,4 @@
-"""One call of an engine's `forward_backward_batch`: from the scores of packs to verl's losses and results."""
+"""One call of an engine's `forward_backward_batch`: from the log-probs of packs to verl's losses and results."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 
+from vlkernels.training.gradient_cache import surrogate
 from vlkernels.training.plan import Plan, RowPack, Scores
 from vlkernels.training.scoring import score
 from vlkernels.training.verl_engine.origins import Origins
@@ -37,18 +38,20 @@ class Pass:
         self.plan, self.remaining, self.indices = plan, iter(plan.packs), micro_batches.indices
         self._micro_batches, self._rows = micro_batches.data, micro_batches.rows
         self._layouts = [Layout(len(sample.ids), sample.scored) for sample in plan.samples]
-        self._temperature = float(tu.get(data, "temperature"))
-        self._entropy = bool(tu.get(data, "calculate_entropy"))
+        self.temperature = float(tu.get(data, "temperature"))
+        self.entropy = bool(tu.get(data, "calculate_entropy"))
         self._keeps_output = not learns or tu.get(data, "return_model_output")
-        self._learns, self._scores, self._results = learns, dict[int, Tensor](), dict[int, Result]()
+        self._learns = learns
+        self._scores: dict[int, Tensor] = {}  # by row, in a pass without gradients
+        self._results: dict[int, Result] = {}  # by micro-batch
 
     def score(self, model: nn.Module, pack: RowPack) -> Tensor:
-        return score(model, pack, self._temperature, self._entropy)
+        return score(model, pack, self.temperature, self.entropy)
 
     def loss(self, pack: RowPack, output: Tensor, loss: Loss) -> Tensor:
         if self._learns:
             return pack.loss(output, lambda index, scores: self._micro_batch_loss(index, scores, loss))
-        self._scores.update(zip(pack.rows, pack.part(output).rows, strict=True))
+        self._scores.update(pack.by_row(output))
         if pack is self.plan.packs[-1]:  # without gradients, packs need not follow the micro-batches
             for index, rows in enumerate(self._rows):
                 self._micro_batch_loss(index, Scores([self._scores[row] for row in rows]), loss)
@@ -78,9 +81,9 @@ class Pass:
 class PassAtOrigins(Pass):
     """An update whose loss depends on which rows meet in a micro-batch, after the driver has regrouped them.
 
-    The scores go to the ranks that verl would have given the rows to. There the loss runs on verl's own micro-batches,
-    and its gradients come back. This is gradient caching: the plan has all the rank's rows as one micro-batch, and
-    all its packs but the first are scored twice.
+    The log-probs go to the ranks that verl would have given the rows to. There the loss runs on verl's own
+    micro-batches, and its gradients come back. The plan has all the rank's rows as one micro-batch, so that gradient
+    caching gives them all to the loss at once.
     """
 
     def __init__(self, data: TensorDict, plan: Plan, stock_micro_batches: MicroBatches, origins: Origins) -> None:
@@ -88,10 +91,10 @@ class PassAtOrigins(Pass):
         self._origins, self.indices = origins, [list(range(len(data)))]
 
     def loss(self, pack: RowPack, output: Tensor, loss: Loss) -> Tensor:
-        return pack.loss(output, lambda _, scores: self._surrogate(scores, loss))
+        return pack.loss(output, lambda _, scores: self._loss_at_origins(scores, loss))
 
-    def _surrogate(self, scores: Scores, loss: Loss) -> Tensor:
-        """Return a term that is linear in all of this rank's scores, and has the gradient of all ranks' losses."""
+    def _loss_at_origins(self, scores: Scores, loss: Loss) -> Tensor:
+        """Return a zero whose gradient for this rank's log-probs is that of all ranks' losses."""
         device, copies = scores.rows[0].device, _on_cpu(scores.rows)
         layouts, arrived = zip(*self._origins.to_origin(list(zip(self._layouts, copies, strict=True))), strict=True)
         leaves = [row.to(device).requires_grad_() for row in arrived]
@@ -101,7 +104,7 @@ class PassAtOrigins(Pass):
         gradients = self._origins.from_origin(_on_cpu([leaf.grad for leaf in leaves]))
         if self._keeps_output:
             self._keep(0, model_output(self._layouts, scores))
-        return (torch.cat(scores.rows) * torch.cat(gradients).to(device)).sum()
+        return surrogate(scores.rows, gradients)
 
 
 def _on_cpu(rows: Sequence[Tensor]) -> list[Tensor]:

@@ -1,10 +1,11 @@
-"""From verl's batch to samples, and from their scores to the model output that its losses take."""
+"""From verl's batch to samples, and from their log-probs to the model output that its losses take."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
@@ -16,13 +17,13 @@ from vlkernels.training.store import SampleStore
 
 
 class Layout(NamedTuple):
-    """Where a row's scores stand among its tokens."""
+    """A sequence's length, and the indexes of its scored tokens."""
 
     tokens: int
     scored: Ints
 
 
-def read_samples(data: Any, store: SampleStore, with_positions: bool) -> list[Sample]:
+def read_samples(data: TensorDict, store: SampleStore, with_positions: bool) -> list[Sample]:
     ids = _split(data["input_ids"])
     media = media_of(data) or [None] * len(ids)
     positions = _positions(data["position_ids"], ids) if with_positions else [None] * len(ids)
@@ -30,14 +31,14 @@ def read_samples(data: Any, store: SampleStore, with_positions: bool) -> list[Sa
     return [store.read(row, marks, clips, positions=places) for row, marks, clips, places in rows]
 
 
-def media_of(data: Any) -> list[Any]:
-    """Each row's processor output. The list is empty for a batch of a text model."""
+def media_of(data: TensorDict) -> list[Any]:
+    """Return each row's processor output. The list is empty for a batch of a text model."""
     media = tu.get(data, "multi_modal_inputs", [])
     return media if isinstance(media, list) else [media] * len(data)  # TensorDict may fold equal rows into one
 
 
 def model_output(rows: Sequence[Layout], scores: Scores) -> dict[str, Tensor]:
-    """Jagged, with a value for every token. A score stands at the token that predicts it, and the others are zero."""
+    """Make jagged tensors with a value for every token: a log-prob at the token that predicts it, and else zero."""
     offsets = offsets_of(np.array([row.tokens for row in rows]))
     places = np.concatenate([start + row.scored - 1 for start, row in zip(offsets, rows, strict=False)])
     flat = torch.cat(scores.rows)
@@ -52,8 +53,8 @@ def _split(jagged: Tensor) -> tuple[Tensor, ...]:
     return jagged.values().cpu().split(jagged.offsets().diff().tolist())  # type: ignore[attr-defined]
 
 
-def _loss_masks(data: Any, ids: tuple[Tensor, ...]) -> list[Tensor]:
-    """Each covers its row's last tokens: the response, or in SFT all but the first, which nothing predicts."""
+def _loss_masks(data: TensorDict, ids: tuple[Tensor, ...]) -> list[Tensor]:
+    """Return masks of each row's last tokens: the response, or in SFT all but the first, which nothing predicts."""
     mask = data["loss_mask"]
     if mask.is_nested:
         masks = list(_split(mask))
@@ -64,7 +65,7 @@ def _loss_masks(data: Any, ids: tuple[Tensor, ...]) -> list[Tensor]:
 
 
 def _positions(jagged: Tensor, ids: tuple[Tensor, ...]) -> list[Tensor]:
-    """[tokens] or [axes, tokens] for each row. They come joined along the tokens, or else one row after another."""
+    """Return [tokens] or [axes, tokens] for each row. They come joined along the tokens, or else row after row."""
     values, lengths = jagged.values().cpu(), [len(row) for row in ids]
     if values.shape[-1] == sum(lengths):
         return list(values.split(lengths, -1))

@@ -1,11 +1,14 @@
 """verl's settings that need more of the model than a pack gives. An engine sees them only in its batches."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
+
+if TYPE_CHECKING:
+    from verl.workers.engine_workers import ActorRolloutRefWorker
 
 _NEEDS_LOGITS = "{} is set, and needs more of the model than log-probs and entropies"
 _BATCH_FLAGS = ("calculate_sum_pi_squared", "distillation_use_topk", "enable_routing_replay")
@@ -13,8 +16,8 @@ _BATCH_FLAGS = ("calculate_sum_pi_squared", "distillation_use_topk", "enable_rou
 worker_reasons: list[str] = []  # why the engines that this process builds from now on must be stock
 
 
-def read_worker(worker: Any) -> None:
-    """Look at an `ActorRolloutRefWorker` before it builds its engines, so that they can be stock from the start."""
+def read_worker(worker: "ActorRolloutRefWorker") -> None:
+    """Look at a worker before it builds its engines, so that they can be stock from the start."""
     worker_reasons[:] = _reasons_of(worker)
 
 
@@ -27,7 +30,7 @@ def reason_in_batch(data: TensorDict) -> str | None:
     return None
 
 
-def _reasons_of(worker: Any) -> Iterator[str]:
+def _reasons_of(worker: "ActorRolloutRefWorker") -> Iterator[str]:
     if worker.config.actor.get("calculate_sum_pi_squared"):
         yield _NEEDS_LOGITS.format("actor.calculate_sum_pi_squared")
     if worker.enable_routing_replay:

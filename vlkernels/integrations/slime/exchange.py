@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.objects import all_gather_objects, all_to_all_objects
 from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.sample import Sample
-from vlkernels.training.handover import Parcels, all_gather_objects, all_to_all_objects
-from vlkernels.training.schedule import assign_groups, assign_micro_batches, rows_by_key
+from vlkernels.training.payloads import MediaPayloads
+from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.store import SampleStore
 
 MEDIA = "multimodal_train_inputs"
@@ -27,6 +28,8 @@ _NOT_READ = ("mm_token_type_ids",)  # agents that add turns leave it as it was
 
 @dataclass
 class Row:
+    """One sequence, with all that must move with it."""
+
     fields: dict[str, Any]  # its entry in each of slime's lists
     step: int
     micro_batch: tuple[int, int]  # the rank that slime gave it to, and its micro-batch there
@@ -37,9 +40,10 @@ class Row:
     def length(self) -> int:
         return self.fields["total_lengths"]
 
-    @property
-    def prompt_length(self) -> int:
-        return self.length - self.fields["response_lengths"]
+    def info(self, keeps_micro_batch: bool) -> RowInfo:
+        prompt_length = self.length - self.fields["response_lengths"]
+        micro_batch = self.micro_batch if keeps_micro_batch else None
+        return RowInfo(self.step, self.group, prompt_length, self.length, micro_batch)
 
 
 def take_rows(data: dict[str, Any], architecture: Architecture, rank: int) -> list[Row]:
@@ -55,7 +59,7 @@ def take_rows(data: dict[str, Any], architecture: Architecture, rank: int) -> li
     names = [name for name, value in data.items() if name not in _FOR_THE_ROLLOUT and _has_length(value, count)]
     columns = {name: data.pop(name) for name in names}
     data |= {name: column[:0] for name, column in columns.items()}  # of the right kind, for `put_rows`
-    store, parcels, rows = SampleStore(architecture), Parcels(), []
+    store, payloads, rows = SampleStore(architecture), MediaPayloads(), []
     for index, media in enumerate(all_media):
         fields = {name: _item(column[index]) for name, column in columns.items()}
         if media and KEY in media:
@@ -68,7 +72,7 @@ def take_rows(data: dict[str, Any], architecture: Architecture, rank: int) -> li
         else:
             sample = _read(store, fields, media)
             group = store.group_key(sample, len(sample.ids) - fields["response_lengths"])
-            rows.append(Row(fields, *places[index], group, parcels.media_of(sample)))
+            rows.append(Row(fields, *places[index], group, payloads.media_of(sample)))
     return rows
 
 
@@ -78,23 +82,12 @@ def put_rows(data: dict[str, Any], rows: Sequence[Row]) -> None:
         data[name] = data[name].new_tensor(values) if torch.is_tensor(data[name]) else values
 
 
-def deal(rows: Sequence[Row], comm: Communicator, whole_micro_batches: bool = False) -> list[Row]:
+def exchange_rows(rows: Sequence[Row], comm: Communicator, whole_micro_batches: bool = False) -> list[Row]:
     """Return this rank's rows, in whole groups or else in slime's whole micro-batches. A row stays in its step."""
-    mine = [(row.step, row.micro_batch, row.group, row.prompt_length, row.length) for row in rows]
-    summaries = all_gather_objects(mine, comm)
-    steps: dict[int, list[tuple[int, int]]] = {}
-    for rank, theirs in enumerate(summaries):
-        for index, (step, *_) in enumerate(theirs):
-            steps.setdefault(step, []).append((rank, index))
-    leaving: list[list[Row]] = [[] for _ in range(comm.size)]
-    for places in steps.values():
-        _, keys, groups, prompt_lengths, lengths = zip(*(summaries[rank][index] for rank, index in places), strict=True)
-        if whole_micro_batches:
-            dealt = assign_micro_batches(rows_by_key(keys), groups, prompt_lengths, lengths, comm.size)
-        else:
-            dealt = assign_groups(groups, prompt_lengths, lengths, comm.size)
-        for parcel, assigned in zip(leaving, dealt, strict=True):
-            parcel += [rows[index] for rank, index in map(places.__getitem__, assigned) if rank == comm.rank]
+    everyone = all_gather_objects([row.info(whole_micro_batches) for row in rows], comm)
+    mine = dict(enumerate(rows, start=sum(map(len, everyone[: comm.rank]))))  # by index among all ranks' rows
+    assigned = dispatch(list(chain(*everyone)), comm.size)
+    leaving = [[mine[index] for index in indexes if index in mine] for indexes in assigned]
     staying, leaving[comm.rank] = leaving[comm.rank], []
     return [*staying, *chain(*all_to_all_objects(leaving, comm))]
 
@@ -109,7 +102,7 @@ def read_rows(rows: Sequence[Row], architecture: Architecture) -> list[Sample]:
 
 
 def _read(store: SampleStore, fields: dict[str, Any], media: dict[str, Any] | None) -> Sample:
-    """As in slime, masked tokens of a response are scored too, but not the placeholders of a later turn's image."""
+    """Read a row. As in slime, a response's masked tokens are scored too, but not a later turn's placeholders."""
     ids, vocabulary = read_integers(fields["tokens"], "tokens"), store.architecture.vocabulary
     scored = ~np.isin(ids[len(ids) - fields["response_lengths"] :], [vocabulary.image, vocabulary.video])
     if not scored.all():
@@ -117,9 +110,9 @@ def _read(store: SampleStore, fields: dict[str, Any], media: dict[str, Any] | No
     return store.read(ids, scored, {name: value for name, value in (media or {}).items() if name not in _NOT_READ})
 
 
-def _has_length(value: Any, count: int) -> bool:
+def _has_length(value: object, count: int) -> bool:
     return isinstance(value, list | torch.Tensor) and len(value) == count
 
 
-def _item(value: Any) -> Any:
-    return value.item() if torch.is_tensor(value) and not value.ndim else value
+def _item(value: object) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) and not value.ndim else value

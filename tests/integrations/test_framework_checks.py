@@ -2,11 +2,11 @@
 
 import pytest
 
-from vlkernels.frameworks.hooks import Host
-from vlkernels.frameworks.requirements import Hooks
+from vlkernels.frameworks.checks import Hooks
+from vlkernels.frameworks.framework import Framework
 
-INSTALLED = Host("packaging", (Host("packaging", ()).version,))
-OTHER = Host("packaging", ("1.0", "1.1"), "commit abc1234")
+INSTALLED = Framework("packaging", (Framework("packaging", ()).version,))
+OTHER = Framework("packaging", ("1.0", "1.1"), "commit abc1234")
 PARSE = "packaging.version.parse"
 
 
@@ -27,4 +27,4 @@ def test_a_missing_hook_names_the_releases_that_work(hook):
     with pytest.raises(ImportError, match=r"vlkernels needs packaging.* that work are 1\.0, 1\.1"):
         OTHER.check(PARSE, hook)
     found = Hooks(OTHER, (hook,)).check(True)
-    assert found.failed and "1.0, 1.1" in found.reason and found.cure == 'pip install "packaging==1.1.*"'
+    assert found.failed and "1.0, 1.1" in found.reason and found.fix == 'pip install "packaging==1.1.*"'
