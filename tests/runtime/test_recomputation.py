@@ -21,7 +21,7 @@ from tests.support.models import (
     weighted_sum,
     with_lora,
 )
-from vlkernels.backends.transformers import tower
+from vlkernels.models.qwen3_vl import tower
 from vlkernels.layout import rules
 
 # The modules that each way of recomputing runs again.

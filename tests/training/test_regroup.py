@@ -17,9 +17,9 @@ import vlkernels as vlk
 from tests.support import models
 from tests.support.models import assert_same, completions, gradients, new_model, prompt, video
 from tests.support.ranks import run_ranks
-from vlkernels.backends.transformers import pack_sizes as budget
 from vlkernels.backends.transformers.reference import sample_inputs, stock_logprobs
 from vlkernels.integrations import regroup
+from vlkernels.training.drivers import driver_of
 
 SCATTERED = [[0, 3, 6], [1, 4], [2, 5, 7], [8]]
 
@@ -162,7 +162,7 @@ def test_long_completions_are_cut_to_the_activation_budget():
     assert len(regroup.cut_packs(model, samples).packs) == 1
 
     def holds(size):
-        return budget.max_tokens(vlk.patch(model, activation_budget=size)) >= 800
+        return driver_of(vlk.patch(model, activation_budget=size)).max_tokens() >= 800
 
     sizes = range(2**20, 2**30, 2**12)
     vlk.patch(model, activation_budget=sizes[bisect_left(sizes, True, key=holds)])

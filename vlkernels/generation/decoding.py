@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from vlkernels.backends.transformers.job import DecodeStep, ModelJob
-from vlkernels.backends.transformers.parts import head_of
+from vlkernels.backends.transformers.job import ModelJob
+from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.backends.transformers.wrappers import gathers_per_call
 from vlkernels.generation.cuda_graph import GraphedStep
 from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
@@ -100,7 +100,7 @@ def _unreplayable(lm: Any, job: ModelJob) -> str | None:
         return "FSDP gathers the weights"
     if is_in_torch_dispatch_mode() or all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return "a dispatch mode or a global hook is active"
-    called = (lm.base_model, *job.parts.decoder.modules(), *head_of(lm, job.parts).modules())
+    called = (lm.base_model, *job.parts.decoder.modules(), *job.parts.head.modules())
     return next((f"a {type(module).__name__} has a hook" for module in called if _has_hook(module)), None)
 
 

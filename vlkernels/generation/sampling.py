@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vlkernels.backends.transformers.job import ModelJob, plan_model_job
 from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
-from vlkernels.backends.transformers.parts import Parts
+from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import fsdp_groups, gathers_per_call
 from vlkernels.distributed.communicator import Communicator, gather_rows
@@ -87,8 +87,8 @@ class Rollout(ModelJob):
         self._states = GroupStates(self._samples)
         self._wants_graph = options.cuda_graph and self._steps > FEWEST_STEPS
 
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | {"options": (self._agreed, self.settings.all_to_all)}
+    def must_match(self) -> dict[str, Any]:
+        return super().must_match() | {"options": (self._agreed, self.settings.all_to_all)}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         _, k, v, _ = checked_inputs(k, k, v, scale, self.settings.backend)  # the last layer has fewer queries

@@ -18,6 +18,6 @@ def chunked_tower(visual: Any, settings: "Settings") -> "Callable[[TowerWork], S
     The tower is patched in place, so its stock call runs in chunks too. The result calls
     `visual(vlk_work=work)`, which also serves a copy or a wrapper that PEFT makes later.
     """
-    from vlkernels.backends.transformers import tower
+    from vlkernels.backends.transformers.tuned import tower
 
     return tower.patch_tower(visual, settings)

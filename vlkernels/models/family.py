@@ -1,18 +1,49 @@
-"""What a family of models says about itself."""
+"""What a tuned family of models says about itself. Classes and modules go by name, so that nothing imports torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vlkernels.packing.architecture import Architecture
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """A family's vision tower in Transformers."""
+
+    attribute: str  # of the base model
+    classes: tuple[str, ...]
+    code: str  # the module that runs it in chunks, with the functions of `models.towers.TowerCode`
+    has_deepstack: bool
+
+
+@dataclass(frozen=True)
+class MegatronSpec:
+    """The import paths of a family's own classes in the libraries that build Megatron models."""
+
+    bridge_providers: tuple[str, ...] = ()  # Megatron-Bridge's, unless it is the plain `GPTModelProvider`
+    bridge_hooks: tuple[str, ...] = ()  # the methods that are replaced there
+    mcore_bridge_hooks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Family:
-    """In the terms of Transformers, whose config every driver has. Nothing here imports it."""
+    """A family, in the terms of Transformers, whose config every backend has."""
 
+    name: str
     classes: dict[str, str]  # the language model's class for each `model_type`
-    architecture: Callable[[Any], Architecture]  # from the config
+    architecture: Callable[["PreTrainedConfig"], Architecture]
     routers: tuple[str, ...]  # the classes whose first output is a mixture of experts' router logits
+    zero_centered_norms: tuple[str, ...] = ()  # the RMSNorm classes that scale by 1 + weight
+    has_recurrent_layers: bool = False
     decoder: str | None = None  # its attribute on the base model, unless it is the base model
-    tower: str | None = None  # likewise, if there is one
+    tower: TowerSpec | None = None
+    processing: str | None = None  # the module that builds prompts for its processor
+    megatron: MegatronSpec | None = None
+
+    @property
+    def runs_on_megatron(self) -> bool:
+        return self.megatron is not None

@@ -1,5 +1,6 @@
 """Images and videos as the tower sees them, with each distinct one kept once."""
 
+from vlkernels.packing.architecture import Geometry
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,17 +24,6 @@ CHANGED_PIXELS = (
     "the pixels were changed in place between forward and backward, which reads them again; "
     "leave them as they are until backward ends, or pass a copy"
 )
-
-
-@dataclass(frozen=True)
-class Geometry:
-    merge: int  # a token is merge x merge patches
-    row_width: int  # values in one patch's row
-
-
-def geometry_of(vision: Any) -> Geometry:
-    """From a tower's config, in Transformers or Megatron."""
-    return Geometry(vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
 
 class Clip:

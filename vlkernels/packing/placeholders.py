@@ -1,5 +1,6 @@
 """Which placeholder ids take a clip's features, which the policy sampled, and why ids and pixels do not match."""
 
+from vlkernels.packing.architecture import Vocabulary
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,25 +12,6 @@ from vlkernels.packing.clips import Clip
 
 SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
 _TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    size: int
-    image: int = -1  # no token has this id, so a text model has no placeholders
-    video: int = -1
-    vision_start: int = -1
-    vision_end: int = -1
-
-    def placeholder(self, kind: str) -> int:
-        return self.image if kind == "image" else self.video
-
-    def check(self, ids: Ints, name: str) -> None:
-        if len(outside := ids[(ids < 0) | (ids >= self.size)]):
-            raise ValueError(
-                f"{name} holds the token id {outside[0]}, outside the vocabulary of {self.size}; "
-                "use this model's tokenizer, and drop padding values such as -100"
-            )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a job keeps for backward, chosen from its activation budget."""
 
+from vlkernels.memory.footprint import Sizing
 import os
 import warnings
 from bisect import bisect_left
@@ -21,11 +22,11 @@ _warned: set[str] = set()
 
 
 @dataclass
-class Retention:
+class CheckpointPolicy:
     """Without `sizes` there is no budget, and the model's own checkpointing holds."""
 
     sizes: PackBytes | None = None
-    step: int = 0  # on the ladder. `plan_job` raises it to the lowest that any rank needs.
+    level: int = 0  # on the ladder. `plan_job` raises it to the lowest that any rank needs.
     offload: bool = False
     first_layer: int = 0  # of this pipeline stage
     reruns_attention: bool = False  # also in a layer that is kept whole
@@ -33,7 +34,7 @@ class Retention:
 
     @property
     def choice(self) -> Choice | None:
-        return Choice.at(self.step, len(self.sizes.layers), self.offload) if self.sizes else None
+        return Choice.at(self.level, len(self.sizes.layers), self.offload) if self.sizes else None
 
     def memo(self, layer: int) -> Memo | None:
         if torch.compiler.is_compiling() or (choice := self.choice) is None:  # a compiled graph repeats itself
@@ -86,11 +87,11 @@ class Budget:
                 _warn_over_budget(peak, self.device_bytes)
         return step
 
-    def most_tokens(self, sizes_of: Callable[[int], PackBytes]) -> int:
+    def max_tokens(self, sizing: Sizing) -> int:
         """On this rank, at the lowest step that CPU memory allows."""
 
         def overflows(tokens: int) -> bool:
-            sizes = sizes_of(tokens)
+            sizes = sizing.of(tokens, tokens)
             return sizes.peak(self._max_level(sizes)) > self.device_bytes
 
         return 1 + bisect_left(range(2, MAX_TOKENS), True, key=overflows)

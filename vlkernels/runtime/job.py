@@ -40,7 +40,7 @@ from vlkernels.packing.encoded import Features
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
-from vlkernels.runtime.checkpoint_policy import Retention
+from vlkernels.runtime.checkpoint_policy import CheckpointPolicy
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.head import score_tokens
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
@@ -97,8 +97,8 @@ class Job:
             is_awaited = (is_distributed() or bool(parallelism.tp)) and is_trained(tower)
             must_run = len(pack.clips.clips) > len(self._known) or is_awaited
             self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
-        self.retention = Retention()  # a driver that knows its layers' sizes sets one from the budget
-        self.needs_all_rows = True  # in the last layer
+        self.checkpoint_policy = CheckpointPolicy()  # a driver that knows its layers' sizes sets one from the budget
+        self.needs_all_tokens = True  # in the last layer
         self._layer_states: dict[int, ModuleState] = {}
 
     def encode(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> tuple[Tensor, ...]:
@@ -146,7 +146,7 @@ class Job:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
         """q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`, which is [axes, shard.rows]."""
         backend = self.shard.backend
-        return self._attention(*checked_inputs(q, k, v, scale, backend), backend, self.retention.memo(layer))
+        return self._attention(*checked_inputs(q, k, v, scale, backend), backend, self.checkpoint_policy.memo(layer))
 
     def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
         """[shard.rows, value heads, value dim]: what a recurrent layer has in place of `attend`."""
@@ -173,7 +173,7 @@ class Job:
     def restored(self, index: int) -> AbstractContextManager[None]:
         return self._layer_states[index].restored()
 
-    def facts(self) -> dict[str, Any]:
+    def must_match(self) -> dict[str, Any]:
         """What the ranks of TP x CP must have in common, by the name that an error gives it."""
         request, pack = self.request, self.request.pack
         pixels = [clip.pixels for clip in pack.clips.clips]
@@ -187,7 +187,7 @@ class Job:
             "padding, loss masks or logits_to_keep": request.rows,
             "labels": request.targets,
             "options": (request.temperature, request.entropy, request.router_logits, self.settings.all_to_all),
-            "activation budgets, on or off": self.retention.sizes is None,
+            "activation budgets, on or off": self.checkpoint_policy.sizes is None,
             "trained pixels": torch.is_grad_enabled() and [part.requires_grad for part in pixels],
         }
 

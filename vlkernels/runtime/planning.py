@@ -54,16 +54,16 @@ def plan_job(
         report = RankReport({}, counts)
         if index == 0 and comm:
             leader = dist.get_group_rank(group.group, dist.get_global_rank(comm.group, 0))
-            report = RankReport(facts | (job.facts() if job else {"arguments": str(fallback)}), counts, leader)
+            report = RankReport(facts | (job.must_match() if job else {"arguments": str(fallback)}), counts, leader)
         try:
             counts = check_ranks(group, failure or report)
         except Exception as error:
             failure = error
-    tower_calls, head_calls, step, needs_all_rows, any_falls_back = counts
+    tower_calls, head_calls, step, needs_all_tokens, any_falls_back = counts
     if failure or any_falls_back or job is None:
         raise failure or fallback
 
-    job.retention.step, job.needs_all_rows = step, bool(needs_all_rows)
+    job.checkpoint_policy.level, job.needs_all_tokens = step, bool(needs_all_tokens)
     if lockstep and lockstep.tower:
         job.tower_work.calls = tower_calls
     if lockstep and lockstep.head:
@@ -76,7 +76,7 @@ def plan_job(
 
 def _counts(job: Job) -> list[int]:
     """Every rank takes the largest of each."""
-    return [job.tower_work.calls, job.head_calls, job.retention.step, job.needs_all_rows, 0]
+    return [job.tower_work.calls, job.head_calls, job.checkpoint_policy.level, job.needs_all_tokens, 0]
 
 
 def _groups_to_ask(comm: Communicator | None, others: Sequence[Communicator]) -> Sequence[Communicator]:

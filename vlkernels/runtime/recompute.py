@@ -13,6 +13,11 @@ Result = TypeVar("Result")
 NON_REENTRANT = partial(checkpoint, use_reentrant=False)
 
 
+def is_reentrant(checkpoint_function: object) -> bool:
+    """Tell whether a checkpoint function that Transformers has configured says that it is reentrant."""
+    return bool(getattr(checkpoint_function, "keywords", {}).get("use_reentrant"))
+
+
 def recomputed(
     function: Callable[..., Result],
     *inputs: Any,

@@ -48,7 +48,7 @@ class TransformersDriver:
     def __init__(self, model: Any) -> None:
         from vlkernels.backends.transformers import logprobs
 
-        _, parts, settings = logprobs.patched_lm(model, _CALLER)
+        _, parts, settings = self._patched = logprobs.patched_lm(model, _CALLER)
         self._model, self.architecture, self.cp_size = model, parts.architecture, settings.cp_size
         self.ranks, self.tower, self._cp = settings.cp_size, parts.tower, settings.cp
         self._budget = settings.activation_budget
@@ -61,7 +61,7 @@ class TransformersDriver:
     def max_tokens(self) -> int | None:
         from vlkernels.backends.transformers import pack_sizes as budget
 
-        return budget.max_tokens(self._model)
+        return budget.max_tokens(*self._patched)
 
     def has_given_budget(self) -> bool:
         return is_given(self._budget)

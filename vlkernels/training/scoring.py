@@ -50,7 +50,7 @@ def score(
         options = output["router_logits"], job.architecture.experts_per_token, job.shard
         uses = zip(pack.micro_batches, pack.uses(job.request.pack.mask.tokens), strict=True)
         pack.balance_losses = {index: balance_loss(*options, counts) for index, counts in uses}
-    return output["scores"]
+    return output["logprobs"]
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from tests.support.models import (
     values_and_gradients,
     video,
 )
-from vlkernels.backends.transformers import forward
+from vlkernels.backends.transformers.tuned import forward
 from vlkernels.layout.mask import spans_of
 from vlkernels.layout.prefix_tree import share_prefixes
 

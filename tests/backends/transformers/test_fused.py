@@ -12,7 +12,7 @@ from tests.support import models
 from tests.support.attention import DEVICE
 from tests.support.calls import Calls
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, with_lora
-from vlkernels.backends.transformers.fused import is_fused_mlp, is_fused_norm
+from vlkernels.backends.transformers.tuned.fused import is_fused_mlp, is_fused_norm
 
 EVERY = r".*layers.*_proj"
 

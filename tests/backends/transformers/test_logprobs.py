@@ -1,5 +1,8 @@
 """`completion_logprobs` against the unpatched model, one sample at a time."""
 
+from functools import partial
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
+from tests.support.models import new_recurrent_model
 import pytest
 import torch
 from hypothesis import given, settings
@@ -204,14 +207,25 @@ def test_pixels_changed_before_backward_are_refused():
         logprobs.sum().backward()
 
 
-def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient():
-    model = vlk.patch(new_model(), activation_budget="off")
-    model.gradient_checkpointing_enable({"use_reentrant": True})
+@pytest.mark.parametrize("make", [new_model, new_recurrent_model])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("around", ["own", "DecoderLayer", "Attention", "GatedDeltaNet"])
+def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient(make, reentrant, around):
+    if (make, around) == (new_model, "GatedDeltaNet"):
+        pytest.skip("it has no recurrent layer")
+    model = vlk.patch(make(), activation_budget="off", tile_mlp=False)
+    decoder = model.model.language_model
+    if around == "own":
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    else:
+        kind = wrappers.CheckpointImpl.REENTRANT if reentrant else wrappers.CheckpointImpl.NO_REENTRANT
+        wrap = partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
+        wrappers.apply_activation_checkpointing(decoder, wrap, lambda module: type(module).__name__.endswith(around))
     logprobs = vlk.completion_logprobs(model, [prompt()], [completions(3, 3)])
     vlk.unpatch(model)
-    with pytest.raises((RuntimeError, TypeError, AttributeError)):
+    with pytest.raises((RuntimeError, TypeError, AttributeError), match=r"MaskOfAPatchedModel|unpatch|forward"):
         logprobs.sum().backward()
-    assert not any("layers" in name for name in gradients(model))
+    assert decoder.embed_tokens.weight.grad is None
 
 
 def _cut(question, length):

@@ -16,7 +16,7 @@ from instruments.budgets import budget_for_step
 from instruments.generic_models import generic_model
 from tests.support import models
 from tests.support.models import assert_same, new_model, stock_group_logprobs, values_and_gradients, with_lora
-from vlkernels.backends.transformers.fused import is_fused_linear, is_fused_mlp, is_fused_norm
+from vlkernels.backends.transformers.tuned.fused import is_fused_linear, is_fused_mlp, is_fused_norm
 
 
 def batch():

@@ -26,7 +26,7 @@ from tests.support.models import (
     video,
     with_lora,
 )
-from vlkernels.backends.transformers import forward
+from vlkernels.backends.transformers.tuned import forward
 
 
 def group():

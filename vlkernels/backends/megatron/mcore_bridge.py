@@ -9,7 +9,7 @@ from torch import Tensor
 from vlkernels.backends.megatron.attention import unserved_settings
 from vlkernels.backends.megatron.runner import Runner
 from vlkernels.backends.megatron.specs import with_core_attention
-from vlkernels.backends.transformers.tower import patch_tower
+from vlkernels.backends.transformers.tuned.tower import patch_tower
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.requirements import MCORE_BRIDGE
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES

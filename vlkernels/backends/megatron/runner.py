@@ -58,7 +58,7 @@ class Runner:
 
         def build() -> Job:
             job = Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
-            job.retention = budget.retention_for(job, self.gpt, self.tower())
+            job.checkpoint_policy = budget.checkpoint_policy_for(job, self.gpt, self.tower())
             return job
 
         # Experts' ranks trade tokens in each run of a layer, and so must run the same layers again.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from vlkernels.memory.footprint import LayerSizes, Sizing, megatron_layer, megatron_sizing
-from vlkernels.runtime.checkpoint_policy import Budget, Retention, may_choose
+from vlkernels.runtime.checkpoint_policy import Budget, CheckpointPolicy, may_choose
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.offload import Offload, same_storage
 from vlkernels.runtime.tower import is_trained
@@ -15,27 +15,26 @@ from vlkernels.runtime.tower import is_trained
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
 
 
-def retention_for(job: Job, gpt: Any, tower: nn.Module | None) -> Retention:
+def checkpoint_policy_for(job: Job, gpt: Any, tower: nn.Module | None) -> CheckpointPolicy:
     if not (gpt.training and may_choose()) or (budget := _budget(gpt)) is None:
-        return Retention()
+        return CheckpointPolicy()
     sizes = _sizing(gpt, tower, job.settings.vision_chunk).of(len(job.shard.rows), job.selection.count)
     config, first = gpt.config, gpt.decoder.layers[0].layer_number - 1
     selective = config.recompute_granularity == "selective" and "core_attn" in (config.recompute_modules or ())
-    return Retention(sizes, budget.level_for(sizes), first_layer=first, reruns_attention=selective)
+    return CheckpointPolicy(sizes, budget.level_for(sizes), first_layer=first, reruns_attention=selective)
 
 
 def most_tokens(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> int | None:
     """On this context-parallel rank."""
     if (budget := _budget(gpt)) is None:
         return None
-    sizing = _sizing(gpt, tower, vision_chunk)
-    return budget.most_tokens(lambda tokens: sizing.of(tokens, tokens))
+    return budget.max_tokens(_sizing(gpt, tower, vision_chunk))
 
 
 @contextmanager
 def keeping(job: Job, decoder: Any, levels: Sequence[Tensor]) -> Iterator[None]:
     """Around the decoder's call, which is when it reads these options."""
-    choice, config = job.retention.choice, decoder.config
+    choice, config = job.checkpoint_policy.choice, decoder.config
     with ExitStack() as stack:
         if choice and (choice.recomputed or config.recompute_granularity == "full"):
             stack.callback(vars(config).update, {name: getattr(config, name) for name in _RECOMPUTE})

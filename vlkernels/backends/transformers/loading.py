@@ -1,5 +1,6 @@
 """Loading a model for the demo, and turning a video and a question into its prompt."""
 
+from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,13 +15,13 @@ from vlkernels.backends.transformers.parts import parts_of
 from vlkernels.data.chat_parts import chat_text
 from vlkernels.data.video.video import Video
 from vlkernels.frameworks.transformers_releases import enable_checkpointing
-from vlkernels.models import architecture_of
+from vlkernels.models import EXAMPLE_HUB_NAME, architecture_of
 
 
-def load_processor(name: str) -> Any:
-    """The processor of a vision-language model, from a hub name or a folder."""
+def load_processor(name: str) -> ProcessorMixin:
+    """Load the processor of a vision-language model, from a hub name or a folder."""
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") != 1):
-        raise ValueError(f"{name} is neither a folder nor a hub name such as Qwen/Qwen3-VL-2B-Instruct")
+        raise ValueError(f"{name} is neither a folder nor a hub name such as {EXAMPLE_HUB_NAME}")
     with _loading(name):
         config = transformers.AutoConfig.from_pretrained(name)
         if not architecture_of(config).has_media:
@@ -28,8 +29,8 @@ def load_processor(name: str) -> Any:
         return transformers.AutoProcessor.from_pretrained(name)
 
 
-def load_model(name: str, device: torch.device) -> Any:
-    """In bf16 on a GPU, and in fp32 on a CPU."""
+def load_model(name: str, device: torch.device) -> PreTrainedModel:
+    """Load a model, in bf16 on a GPU, and in fp32 on a CPU."""
     with _loading(name):
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         return transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device)
@@ -45,14 +46,14 @@ def _loading(name: str) -> Iterator[None]:
         raise ValueError(f"cannot load {name}: {reason}{fix}") from error
 
 
-def with_checkpointing(model: Any) -> Any:
+def with_checkpointing(model: PreTrainedModel) -> PreTrainedModel:
     enable_checkpointing(model, {"use_reentrant": False})
     model.disable_input_require_grads()  # or the stock model would run backward through its frozen tower
     return model
 
 
-def with_lora(model: Any, rank: int) -> Any:
-    """Adapters on the decoder's linear layers. They start small but not zero, so that each has a gradient."""
+def with_lora(model: PreTrainedModel, rank: int) -> PreTrainedModel:
+    """Put adapters on the decoder's linear layers. They start small but not zero, so that each has a gradient."""
     inside = {module for layer in parts_of(model).layers for module in layer.modules()}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -64,5 +65,5 @@ def with_lora(model: Any, rank: int) -> Any:
     return model
 
 
-def stock_prompt(processor: Any, video: Video, question: str) -> Any:
+def stock_prompt(processor: ProcessorMixin, video: Video, question: str) -> BatchFeature:
     return processor(text=[chat_text(processor, question)], return_tensors="pt", **video.processor_inputs())

@@ -1,14 +1,14 @@
-"""The stock way to score completions, at its best: one sample at a time, with logits for the completion only."""
+"""The stock way to get log-probs, at its best: one sample at a time, with logits for the completion only."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def sample_inputs(prompt: Mapping[str, Any], completion: Tensor) -> dict[str, Tensor]:
-    """A prompt followed by one completion, as a batch of one."""
+def sample_inputs(prompt: Mapping[str, object], completion: Tensor) -> dict[str, Tensor]:
+    """Return a prompt followed by one completion, as a batch of one."""
     inputs = {name: value for name, value in prompt.items() if isinstance(value, Tensor)}
     tail = completion[None].to(inputs["input_ids"].device)
     for name, values in (
@@ -22,7 +22,7 @@ def sample_inputs(prompt: Mapping[str, Any], completion: Tensor) -> dict[str, Te
     return inputs
 
 
-def stock_logprobs(model: Any, prompt: Mapping[str, Any], completion: Tensor, temperature: float = 1.0) -> Tensor:
+def stock_logprobs(model: nn.Module, prompt: Mapping[str, object], completion: Tensor, temperature: float = 1.0) -> Tensor:
     device = next(model.parameters()).device
     inputs = {name: value.to(device) for name, value in sample_inputs(prompt, completion).items()}
     logits = model(**inputs, logits_to_keep=len(completion) + 1, use_cache=False).logits[0, :-1]

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,21 +10,20 @@ from typing import Any
 from torch import nn
 
 from vlkernels.distributed.communicator import Communicator
-from vlkernels.runtime import settings as runtime
+from vlkernels.runtime.settings import Settings
 
 
 @dataclass
-class PatchSettings(runtime.Settings):
-    """Shared by all the replaced modules of one model."""
+class PatchSettings(Settings):
+    """The options and the state that all the replaced modules of one model share."""
 
     cp: Communicator | None = None
     offload: bool = False
     keep_logits: bool | None = None  # None: only in evaluation
     tile_mlp: bool = True
-    active: bool = True
-    has_routers: bool = False  # whether their forwards are replaced
+    active: bool = True  # False after `unpatch`
     had_hub_kernels: bool = False  # before the patch turned them off
-    generic: Any = None  # the `GenericState` of a model of no tuned family
+    generic: Any = None  # the `GenericState` of a model on the generic path
     warned: set[str] = field(default_factory=set)
 
     @property
@@ -37,42 +36,35 @@ class PatchSettings(runtime.Settings):
             warnings.warn(f"vlkernels: {message}", stacklevel=2)
 
 
-class _FirstPatchSettings(PatchSettings):
-    """Those of a model that the first release pickled."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        options = {name: value for name, value in state.items() if name != "peers"}  # a process group is never pickled
-        vars(self).update(options, keep_logits=state["keep_logits"] or None)
-        self.__class__ = PatchSettings  # type: ignore[assignment]
-
-
-Settings = _FirstPatchSettings  # the name in those pickles
-
-
 class Replacement:
-    """Stands in for `module.forward`. It is an object, not a closure, so a copied or pickled model gets its own."""
+    """Stands in for `module.forward`, and calls `function(self, ...)`.
 
-    def __init__(self, module: Any, function: Callable[..., Any], settings: PatchSettings) -> None:
-        self.module, self.function, self.settings = module, function, settings
+    It is an object and not a closure, so that a copied or pickled model gets its own.
+    """
+
+    def __init__(self, module: nn.Module, function: Callable[..., object], settings: PatchSettings) -> None:
+        self.module: Any = module
+        self.function, self.settings = function, settings
         self._previous = vars(module).get("forward")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.function(self, *args, **kwargs) if self.settings.active else self.stock(*args, **kwargs)
 
     @property
     def stock(self) -> Callable[..., Any]:
+        """The forward that was replaced."""
         return self._previous or partial(type(self.module).forward, self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.stock)  # `generate` and trainers read it
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A call's arguments, all as keywords."""
+    def by_name(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Any]:
+        """Return a call's arguments, all as keywords."""
         if not args:
             return dict(kwargs)
         self.__signature__.bind(*args, **kwargs)
-        return dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
+        return {**dict(zip(self.__signature__.parameters, args, strict=False)), **kwargs}
 
     def install(self) -> None:
         self.module.forward = self
@@ -85,22 +77,5 @@ class Replacement:
 
 
 def settings_of(lm: nn.Module) -> PatchSettings | None:
+    """Return the language model's settings, or None if it is not patched."""
     return vars(lm).get("_vlkernels")
-
-
-def peft_copies(modules: Iterable[Any]) -> list[Any]:
-    """Each module inside any PEFT model around it or, where PEFT saves it whole, the original and every copy."""
-    found = []
-    for module in modules:
-        if "modules_to_save" in module._modules:
-            found += peft_copies([module.original_module, *module.modules_to_save.values()])
-        elif hasattr(type(module), "get_base_model"):
-            found += peft_copies([module.get_base_model()])
-        else:
-            found.append(module)
-    return found
-
-
-def unwrapped(layers: Iterable[nn.Module], child: str) -> list[Any]:
-    """The layers themselves, inside any wrapper for checkpointing or compilation."""
-    return [next(module for module in copy.modules() if child in module._modules) for copy in peft_copies(layers)]

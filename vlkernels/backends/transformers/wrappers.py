@@ -1,5 +1,7 @@
 """What the libraries around the model mean for the packed path: FSDP, PEFT, Accelerate, DeepSpeed."""
 
+from transformers import PreTrainedModel
+from torch.distributed.device_mesh import DeviceMesh
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from vlkernels.distributed.communicator import Communicator
 
 
-def check_wrappers(lm: Any, tower: nn.Module | None) -> None:
+def check_wrappers(lm: PreTrainedModel, tower: nn.Module | None) -> None:
+    """Refuse a model that is spread over devices, or sharded in a way that would hang."""
     placements = set(map(str, (getattr(lm, "hf_device_map", None) or {}).values()))
     if len(placements) > 1 or "disk" in placements:
         raise ValueError(
@@ -23,17 +26,18 @@ def check_wrappers(lm: Any, tower: nn.Module | None) -> None:
             "and use FSDP2 if its weights do not fit"
         )
     chunked = [*(tower.modules() if tower is not None else ()), lm.get_output_embeddings()]
-    if any(isinstance(module, FullyShardedDataParallel) for module in chunked) or hasattr(
-        next(lm.parameters()), "ds_id"
-    ):
+    is_zero3 = hasattr(next(lm.parameters()), "ds_id")
+    if is_zero3 or any(isinstance(module, FullyShardedDataParallel) for module in chunked):
         raise TypeError(
             "FSDP1 and DeepSpeed ZeRO-3 would hang when ranks run the tower or the head in different numbers of "
             "chunks; use FSDP2 (fully_shard) or DDP"
         )
 
 
-def unsupported_adapter(model: nn.Module) -> str | None:
-    """The PEFT method in use that works on whole rows of a batch, and so not on a pack."""
+def per_sequence_method(model: nn.Module, embedding: nn.Module) -> str | None:
+    """Name a training method in use that works on each whole sequence of a batch, and so not on a pack."""
+    if embedding.training and getattr(embedding, "neftune_noise_alpha", None):
+        return "NEFTune"  # each sequence gets noise of its own, scaled by the padded length
     for module in model.modules():
         if any("adapter_names" in getattr(hook, "keywords", ()) for hook in module._forward_pre_hooks.values()):
             return "adapter_names"  # PEFT takes the argument out of the call, and hands it to its layers by hooks
@@ -45,12 +49,19 @@ def unsupported_adapter(model: nn.Module) -> str | None:
     return None
 
 
-def unsupported_noise(embedding: nn.Module) -> str | None:
-    """NEFTune gives each row of a batch noise of its own, scaled by the padded length."""
-    return "NEFTune" if embedding.training and getattr(embedding, "neftune_noise_alpha", None) else None
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast has on this device now, or None if it is off."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
-def autocast_of(model: nn.Module) -> AbstractContextManager[Any]:
+def fsdp_dtypes(model: nn.Module) -> list[torch.dtype]:
+    """List the distinct dtypes that FSDP's mixed precision gathers weights in, with the outermost unit's first."""
+    units = (module for module in model.modules() if isinstance(module, FSDPModule))
+    return list(dict.fromkeys(filter(None, (unit._get_fsdp_state()._mp_policy.param_dtype for unit in units))))
+
+
+def autocast_of(model: nn.Module) -> AbstractContextManager[object]:
     """Return the autocast that Accelerate will enter inside the model's call, so that a job is planned under it."""
     if accelerate.is_initialized() and any("_original_forward" in vars(module) for module in model.modules()):
         return get_mixed_precision_context_manager(native_amp=True)
@@ -65,12 +76,12 @@ def compute_device(module: nn.Module) -> torch.device:
 
 
 def gathers_per_call(module: nn.Module) -> bool:
-    """Whether calling it communicates, so that all ranks must call it equally often."""
+    """Tell whether calling it communicates, so that all ranks must call it equally often."""
     return any(isinstance(inner, FSDPModule) for inner in module.modules())
 
 
 def fsdp_groups(model: nn.Module) -> list[Communicator]:
-    """Groups through which, asked in turn, news reaches every rank that shares the model's parameters."""
+    """Return the groups for `check_ranks` that connect all ranks over which the model is sharded."""
     mesh = next(_fsdp_meshes(model), None)
     if mesh is None or mesh.size() == 1:
         return []
@@ -79,7 +90,7 @@ def fsdp_groups(model: nn.Module) -> list[Communicator]:
     return [Communicator(group) for group in mesh.get_all_groups()]
 
 
-def _fsdp_meshes(model: nn.Module) -> Iterator[Any]:
+def _fsdp_meshes(model: nn.Module) -> Iterator[DeviceMesh]:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             state: Any = module._get_fsdp_state()  # parameters tell their mesh only while they are sharded

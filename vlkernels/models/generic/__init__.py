@@ -1,12 +1,14 @@
 """Any other Transformers model, as far as its config describes it. The model itself is checked on first use."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vlkernels.packing.architecture import FULL_ATTENTION, Architecture
-from vlkernels.packing.placeholders import Vocabulary
+from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
-def architecture(config: Any) -> Architecture:
+def architecture(config: "PreTrainedConfig") -> Architecture:
     """Read the sizes by the names that Transformers' configs have in common."""
     text = config.get_text_config(decoder=True)
     try:
@@ -27,8 +29,8 @@ def architecture(config: Any) -> Architecture:
     )
 
 
-def _token(config: Any, kind: str) -> int:
-    """The id that stands for one feature of an image or a video, or -1 if the model has none."""
+def _token(config: "PreTrainedConfig", kind: str) -> int:
+    """Return the id that stands for one feature of an image or a video, or -1 if the model has none."""
     return _whole(getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None)), -1)
 
 

@@ -1,13 +1,15 @@
 """Qwen3 and Qwen3-MoE: text only."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vlkernels.models.family import Family
-from vlkernels.packing.architecture import FULL_ATTENTION, Architecture
-from vlkernels.packing.placeholders import Vocabulary
+from vlkernels.models.family import Family, MegatronSpec
+from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import Qwen3Config
 
 
-def architecture(config: Any) -> Architecture:
+def architecture(config: "Qwen3Config") -> Architecture:
     every_layer = FULL_ATTENTION if config.sliding_window is None else "sliding_attention"
     return Architecture(
         Vocabulary(config.vocab_size),
@@ -19,5 +21,9 @@ def architecture(config: Any) -> Architecture:
 
 
 FAMILY = Family(
-    {"qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}, architecture, routers=("Qwen3MoeTopKRouter",)
+    "Qwen3",
+    {"qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"},
+    architecture,
+    routers=("Qwen3MoeTopKRouter",),
+    megatron=MegatronSpec(),
 )

@@ -1,15 +1,17 @@
-"""Qwen3.5, dense and MoE, with its tower or as a text model: gated delta nets between the attention layers."""
+"""Qwen3.5, dense and MoE, with Qwen3-VL's tower or as a text model: gated delta nets between the attention layers."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vlkernels.models import qwen3_vl
-from vlkernels.models.family import Family
-from vlkernels.packing.architecture import Architecture, DeltaNet
-from vlkernels.packing.placeholders import Vocabulary
+from vlkernels.models.family import Family, TowerSpec
+from vlkernels.packing.architecture import Architecture, DeltaNet, Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import Qwen3_5Config, Qwen3_5TextConfig
 
 
-def text_architecture(text: Any) -> Architecture:
+def text_architecture(text: "Qwen3_5TextConfig") -> Architecture:
     if text.hidden_act not in ("silu", "swish"):
         raise ValueError(f"hidden_act is {text.hidden_act!r}, but a pack's recurrent layers run only with 'silu'")
     return Architecture(
@@ -19,6 +21,7 @@ def text_architecture(text: Any) -> Architecture:
         layers=tuple(text.layer_types[: text.num_hidden_layers]),
         position_axes=3,
         experts_per_token=getattr(text, "num_experts_per_tok", 0),
+        has_output_gate=True,
         delta_net=DeltaNet(
             text.linear_num_key_heads,
             text.linear_num_value_heads,
@@ -29,19 +32,25 @@ def text_architecture(text: Any) -> Architecture:
     )
 
 
-def architecture(config: Any) -> Architecture:
-    text = text_architecture(config.text_config)
-    return replace(qwen3_vl.architecture(config), layers=text.layers, delta_net=text.delta_net)
+def architecture(config: "Qwen3_5Config") -> Architecture:
+    text, vision = text_architecture(config.text_config), qwen3_vl.architecture(config)
+    return replace(text, vocabulary=vision.vocabulary, geometry=vision.geometry, tower_width=vision.tower_width)
 
 
-_ROUTERS = ("Qwen3_5MoeTopKRouter",)
-FAMILY = Family(
-    {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
-    architecture,
-    _ROUTERS,
-    decoder="language_model",
-    tower="visual",
-)
 TEXT_FAMILY = Family(
-    {"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}, text_architecture, _ROUTERS
+    "Qwen3.5",
+    {"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
+    text_architecture,
+    routers=("Qwen3_5MoeTopKRouter",),
+    zero_centered_norms=("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"),
+    has_recurrent_layers=True,
+)
+FAMILY = replace(
+    TEXT_FAMILY,
+    classes={"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
+    architecture=architecture,
+    decoder="language_model",
+    tower=TowerSpec(
+        "visual", ("Qwen3_5VisionModel", "Qwen3_5MoeVisionModel"), qwen3_vl.TOWER_CODE, has_deepstack=False
+    ),
 )

@@ -5,6 +5,9 @@ would, also into a checkpoint's second run. A model that edits its mask, or buil
 without it, so it cannot be run with the wrong one.
 """
 
+from vlkernels.backends.protocol import LengthLimit
+from contextlib import AbstractContextManager
+from transformers import PreTrainedConfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -18,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from vlkernels.backends.transformers.generic.parts import GenericParts, Limit, attention_modules
+from vlkernels.backends.transformers.generic.structure import Structure, attention_modules
 from vlkernels.backends.transformers.replacement import Replacement
 
 IMPLEMENTATION = "vlkernels"
@@ -30,24 +33,24 @@ Attend = Callable[[Tensor, Tensor, Tensor, float, int], Tensor]  # as `Job.atten
 
 # A pass switches the model's config and modules for a while, so one thread at a time may be inside a generic model.
 ONE_THREAD = RLock()
-_current: ContextVar["Pass | None"] = ContextVar("vlkernels_generic_pass", default=None)
+_current: ContextVar["DecoderPass | None"] = ContextVar("vlkernels_generic_pass", default=None)
 
 
 @dataclass
-class Pass:
+class DecoderPass:
     """One run of the model with our attention.
 
     Args:
         attend: takes q, k and v as [tokens, heads, dim], the scale and the layer's index.
         longest: the most tokens of any one sequence in it.
-        looks: whether to evaluate the model's mask function. A decoding step relies on its prefill's look.
+        checks_mask: whether to evaluate the model's mask function. A decoding step relies on its prefill's check.
     """
 
-    parts: GenericParts
+    parts: Structure
     attend: Attend | None
     longest: int
-    looks: bool = True
-    limits: set[Limit] = field(default_factory=set)  # that the model has shown so far
+    checks_mask: bool = True
+    limits: set[LengthLimit] = field(default_factory=set)  # that the model has shown so far
     layer_of: dict[nn.Module, int] = field(init=False)  # by attention module
 
     def __post_init__(self) -> None:
@@ -65,24 +68,24 @@ class Pass:
 
     def check_window(self, tokens: int | None) -> None:
         if tokens is not None:
-            self.limits.add(limit := Limit(tokens, "its attention has a sliding window or chunks"))
-            limit.check(self.parts.name, self.longest)
+            self.limits.add(limit := LengthLimit(tokens, "its attention has a sliding window or chunks"))
+            self.parts.check_length(limit, self.longest)
 
 
 class PackMask:
     """Stands for a plainly causal mask. It is no dataclass, so that wrappers pass it on untouched."""
 
-    def __init__(self, run: Pass, window: int | None, fault: str | None) -> None:
+    def __init__(self, run: DecoderPass, window: int | None, fault: str | None) -> None:
         self.run, self._window, self._fault = run, window, fault
 
     def check(self) -> None:
-        """Called where it is used, since models also build masks that none of their layers takes."""
+        """Refuse a mask that is not causal. This waits for its use, as models also build masks that no layer takes."""
         self.run.check_window(self._window)
         if self._fault:
             raise self.run.parts.refusal(self._fault)
 
 
-def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
+def attention_forward(call: Replacement, *args: object, **kwargs: object) -> Any:
     """Point an attention module at our function while it has a `PackMask`, which it also has when it is run again."""
     if not any(isinstance(value, PackMask) for value in (*args, *kwargs.values())):
         return call.stock(*args, **kwargs)
@@ -90,20 +93,20 @@ def attention_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
         return call.stock(*args, **kwargs)
 
 
-def _implemented_by_us(config: Any) -> Any:
-    """The public property would also set the tower's config."""
+def _implemented_by_us(config: PreTrainedConfig) -> AbstractContextManager[object]:
+    """Select our attention in this config alone. The public property would also set the tower's."""
     return mock.patch.object(config, "_attn_implementation_internal", IMPLEMENTATION)
 
 
 def _mask(
-    *, mask_function: Callable[..., Tensor], kv_length: int, local_size: int | None = None, **options: Any
+    *, mask_function: Callable[..., Tensor], kv_length: int, local_size: int | None = None, use_vmap: bool = False, device: torch.device | str | None = None, **_: object
 ) -> PackMask:
     run, fault = _current.get(), None
     assert run is not None, "our implementation is set only inside a pass"
     length = min(run.longest, kv_length, local_size or kv_length)
-    if run.looks and not _is_causal(mask_function, length, options.get("device") or "cpu"):
+    if run.checks_mask and not _is_causal(mask_function, length, device or "cpu"):
         fault = "its attention mask is not plainly causal, as when the tokens of an image all see one another"
-    elif options.get("use_vmap") and kv_length < run.longest:
+    elif use_vmap and kv_length < run.longest:
         fault = "it has a mask function of its own, which cannot be checked on a part of a sequence"
     return PackMask(run, local_size, fault)
 
@@ -118,15 +121,15 @@ def _is_causal(mask_function: Callable[..., Tensor], length: int, device: torch.
 
 
 def _attention(
-    module: Any,
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: Any = None,
+    attention_mask: object = None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """q, k and v are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    """Take q, k and v as [1, heads, tokens, dim], and return [1, tokens, heads, dim]."""
     if not isinstance(attention_mask, PackMask):
         run = _current.get()
         assert run is not None, "our implementation is set only inside a pass, or for a PackMask"
@@ -145,7 +148,7 @@ def _attention(
     return run.attend(q, k, v, scale, run.layer_of[module])[None, :, :, :value_size].contiguous(), None
 
 
-def _check_options(run: Pass, module: nn.Module, options: Mapping[str, Any]) -> None:
+def _check_options(run: DecoderPass, module: nn.Module, options: Mapping[str, Any]) -> None:
     given = {name: value for name, value in options.items() if value is not None and name not in _INERT}
     run.check_window(given.pop("sliding_window", None))
     if given.pop("dropout", 0):

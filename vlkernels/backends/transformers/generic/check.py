@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import _disable_current_modes
 
-from vlkernels.backends.transformers.generic.attention import Pass
+from vlkernels.backends.transformers.generic.attention import DecoderPass
 from vlkernels.backends.transformers.generic.decoder import quiet_options, run_decoder
 from vlkernels.backends.transformers.generic.index_watch import IndexWatch
 from vlkernels.backends.transformers.generic.media import text_ids
-from vlkernels.backends.transformers.generic.parts import Findings, GenericParts, interface_forward
+from vlkernels.backends.transformers.generic.structure import Observed, Structure, interface_forward
 from vlkernels.backends.transformers.generic.refusal import UnsupportedModel
 from vlkernels.backends.transformers.generic.stock import head_output, logits_of
 from vlkernels.backends.transformers.wrappers import compute_device
@@ -37,8 +37,8 @@ from vlkernels.runtime.balance import balance_loss
 _PROMPT, _SIBLING, _TWIN = 7, 6, 5
 
 
-def check_model(model: nn.Module, parts: GenericParts) -> None:
-    """Raise, or leave the findings in the model's state. The ranks that FSDP keeps in step all make this call."""
+def check_model(model: nn.Module, parts: Structure) -> None:
+    """Raise, or leave what was observed in the model's state. The ranks that FSDP keeps in step all make this call."""
     parts.check_structure()
     units = [module for module in model.modules() if isinstance(module, FSDPModule)]
     entry = next((unit for unit in units if any(inner is parts.lm for inner in unit.modules())), parts.lm)
@@ -55,7 +55,7 @@ def check_model(model: nn.Module, parts: GenericParts) -> None:
 class _Check:
     """Run as a job is, from inside the model's forward, where FSDP has gathered the outermost weights."""
 
-    def __init__(self, parts: GenericParts) -> None:
+    def __init__(self, parts: Structure) -> None:
         self._parts, self.device = parts, compute_device(parts.decoder)
         self.refusal: UnsupportedModel | None = None
         prompt, sibling, twin = np.split(text_ids(parts.architecture.vocabulary, 18), [_PROMPT, _PROMPT + _SIBLING])
@@ -70,7 +70,7 @@ class _Check:
         sequence, failure = torch.cat([self._prompt, self._last_twin]), "its own forward does not run on text alone"
         try:
             stock, failure = self._stock_logits(self._ids[sequence]), "its layers do not run on a pack"
-            self._parts.state.findings = self._examine(stock, sequence)
+            self._parts.state.observed = self._examine(stock, sequence)
         except UnsupportedModel as refusal:
             self.refusal = refusal
         except torch.OutOfMemoryError:
@@ -83,14 +83,14 @@ class _Check:
 
     def _stock_logits(self, ids: Tensor) -> Tensor:
         parts, inputs = self._parts, {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}
-        forward = parts.state.forward.stock
+        forward = parts.stock_forward
         if parts.tower is not None and "token_type_ids" in inspect.signature(forward).parameters:
             inputs["token_type_ids"] = torch.zeros_like(ids)[None]  # as its processor marks a prompt of text
         return forward(**inputs, **quiet_options(parts)).logits[0]
 
-    def _examine(self, stock: Tensor, sequence: Tensor) -> Findings:
+    def _examine(self, stock: Tensor, sequence: Tensor) -> Observed:
         parts = self._parts
-        run, is_sparse = Pass(parts, self._attend, _PROMPT + _SIBLING), parts.architecture.experts_per_token > 0
+        run, is_sparse = DecoderPass(parts, self._attend, _PROMPT + _SIBLING), parts.architecture.experts_per_token > 0
         with IndexWatch(len(self._ids)) as watch:
             hidden, router_logits = self._decode(run, is_sparse)
         layers = [layer for layer, *_ in self._calls]
@@ -108,9 +108,9 @@ class _Check:
             by = f" by {error:.1g}" if logits.shape == stock.shape else " in shape"
             raise parts.refusal(f"a pack's logits differ{by} from those of its own forward")
         ((heads, kv_heads),), size = shapes, max(q.shape[2] for _, q, _, _ in self._calls)
-        return Findings(heads, kv_heads, size, frozenset(run.limits), self._has_balance_loss(hidden, router_logits))
+        return Observed(heads, kv_heads, size, frozenset(run.limits), self._has_balance_loss(hidden, router_logits))
 
-    def _decode(self, run: Pass, router_logits: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _decode(self, run: DecoderPass, router_logits: bool = False) -> tuple[Tensor, tuple[Tensor, ...]]:
         tokens = self._ids if self._parts.tower is None else self._parts.embedding(self._ids[None])[0]
         return run_decoder(run, tokens, self._positions, router_logits)
 
@@ -126,15 +126,15 @@ class _Check:
         """
         keys: list[Tensor] = []
 
-        def alone(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+        def alone(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
             keys.extend([q, k])
             return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
 
-        def poison(_: nn.Module, __: Any, embeddings: Tensor) -> Tensor:
+        def poison(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
             return embeddings.index_fill(1, self._sibling, torch.nan)
 
         with self._parts.embedding.register_forward_hook(poison):
-            hidden, _ = self._decode(Pass(self._parts, alone, _PROMPT + _SIBLING))
+            hidden, _ = self._decode(DecoderPass(self._parts, alone, _PROMPT + _SIBLING))
         if not hidden[self._sibling].isnan().any():
             raise self._parts.refusal("its decoder does not read the embeddings that get_input_embeddings() gives")
         if hidden[torch.cat([self._prompt, self._first_twin, self._last_twin])].isnan().any():
@@ -142,7 +142,7 @@ class _Check:
         if not all(_error(x[self._last_twin], x[self._first_twin]) <= tolerance for x in (*keys, hidden)):
             raise self._parts.refusal("it places each token by its index in the batch, and not by position_ids")
 
-    def _check_eager_attention(self, run: Pass) -> None:
+    def _check_eager_attention(self, run: DecoderPass) -> None:
         """A model's own attention function may do more than its arguments say. Logits in 16 bits would hide it."""
         if self._parts.config._attn_implementation not in ("eager", None):
             return
@@ -163,7 +163,7 @@ class _Check:
                 raise self._parts.refusal("its eager attention is not a plain softmax over the keys")
 
     def _has_balance_loss(self, hidden: Tensor, router_logits: tuple[Tensor, ...]) -> bool:
-        """Whether the model's own loss of made-up, uneven router logits is ours."""
+        """Tell whether the model's own loss of made-up, uneven router logits is ours."""
         if not router_logits or any(getattr(x, "shape", ())[:-1] != (len(hidden),) for x in router_logits):
             return False
         generator = torch.Generator().manual_seed(0)
@@ -179,7 +179,7 @@ class _Check:
 
 
 def _error(ours: Tensor, expected: Tensor) -> float:
-    """The median of the tokens' relative errors, since rounding may send a token or two to other experts."""
+    """Return the median of the tokens' relative errors, since rounding may send a token or two to other experts."""
     ours, expected = ours.flatten(1).float(), expected.flatten(1).float()
     is_masked = expected <= torch.finfo(torch.float16).min  # some heads rule tokens out
     difference = (ours - expected).masked_fill(is_masked & (ours == expected), 0).norm(dim=1)
@@ -187,7 +187,7 @@ def _error(ours: Tensor, expected: Tensor) -> float:
 
 
 def _tolerance(like: Tensor) -> float:
-    """On a GPU, fp32 products may be rounded to TF32, which has fp16's precision."""
+    """Return the relative error allowed. On a GPU, fp32 products may be rounded to TF32, which has fp16's precision."""
     if like.element_size() > 2 and not like.is_cuda:
         return 1e-4
     return 16 * torch.finfo(like.dtype if like.element_size() == 2 else torch.float16).eps
@@ -195,7 +195,7 @@ def _tolerance(like: Tensor) -> float:
 
 @contextmanager
 def _undisturbed(lm: nn.Module, device: torch.device) -> Iterator[None]:
-    """No dropout and no autocast inside, and afterwards the modes and the random state are as before."""
+    """Turn dropout and autocast off inside, and afterwards restore the modes and the random state."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(torch.autocast(device.type, enabled=False))

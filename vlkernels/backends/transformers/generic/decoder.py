@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from vlkernels.backends.transformers.generic.attention import Pass
-from vlkernels.backends.transformers.generic.parts import GenericParts
+from vlkernels.backends.transformers.generic.attention import DecoderPass
+from vlkernels.backends.transformers.generic.structure import Structure
 from vlkernels.backends.transformers.replacement import Replacement
 from vlkernels.memory.policy import Choice
 from vlkernels.ops.module_state import ModuleState
@@ -21,9 +21,9 @@ _checkpoints: ContextVar["_Checkpoints | None"] = ContextVar("vlkernels_generic_
 
 
 def run_decoder(
-    run: Pass, tokens: Tensor, positions: Tensor, router_logits: bool = False
+    run: DecoderPass, tokens: Tensor, positions: Tensor, router_logits: bool = False
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The final hidden states, [tokens, width], and each layer's router logits if they are wanted.
+    """Return the final hidden states, [tokens, width], and each layer's router logits if they are wanted.
 
     Args:
         tokens: [tokens] ids, or [tokens, width] embeddings.
@@ -31,15 +31,15 @@ def run_decoder(
     """
     inputs: dict[str, Any] = {"input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None]}
     inputs["position_ids"] = positions if len(positions) == 1 else positions[:, None]
-    # Without a padding mask, Transformers would cut the row into sequences wherever the positions jump.
+    # Without a padding mask, Transformers would cut the pack into sequences wherever the positions jump.
     inputs["attention_mask"] = torch.ones((1, len(tokens)), dtype=torch.long, device=tokens.device)
     with run.active():
         output = run.parts.decoder(**inputs, **quiet_options(run.parts, router_logits))
     return output[0][0], tuple(getattr(output, "router_logits", None) or ()) if router_logits else ()
 
 
-def quiet_options(parts: GenericParts, router_logits: bool = False) -> dict[str, bool]:
-    """The keywords that keep a config from asking for a cache, or for outputs that nobody reads."""
+def quiet_options(parts: Structure, router_logits: bool = False) -> dict[str, bool]:
+    """Return the keywords that keep a config from asking for a cache, or for outputs that nobody reads."""
     options = {"use_cache": False}
     for flag in ("output_hidden_states", "output_attentions", "output_router_logits"):
         if any(getattr(config, flag, False) for config in (parts.config, parts.lm.config)):
@@ -48,7 +48,7 @@ def quiet_options(parts: GenericParts, router_logits: bool = False) -> dict[str,
 
 
 @contextmanager
-def checkpointing(parts: GenericParts, choice: Choice | None, offload: bool) -> Iterator[None]:
+def checkpointing(parts: Structure, choice: Choice | None, offload: bool) -> Iterator[None]:
     """Inside, the layers are checkpointed as `choice` says. Without one, the model's own checkpointing holds."""
     own = [bool(getattr(layer, "gradient_checkpointing", False) and layer.training) for layer in parts.layers]
     offloaded = choice.offloaded if choice else len(own) * offload
@@ -68,7 +68,7 @@ class _Checkpoints:
         self.offload, self.offloaded = Offload(offloaded), offloaded
 
 
-def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
+def layer_forward(call: Replacement, *args: Tensor, **kwargs: Tensor) -> object:
     """Run a layer, and again in backward if the pass checkpoints it."""
     plan = None if torch.compiler.is_compiling() else _checkpoints.get()
     if plan is None or call.module not in plan.places or not torch.is_grad_enabled():
@@ -77,7 +77,7 @@ def layer_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
     hidden = kwargs.pop(name) if name else args[0]
     others = args[1:]
 
-    def run(hidden: Tensor) -> Any:
+    def run(hidden: Tensor) -> object:
         return call.stock(**{name: hidden}, **kwargs) if name else call.stock(hidden, *others, **kwargs)
 
     offloads = plan.offloaded and plan.places[call.module] <= plan.offloaded

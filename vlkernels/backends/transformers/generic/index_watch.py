@@ -4,10 +4,9 @@ In a pack that index is not the token's position. Llama 4, for one, scales its q
 tokens, where no short comparison would see it.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -27,7 +26,7 @@ class IndexWatch(TorchDispatchMode):
         self._tokens, self._indexes = tokens, WeakIdKeyDictionary()
         self.use: str | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None) -> object:
         result, op = func(*args, **(kwargs or {})), func.overloadpacket
         if not isinstance(result, Tensor):
             return result

@@ -1,5 +1,6 @@
 """The features and positions of a pack's prompts with media, from a generic model's own forward."""
 
+from vlkernels.distributed.objects import all_gather_objects
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlkernels.backends.transformers.generic.parts import GenericParts
+from vlkernels.backends.transformers.generic.structure import Structure
 from vlkernels.backends.transformers.generic.stock import decoder_inputs
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.layout.spans import Ints
@@ -20,7 +21,7 @@ from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
 from vlkernels.packing.media_prompts import MediaPrompt, mapped
 from vlkernels.packing.pack import NO_ROW, Pack
-from vlkernels.packing.placeholders import Vocabulary
+from vlkernels.packing.architecture import Vocabulary
 from vlkernels.packing.tokens import FEATURE, POSITION, TEXT
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.tower import is_trained
@@ -33,7 +34,7 @@ Embedded = tuple[Tensor, ...]  # a prompt's features [placeholders, width], posi
 class PackMedia:
     """Embeds the prompts of one pack. Every context-parallel rank embeds all of them, and uses its own tokens' part."""
 
-    def __init__(self, parts: GenericParts, pack: Pack, device: torch.device) -> None:
+    def __init__(self, parts: Structure, pack: Pack, device: torch.device) -> None:
         assert parts.tower is not None
         self._parts, self._pack, self._device, self._tower = parts, pack, device, parts.tower
         self._prompts = [clip for clip in pack.clips.clips if isinstance(clip, MediaPrompt)]
@@ -41,10 +42,9 @@ class PackMedia:
         self._runs = sorted((prompt for prompt in self._prompts if prompt not in self._reuse.known), key=_kind)
 
     def keep_step(self, groups: Sequence[Communicator]) -> None:
-        """FSDP's ranks must call the same modules equally often, so those with fewer prompts run some in vain."""
+        """Add spare runs on the ranks with fewer prompts, since FSDP's ranks must call each module equally often."""
         for comm in groups:
-            counts: list[Any] = [None] * comm.size
-            dist.all_gather_object(counts, Counter(map(_kind, self._runs)), comm.group)
+            counts = all_gather_objects(Counter(map(_kind, self._runs)), comm)
             for kind in sorted({kind for theirs in counts for kind in theirs}):
                 mine = [prompt for prompt in self._runs if _kind(prompt) == kind]
                 spare: list[Any] = [min(mine, key=lambda prompt: len(prompt.ids), default=None)]
@@ -55,33 +55,33 @@ class PackMedia:
             self._runs.sort(key=_kind)
 
     def embed(self, is_kept: bool = False) -> tuple[list[Embedded], list[Tensor]]:
-        """Each prompt's, in the pack's order, and the features of the runs in vain, which still need a gradient."""
+        """Embed each prompt, in the pack's order. Also return the spare runs' features, which need a gradient too."""
         found = {prompt: known.to(self._device).levels for prompt, known in self._reuse.known.items()}
-        in_vain = []
+        spare_features = []
         with self._reuse.running(is_kept):
             for prompt in self._runs:
                 needs_gradient = is_trained(self._tower) or prompt.pixels.requires_grad
                 with nullcontext() if needs_gradient else torch.no_grad():
                     embedded = _embed(self._parts, prompt, self._device)
                 if prompt in found or prompt not in self._prompts:
-                    in_vain.append(embedded[0])
+                    spare_features.append(embedded[0])
                     continue
                 found[prompt] = embedded
         if self._reuse.store:
             fresh = (prompt for prompt in self._prompts if prompt not in self._reuse.known)
             self._reuse.keep({prompt: self._features(prompt, found[prompt]) for prompt in fresh}, 1)
-        return [found[prompt] for prompt in self._prompts], in_vain
+        return [found[prompt] for prompt in self._prompts], spare_features
 
     def encode(self) -> dict[Clip, Features]:
-        """For `encode_prompt`."""
+        """Return each prompt's features, for `encode_prompt`."""
         return {
             prompt: self._features(prompt, one)
             for prompt, one in zip(self._prompts, self.embed(is_kept=True)[0], strict=True)
         }
 
     def positions(self, tables: Sequence[Tensor], rows: Ints, ahead: int = 0) -> Tensor:
-        """[axes, rows] of these rows of the pack, or of the tokens that would come so far `ahead` of them."""
-        indexes, owners = self._pack.tokens[rows, POSITION][:, 0].clip(0) + ahead, self._prompt_of_rows()[rows]
+        """Return the positions, [axes, tokens], of these tokens of the pack, or of ones so far `ahead` of them."""
+        indexes, owners = self._pack.tokens[rows, POSITION][:, 0].clip(0) + ahead, self._prompt_of_tokens()[rows]
         axes = max((table.shape[1] for table in tables), default=1)
         positions = to_device(indexes, self._device)[:, None].repeat(1, axes)
         for number, table in enumerate(tables):
@@ -92,8 +92,8 @@ class PackMedia:
             positions[to_device(places, self._device)] = table[to_device(within, self._device)] + beyond
         return positions.T
 
-    def _prompt_of_rows(self) -> Ints:
-        """[pack rows] the number of the prompt whose media each row is or comes after, or -1."""
+    def _prompt_of_tokens(self) -> Ints:
+        """Return for each token of the pack the number of the prompt whose media it is or follows, or -1."""
         features = self._pack.tokens[:, FEATURE]
         ends = np.cumsum([len(prompt.placeholders) for prompt in self._prompts])
         owners = np.where(features == TEXT, -1, np.searchsorted(ends, features, side="right"))
@@ -109,26 +109,26 @@ class PackMedia:
 
 
 def text_ids(vocabulary: Vocabulary, count: int) -> Ints:
-    """Ordinary tokens. Special ones lie at the ends of a vocabulary, and may have embeddings of zeros."""
+    """Return ordinary ids. Special ones lie at the ends of a vocabulary, and may have embeddings of zeros."""
     ids = np.arange(vocabulary.size // 8, vocabulary.size // 8 + count + 2) % vocabulary.size
     return ids[~np.isin(ids, [vocabulary.image, vocabulary.video])][:count]
 
 
 def _kind(prompt: MediaPrompt) -> tuple[str, ...]:
-    """Prompts with the same inputs, such as a video's or an image's, call the same modules."""
+    """Name the prompt's inputs. Prompts with the same ones, a video's or an image's, call the same modules."""
     return tuple(prompt.media)
 
 
-def _embed(parts: GenericParts, prompt: MediaPrompt, device: torch.device) -> Embedded:
+def _embed(parts: Structure, prompt: MediaPrompt, device: torch.device) -> Embedded:
     """Run the prompt and a little text, and check that all but its placeholders reach the decoder as text does."""
     vocabulary, length, first = parts.architecture.vocabulary, len(prompt.ids), prompt.placeholders[0]
     ids, is_text = np.append(prompt.ids, text_ids(vocabulary, _PROBE)), np.ones(length + _PROBE, dtype=bool)
     is_text[prompt.placeholders] = False
     ids[is_text & np.isin(ids, [vocabulary.image, vocabulary.video])] = ids[-1]  # those that the policy sampled
 
-    rows = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    rows |= {name: np.pad(values, (0, _PROBE)) for name, values in prompt.types.items()}
-    inputs = {name: to_device(values[None], device) for name, values in rows.items()}
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    columns |= {name: np.pad(values, (0, _PROBE)) for name, values in prompt.types.items()}
+    inputs = {name: to_device(values[None], device) for name, values in columns.items()}
     if prompt.positions is not None:
         given = np.vstack([prompt.positions[:-1], prompt.positions[-1] + np.arange(_PROBE)[:, None]]).T
         inputs["position_ids"] = to_device(given[:1] if (given == given[0]).all() else given[:, None], device)

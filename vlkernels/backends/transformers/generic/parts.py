@@ -1,198 +1,64 @@
-"""The parts of a generic model, found by Transformers' own conventions, and what its structure rules out."""
+"""The generic path's `Parts`. Their methods are described in `protocol.py`."""
 
-import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, cast
+from dataclasses import replace
 
+import numpy as np
+import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
-from torch.distributed.fsdp import FSDPModule
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
 
-from vlkernels.backends.transformers.generic.refusal import UnsupportedModel
-from vlkernels.backends.transformers.replacement import Replacement, settings_of
-from vlkernels.models import generic
-from vlkernels.packing.architecture import Architecture
-
-
-@dataclass(frozen=True)
-class Limit:
-    """The longest sequence on which the model is plainly causal, and what changes beyond it."""
-
-    tokens: int
-    cause: str
-
-    def check(self, model: str, longest: int) -> None:
-        if longest > self.tokens:
-            reason = f"a sequence has {longest:,} tokens, and past {self.tokens:,} {self.cause}"
-            raise UnsupportedModel(model, reason, "shorten the prompts or completions, or train it without vlkernels")
+from vlkernels.backends.transformers.adapter_sizes import unfused_adapters, with_adapters
+from vlkernels.backends.transformers.generic.check import check_model
+from vlkernels.backends.transformers.generic.forward import GenericForward
+from vlkernels.backends.transformers.generic.structure import GenericState, Structure
+from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
+from vlkernels.memory.footprint import LayerSizes, Sizing
+from vlkernels.runtime.job import Job
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the check on first use saw of the model."""
+class GenericParts(Structure):
+    has_chunked_tower = False
 
-    heads: int
-    kv_heads: int
-    head_size: int
-    limits: frozenset[Limit]
-    has_balance_loss: bool  # whether its balance loss is the one that `runtime.balance` computes
+    def note_patch(self, settings: PatchSettings, forward: Replacement | None) -> None:
+        # Patching again has the model checked again, as after a change to its config.
+        settings.generic = GenericState(self.state.media_modules, forward or self.state.forward)
 
+    def check_on_first_use(self, model: nn.Module) -> None:
+        if self.state.observed is None:
+            check_model(model, self)
 
-@dataclass
-class GenericState:
-    """What a patched generic model keeps between calls."""
-
-    forward: Replacement  # of the language model, whose stock one embeds prompts and makes logits
-    tower: "Tower"
-    findings: Findings | None = None
-
-
-class GenericParts:
-    """The parts of a language model that belongs to no tuned family.
-
-    Its `trunk` is the chain of modules from the language model down to the decoder's parent.
-    """
-
-    def __init__(self, lm: Any) -> None:
-        self.lm, self.name = lm, lm.config.model_type or type(lm).__name__
-        self.state: GenericState = getattr(settings_of(lm), "generic", None) or GenericState(None, Tower(lm))  # type: ignore[arg-type]
-        self.decoder, self.trunk = _decoder_and_trunk(lm)
-        self.config = getattr(self.decoder, "config", lm.config)
-        self._described = generic.architecture(lm.config)
-        self.tower = self.state.tower if self._described.has_media else None
-
-    @property
-    def architecture(self) -> Architecture:
-        """The heads are those that reach attention, which a config does not always tell."""
-        found = self.state.findings
-        return replace(self._described, heads=found.heads, kv_heads=found.kv_heads) if found else self._described
-
-    @property
-    def findings(self) -> Findings:
-        assert self.state.findings is not None, "the model is checked before its first job is planned"
-        return self.state.findings
-
-    @property
-    def embedding(self) -> Any:
-        return self.lm.get_input_embeddings()
-
-    @cached_property
-    def head(self) -> nn.ModuleList:
-        """The modules that may run between the decoder and the logits."""
-        beside = _beside(self.trunk, self.decoder)
-        return nn.ModuleList(beside if self.tower is None else [one for one in beside if _holds_head(one, self.lm)])
-
-    @cached_property
-    def bodies(self) -> list[nn.Module]:
-        """The modules of which any may be the one that the language model's forward asks for hidden states."""
-        return [*(module for module in self.trunk if not _holds_head(module, self.lm)), self.decoder]
-
-    @cached_property
-    def layers(self) -> list[Any]:
-        """The decoder's layers, inside any wrapper for checkpointing or compilation."""
-        lists = (one for one in self.decoder.modules() if isinstance(one, nn.ModuleList) and attention_modules(one))
-        return [_unwrapped(layer) for layer in next(lists, ())]
-
-    @cached_property
-    def checkpoint_wrappers(self) -> int:
-        """PyTorch's, for each layer. They cannot be switched off for a call."""
-        return -(-sum(isinstance(module, CheckpointWrapper) for module in self.decoder.modules()) // len(self.layers))
-
-    def refusal(self, reason: str, *fix: str) -> UnsupportedModel:
-        return UnsupportedModel(self.name, reason, *fix)
-
-    def check_structure(self) -> None:
-        """Refuse what shows without running the model."""
-        if self.lm.config.is_encoder_decoder:
-            raise self.refusal("it is an encoder-decoder, whose prompt is not the start of the sequence")
-        if not self.trunk:
-            raise self.refusal("it has no decoder that holds its embeddings and not its head")
-        for module in self.decoder.modules():
-            kind = type(module).__name__
-            if isinstance(module, _ConvNd | _BatchNorm):
-                raise self.refusal(f"its decoder has a {kind}, which mixes tokens outside attention")
-            for name, value in vars(module).items():
-                if "capacity" in name and isinstance(value, int | float) and value > 0:
-                    raise self.refusal(f"{kind}.{name} drops tokens by what else is in the batch")
-        if not self.layers:
-            raise self.refusal("its attention does not go through Transformers' AttentionInterface")
+    def unsupported_setup(self) -> None:
+        """The layers' own code runs, so only the wrappers are looked at here. Attention checks the rest as it runs."""
         self.check_wrappers()
 
-    def check_wrappers(self) -> None:
-        if units := [module for module in self.trunk[1:] if isinstance(module, FSDPModule)]:
-            raise self.refusal(
-                f"{type(units[0]).__name__} is an FSDP unit, and its forward is left halfway for each prompt",
-                "apply fully_shard to the layers, the tower and the whole model, but not to that module",
-            )
+    def has_balance_loss(self) -> bool:
+        is_sparse = self.architecture.experts_per_token > 0
+        if is_sparse and not self.observed.has_balance_loss:
+            fix = "leave return_aux_loss out, or set the trainer's router_aux_loss_coef to 0"
+            raise self.refusal("it does not compute the usual load-balancing loss from its router logits", fix)
+        return is_sparse
 
-    def rotary_limits(self) -> Iterator[Limit]:
-        """Some rotary embeddings switch their frequencies by the longest sequence of the batch."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-            kind = each.get("rope_type") or ""
-            if "dynamic" in kind or kind == "longrope":
-                longest = each.get("original_max_position_embeddings") if kind == "longrope" else None
-                # At the limit itself, a dynamic one keeps the frequencies of a longer call before it.
-                tokens = longest or self.config.max_position_embeddings - 1
-                yield Limit(tokens, f"its {kind} rotary embedding depends on the length of the padded batch")
+    def sizing(
+        self, common: Sizing, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
+    ) -> Sizing:
+        levels = 0 if self.tower is None else 2 * settings.cp_size  # each rank has all features and their gradients
+        return replace(common, layers=[self._layer_sizes(layer, dtype) for layer in self.layers], levels=levels)
 
+    def forward_for(self, job: Job, settings: PatchSettings) -> GenericForward:
+        return GenericForward(job, self, settings)
 
-class Tower(nn.Module):
-    """All that a model has for its media: every module beside its decoder and its head, and the trunk's own weights.
+    def _layer_sizes(self, layer: nn.Module, dtype: torch.dtype) -> LayerSizes:
+        """Read the sizes by the config's usual names, and guess high where it has others."""
+        architecture, width = self.architecture, self.embedding.weight.shape[-1]
+        head_size = self.observed.head_size if self.state.observed else max(width // architecture.heads, 256)
+        queries, keys = architecture.heads * head_size, architecture.kv_heads * head_size
+        inner = self._largest("intermediate_size", "ffn_dim") or 4 * width
+        if experts := architecture.experts_per_token:
+            inner = max(inner, (1 + experts) * (self._largest("moe_intermediate_size") or inner))
+        norms = sum("norm" in type(module).__name__.lower() for module in layer.children())
+        other = max(norms - 2, 0) * 4 * width  # as many values as a norm that is not fused saves
+        sizes = LayerSizes(width, queries, keys, inner, False, experts, other)
+        return with_adapters(sizes, layer, dtype, [], unfused_adapters(layer))
 
-    It is a view, which owns nothing. It answers `modules`, `parameters` and `requires_grad_`.
-    """
-
-    def __init__(self, lm: nn.Module) -> None:
-        super().__init__()
-        self._lm = (lm,)
-
-    def named_modules(self, *_: Any, **__: Any) -> Iterator[tuple[str, nn.Module]]:
-        (lm,) = self._lm
-        decoder, trunk = _decoder_and_trunk(lm)
-        parts = [part for part in _beside(trunk, decoder) if not _holds_head(part, lm)]
-        members = {*trunk, *(module for part in parts for module in part.modules())}
-        return ((name, module) for name, module in lm.named_modules() if module in members)
-
-
-def attention_modules(root: nn.Module) -> list[Any]:
-    return [module for module in root.modules() if interface_forward(module)]
-
-
-def interface_forward(module: nn.Module) -> Any:
-    """The `forward` of its class, or of one that it extends, that looks its attention function up by name."""
-    return _interface_forward(cast(type, type(module)))
-
-
-@cache
-def _interface_forward(kind: type) -> Any:
-    forwards = (inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base))
-    names = ((forward, getattr(getattr(forward, "__code__", None), "co_names", ())) for forward in forwards)
-    return next((forward for forward, used in names if "ALL_ATTENTION_FUNCTIONS" in used), None)
-
-
-def _decoder_and_trunk(lm: Any) -> tuple[Any, list[nn.Module]]:
-    """The decoder is the innermost model that holds the embedding table. `get_decoder` may give a head, or nothing."""
-    embedding = lm.get_input_embeddings()
-    steps = next(name for name, module in lm.named_modules() if module is embedding).split(".")
-    chain = [lm.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
-    depth = max(depth for depth, module in enumerate(chain) if hasattr(module, "get_decoder"))
-    return chain[depth], chain[:depth]
-
-
-def _beside(trunk: list[nn.Module], decoder: nn.Module) -> list[nn.Module]:
-    return [child for module in trunk for child in module.children() if child is not decoder and child not in trunk]
-
-
-def _holds_head(module: nn.Module, lm: Any) -> bool:
-    head = lm.get_output_embeddings()
-    return any(inner is head for inner in module.modules())
-
-
-def _unwrapped(layer: nn.Module) -> nn.Module:
-    inner = layer._modules.get("_checkpoint_wrapped_module") or layer._modules.get("_orig_mod")
-    return layer if inner is None else _unwrapped(inner)
+    def _largest(self, *names: str) -> int:
+        """Return the largest of the sizes that the config has by these names, once or for each layer."""
+        return max(int(np.max(getattr(self.config, name, None) or 0)) for name in names)

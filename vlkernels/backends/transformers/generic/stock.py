@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from vlkernels.backends.transformers.generic.attention import ONE_THREAD, PackMask, Pass
+from vlkernels.backends.transformers.generic.attention import ONE_THREAD, PackMask, DecoderPass
 from vlkernels.backends.transformers.generic.decoder import quiet_options
-from vlkernels.backends.transformers.generic.parts import GenericParts
+from vlkernels.backends.transformers.generic.structure import Structure
 
 _READ = ("inputs_embeds", "position_ids", "attention_mask", "cache_position", "logits_to_keep")
 
@@ -31,23 +31,23 @@ class _Hidden(BaseModelOutputWithPast):
             raise AttributeError(name)
 
 
-def decoder_inputs(parts: GenericParts, inputs: Mapping[str, Any], length: int) -> tuple[Tensor, Tensor | None]:
-    """The embeddings, [tokens, width], and positions, [axes, tokens], that the model gives its decoder for a sequence.
+def decoder_inputs(parts: Structure, inputs: Mapping[str, Tensor], length: int) -> tuple[Tensor, Tensor | None]:
+    """Return the embeddings, [tokens, width], and positions, [axes, tokens], that the model gives its decoder.
 
     The positions are None where the decoder would count them itself. The mask is checked on the first `length` tokens.
     """
     found: dict[str, Any] = {}
 
-    def stop(*args: Any, **kwargs: Any) -> NoReturn:
+    def stop(*args: object, **kwargs: object) -> NoReturn:
         found.update(zip(inspect.signature(parts.decoder.forward).parameters, args, strict=False), **kwargs)
         now = _attributes(parts.decoder)
         if len(now) != len(before) or not all(map(operator.is_, now, before)):
             raise parts.refusal("its forward changes its decoder's modules for a prompt with media", _TEXT_ONLY)
         raise _ReachedDecoder
 
-    with Pass(parts, None, length).active(), _standing_in([parts.decoder], stop), suppress(_ReachedDecoder):
+    with DecoderPass(parts, None, length).active(), _standing_in([parts.decoder], stop), suppress(_ReachedDecoder):
         before = _attributes(parts.decoder)
-        parts.state.forward.stock(**inputs, **quiet_options(parts))
+        parts.stock_forward(**inputs, **quiet_options(parts))
 
     embeddings, positions = found.get("inputs_embeds"), found.get("position_ids")
     if embeddings is None or embeddings.shape[:-1] != inputs["input_ids"].shape:
@@ -61,8 +61,8 @@ def decoder_inputs(parts: GenericParts, inputs: Mapping[str, Any], length: int) 
     return embeddings[0], None if positions is None else positions.reshape(-1, embeddings.shape[1])
 
 
-def head_output(parts: GenericParts, hidden: Tensor, router_logits: Sequence[Tensor] = ()) -> Any:
-    """What the model's forward returns if its decoder gives these [tokens, width] hidden states.
+def head_output(parts: Structure, hidden: Tensor, router_logits: Sequence[Tensor] = ()) -> Any:
+    """Return what the model's forward does if its decoder gives these [tokens, width] hidden states.
 
     So whatever the model does to its logits, such as a scale or a cap, is done.
     """
@@ -70,11 +70,11 @@ def head_output(parts: GenericParts, hidden: Tensor, router_logits: Sequence[Ten
     output.router_logits = tuple(router_logits) or None
     ids = torch.zeros((1, len(hidden)), dtype=torch.long, device=hidden.device)
     with ONE_THREAD, _standing_in(parts.bodies, lambda *_, **__: output):
-        return parts.state.forward.stock(input_ids=ids, **quiet_options(parts, bool(router_logits)))
+        return parts.stock_forward(input_ids=ids, **quiet_options(parts, bool(router_logits)))
 
 
-def logits_of(parts: GenericParts, hidden: Tensor) -> Tensor:
-    """[tokens, width] -> [tokens, vocabulary]. A context-parallel rank may have no tokens."""
+def logits_of(parts: Structure, hidden: Tensor) -> Tensor:
+    """Take [tokens, width] to [tokens, vocabulary]. A context-parallel rank may have no tokens."""
     if len(hidden):
         return head_output(parts, hidden).logits[0]
     return head_output(parts, torch.cat([hidden, hidden.new_zeros((1, hidden.shape[1]))])).logits[0, :0]
@@ -83,7 +83,7 @@ def logits_of(parts: GenericParts, hidden: Tensor) -> Tensor:
 _TEXT_ONLY = "give it prompts of text only, or train it without vlkernels"
 
 
-def _check_mask(parts: GenericParts, mask: Any) -> None:
+def _check_mask(parts: Structure, mask: object) -> None:
     for each in mask.values() if isinstance(mask, Mapping) else [mask]:
         if isinstance(each, PackMask):
             each.check()
@@ -92,19 +92,19 @@ def _check_mask(parts: GenericParts, mask: Any) -> None:
 
 
 def _attributes(decoder: nn.Module) -> list[object]:
-    """What a forward could change to hand the layers its media, or to switch an adapter on for them."""
+    """List what a forward could change to hand the layers its media, or to switch an adapter on for them."""
     tables = ((vars(module), module._forward_pre_hooks, module._forward_hooks) for module in decoder.modules())
     return [value for each in tables for table in each for value in table.values()]
 
 
 @cache
-def _parameter_names(forward: Callable[..., Any]) -> frozenset[str]:
+def _parameter_names(forward: Callable[..., object]) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters)
 
 
 @contextmanager
-def _standing_in(modules: Sequence[nn.Module], function: Callable[..., Any]) -> Iterator[None]:
-    """Calls of the modules go to the function. Their hooks do not run, so FSDP gathers nothing for them."""
+def _standing_in(modules: Sequence[nn.Module], function: Callable[..., object]) -> Iterator[None]:
+    """Send calls of the modules to the function. Their hooks do not run, so FSDP gathers nothing for them."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(mock.patch.object(module, "_compiled_call_impl", function))

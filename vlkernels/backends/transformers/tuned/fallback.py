@@ -1,4 +1,4 @@
-"""Which calls the packed path serves. Any argument that it does not know goes to the stock path."""
+"""Which calls the packed path supports. Any argument that it does not know goes to the stock path."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from vlkernels.backends.transformers.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
+from vlkernels.backends.transformers.tuned.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
 from vlkernels.backends.transformers.overrides import overridden
-from vlkernels.backends.transformers.parts import ModelParts, find_lm
+from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import peft_copies
 from vlkernels.backends.transformers.tower import unsupported_tower
 from vlkernels.backends.transformers.wrappers import unsupported_adapter, unsupported_noise
 from vlkernels.frameworks.transformers_releases import CACHE_NAMES
 from vlkernels.packing.clips import read_integers
 
-_SERVED = {
+_SUPPORTED = {
     *("input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
     *("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw"),
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
@@ -29,16 +29,17 @@ _INERT = {
 }
 
 
-def is_decoding(inputs: Mapping[str, Any]) -> bool:
-    """Whether this is a step of `generate` or the like. Those are the stock decoder's job, and need no warning."""
+def is_decoding(inputs: Mapping[str, object]) -> bool:
+    """Tell whether this is a step of `generate` or the like. Those are the stock decoder's job, and need no warning."""
     cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
     if isinstance(cache, UnbuiltCache):
         raise ValueError(NO_CACHE_MESSAGE)
     return cache is not None and not torch.is_grad_enabled()
 
 
-def unsupported_call(inputs: Mapping[str, Any], parts: ModelParts) -> str | None:
-    if unknown := [name for name, value in inputs.items() if value is not None and name not in _SERVED | _INERT]:
+def unsupported_call(inputs: Mapping[str, Any], parts: Parts) -> str | None:
+    """Name what keeps a call of the model from running as a pack."""
+    if unknown := [name for name, value in inputs.items() if value is not None and name not in _SUPPORTED | _INERT]:
         return f"the argument {unknown[0]}"
     if inputs.get("input_ids") is None:
         return "a call without input_ids"
@@ -48,35 +49,12 @@ def unsupported_call(inputs: Mapping[str, Any], parts: ModelParts) -> str | None
     if mask is not None and getattr(mask, "ndim", None) != 2:
         return "an attention_mask that is not [batch, length]"
     if mask is not None and parts.architecture.delta_net and _has_gaps(mask):
-        return "padding between the tokens of a row, through which the stock recurrent layers go on decaying"
+        return "padding between the tokens of a sequence, through which the stock recurrent layers go on decaying"
     if positions is not None and positions.is_floating_point():
         return "fractional position_ids"
     return wants_recordings(inputs, parts.config)
 
 
-def _has_gaps(mask: Any) -> bool:
+def _has_gaps(mask: object) -> bool:
     real = read_integers(mask, "attention_mask") != 0
     return bool((np.count_nonzero(np.diff(real, axis=1, prepend=False, append=False), axis=1) > 2).any())
-
-
-def unsupported_setup(model: Any, parts: ModelParts) -> str | None:
-    if name := overridden(_bypassed_modules(model, parts)):
-        return f"an overridden {name}"
-    if parts.tower is not None and (reason := unsupported_tower(parts.tower)):
-        return reason
-    for layer in parts.decoder.layers:
-        if hasattr(layer, "linear_attn"):
-            if hasattr(layer.linear_attn.conv1d, "base_layer"):
-                return "an adapter on a recurrent layer's conv1d"
-        elif layer.self_attn.training and layer.self_attn.attention_dropout:
-            return "attention dropout"
-    if getattr(parts.config, "is_causal", True) is False:
-        return "is_causal=False"
-    return unsupported_noise(parts.embedding) or unsupported_adapter(model)
-
-
-def _bypassed_modules(model: Any, parts: ModelParts) -> list[nn.Module]:
-    """Return the language model's modules whose forwards the packed path stands in for. `model` may be the base."""
-    lm = [] if model is parts.base else [find_lm(model)]
-    mixers = [layer._modules.get("linear_attn") or layer.self_attn for layer in parts.layers]
-    return [*lm, parts.base, *parts.layers, *peft_copies([parts.decoder, *mixers])]

@@ -1,5 +1,6 @@
 """Results in the form that the installed Transformers returns them."""
 
+from transformers import PreTrainedConfig, PreTrainedModel
 import inspect
 from collections.abc import Mapping
 from dataclasses import fields
@@ -20,15 +21,14 @@ class UnbuiltCache:
         raise AttributeError(NO_CACHE_MESSAGE)
 
 
-def unbuilt_cache(decoder: Any, inputs: Mapping[str, Any]) -> UnbuiltCache | None:
+def unbuilt_cache(decoder: PreTrainedModel, inputs: Mapping[str, object]) -> UnbuiltCache | None:
     checkpointing = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
-    return (
-        UnbuiltCache() if inputs.get("use_cache") is None and decoder.config.use_cache and not checkpointing else None
-    )
+    has_default_cache = inputs.get("use_cache") is None and decoder.config.use_cache and not checkpointing
+    return UnbuiltCache() if has_default_cache else None
 
 
-def wants_recordings(inputs: Mapping[str, Any], config: Any) -> str | None:
-    """The flag that asks for every layer's states or attention weights."""
+def wants_recordings(inputs: Mapping[str, object], config: PreTrainedConfig) -> str | None:
+    """Name the flag that asks for every layer's states or attention weights."""
     for flag in ("output_hidden_states", "output_attentions"):
         value = getattr(config, flag, None) if inputs.get(flag) is None else inputs[flag]
         if value is not None and value is not False:
@@ -36,8 +36,8 @@ def wants_recordings(inputs: Mapping[str, Any], config: Any) -> str | None:
     return None
 
 
-def build_output(module: Any, inputs: Mapping[str, Any], **values: Any) -> Any:
-    """The class that the module's forward declares, with those values that it has fields for."""
+def build_output(module: PreTrainedModel, inputs: Mapping[str, object], **values: object) -> object:
+    """Build the output class that the module's forward declares, from those values that it has fields for."""
     declared = inspect.signature(type(module).forward).return_annotation  # the class, or `tuple | ` it
     output_class = (declared, *get_args(declared))[-1]
     if output_class is torch.Tensor:  # a tower without DeepStack declares this, and returns that

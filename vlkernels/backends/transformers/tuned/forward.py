@@ -1,5 +1,12 @@
 """The patched `model(**batch)`: pack the batch, run it, and put the answers back in the batch's shape."""
 
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from vlkernels.backends.transformers.step import DecodeStep
+from vlkernels.backends.transformers.wrappers import per_sequence_method
+from vlkernels.backends.transformers.tuned.parts import decoder_of
+from collections.abc import Sequence
+from numpy.typing import NDArray
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,13 +17,13 @@ import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from vlkernels.backends.transformers.decoder import run_decoder
-from vlkernels.backends.transformers.fallback import is_decoding, unsupported_call, unsupported_setup
-from vlkernels.backends.transformers.job import DecodeStep, ModelJob, plan_model_job
-from vlkernels.backends.transformers.outputs import build_output, unbuilt_cache
-from vlkernels.backends.transformers.parts import ModelParts
+from vlkernels.backends.transformers.tuned.decoder import run_decoder
+from vlkernels.backends.transformers.tuned.fallback import is_decoding, unsupported_call
+from vlkernels.backends.transformers.job import ModelJob, plan_model_job
+from vlkernels.backends.transformers.tuned.outputs import build_output, unbuilt_cache
+from vlkernels.backends.transformers.tuned.parts import TunedParts
 from vlkernels.backends.transformers.replacement import Replacement
-from vlkernels.backends.transformers.tower import call_tower
+from vlkernels.backends.transformers.tuned.tower import call_tower
 from vlkernels.frameworks.transformers_releases import adds_balance_loss, loss_options
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
@@ -31,8 +38,8 @@ from vlkernels.runtime.planning import NeedsStockPath
 _HUGE_LOGITS = 8 * 2**30
 
 
-def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = None, **kwargs: Any) -> Any:
-    """A decoding step goes straight to the stock forward, so that `torch.compile` can take it as one graph."""
+def causal_lm_forward(call: Replacement, *args: object, vlk_job: ModelJob | None = None, **kwargs: object) -> object:
+    """Run a job or a batch. A step of `generate` goes straight to the stock forward, which compiles as one graph."""
     if vlk_job is None and is_decoding(kwargs):
         return call.stock(*args, **kwargs)
     return _causal_lm_forward(call, vlk_job, args, kwargs)
@@ -40,13 +47,13 @@ def causal_lm_forward(call: Replacement, *args: Any, vlk_job: ModelJob | None = 
 
 @torch.compiler.disable
 def _causal_lm_forward(
-    call: Replacement, vlk_job: ModelJob | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    call: Replacement, vlk_job: ModelJob | None, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     lm = call.module
     if vlk_job is not None:
         return vlk_job.run(lm)
 
-    inputs, parts = call.by_name(args, kwargs), ModelParts(lm.model)
+    inputs, parts = call.by_name(args, kwargs), TunedParts.of(lm)
     planned = _plan(call, inputs, parts, lm.lm_head, lambda batch: _head_request(call, inputs, parts, batch))
     if planned is None:
         return call.stock(*args, **kwargs, vlk_stock=True)
@@ -54,10 +61,10 @@ def _causal_lm_forward(
     result = job.run(lm)
 
     logits, loss, options = result.get("logits"), None, loss_options(inputs, parts.tower is not None)
-    if "scores" in result:
+    if "logprobs" in result:
         count = options.get("num_items_in_batch")
         count = int((job.request.rows != NO_ROW).sum()) if count is None else count
-        loss = -result["scores"].sum() / (count.to(job.shard.device) if isinstance(count, Tensor) else count)
+        loss = -result["logprobs"].sum() / (count.to(job.shard.device) if isinstance(count, Tensor) else count)
     elif inputs.get("labels") is not None:
         loss = lm.loss_function(logits=logits, labels=inputs["labels"], vocab_size=parts.config.vocab_size, **options)
     aux_loss = result.get("aux_loss") if adds_balance_loss(inputs, parts.tower is not None) else None
@@ -68,9 +75,9 @@ def _causal_lm_forward(
 
 
 def base_model_forward(
-    call: Replacement, *args: Any, vlk_job: ModelJob | DecodeStep | None = None, vlk_stock: bool = False, **kwargs: Any
-) -> Any:
-    """Trainers with a fused loss of their own call this module directly, for `last_hidden_state`."""
+    call: Replacement, *args: object, vlk_job: ModelJob | DecodeStep | None = None, vlk_stock: bool = False, **kwargs: object
+) -> object:
+    """Run a job or a batch. Trainers with a fused loss of their own call this module for `last_hidden_state`."""
     if vlk_job is None and (vlk_stock or is_decoding(kwargs)):
         return call.stock(*args, **kwargs)
     return _base_model_forward(call, vlk_job, args, kwargs)
@@ -78,11 +85,11 @@ def base_model_forward(
 
 @torch.compiler.disable
 def _base_model_forward(
-    call: Replacement, vlk_job: ModelJob | DecodeStep | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    call: Replacement, vlk_job: ModelJob | DecodeStep | None, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     if vlk_job is not None:
         return _hidden_states(call.module, vlk_job)
-    inputs, parts = call.by_name(args, kwargs), ModelParts(call.module)
+    inputs, parts = call.by_name(args, kwargs), TunedParts(call.module)
     if (planned := _plan(call, inputs, parts, None, lambda batch: Request(batch.pack, batch.rows))) is None:
         return call.stock(*args, **kwargs)
     job, batch = planned
@@ -92,25 +99,25 @@ def _base_model_forward(
     return build_output(call.module, inputs, last_hidden_state=job.selection.spread(hidden), **extras)
 
 
-def _hidden_states(base: Any, job: ModelJob | DecodeStep) -> tuple[Tensor, ...]:
-    parts = job.parts
-    features = job.encode(partial(call_tower, parts.tower)) if isinstance(job, ModelJob) else ()
-    if parts.decoder is parts.base:
+def _hidden_states(base: PreTrainedModel, job: ModelJob | DecodeStep) -> tuple[Tensor, ...]:
+    features = job.encode(partial(call_tower, job.parts.tower)) if isinstance(job, ModelJob) else ()
+    if (decoder := decoder_of(base)) is base:
         return run_decoder(base, job, features)
-    return parts.decoder(vlk_job=job, vlk_features=features)
+    return decoder(vlk_job=job, vlk_features=features)
 
 
 def _plan(
-    call: Replacement, inputs: Mapping[str, Any], parts: ModelParts, head: Any, ask: Callable[[PackedBatch], Request]
+    call: Replacement, inputs: Mapping[str, object], parts: TunedParts, head: nn.Module | None, ask: Callable[[PackedBatch], Request]
 ) -> tuple[ModelJob, PackedBatch] | None:
-    """None if the call is for the stock path."""
+    """Pack the batch and plan its job, or return None if the call is for the stock decoder."""
     if is_decoding(inputs):
         return None
     batches = []
 
     def build() -> ModelJob:
-        if reason := unsupported_call(inputs, parts) or unsupported_setup(call.module, parts):
-            raise NeedsStockPath(f"the packed path does not serve {reason}")
+        reason = unsupported_call(inputs, parts) or parts.unsupported_setup()
+        if reason := reason or per_sequence_method(call.module, parts.embedding):
+            raise NeedsStockPath(f"the packed path does not support {reason}")
         batches.append(pack_batch(inputs, parts.architecture, call.settings.cp_size, call.settings.warn_once))
         request = replace(ask(batches[0]), router_logits=_wants_router_logits(inputs, parts.config))
         return ModelJob(request, parts, call.settings)
@@ -122,9 +129,11 @@ def _plan(
         return None
 
 
-def _head_request(call: Replacement, inputs: Mapping[str, Any], parts: ModelParts, batch: PackedBatch) -> Request:
+def _head_request(call: Replacement, inputs: Mapping[str, Any], parts: TunedParts, batch: PackedBatch) -> Request:
+    """Ask for the labels' log-probs alone where those give the loss, and otherwise for logits."""
     lm, keep = call.module, inputs.get("logits_to_keep")
-    keeps_all = keep is None or (isinstance(keep, int) and keep == 0)
+    keep = 0 if keep is None else keep
+    keeps_all = isinstance(keep, int) and keep == 0
     rows = batch.rows if keeps_all else _kept_rows(batch.rows, keep)
     size = rows.size * parts.config.vocab_size * lm.dtype.itemsize
     if inputs.get("labels") is not None:
@@ -141,16 +150,12 @@ def _head_request(call: Replacement, inputs: Mapping[str, Any], parts: ModelPart
     return Request(batch.pack, rows)
 
 
-def _wants_logits(call: Replacement, inputs: Mapping[str, Any], size: int) -> bool:
-    """Beside the loss. An evaluation loop hands them to its metrics."""
+def _wants_logits(call: Replacement, inputs: Mapping[str, object], size: int) -> bool:
+    """Tell whether to return logits beside the loss. An evaluation loop hands them to its metrics."""
     if call.settings.keep_logits or inputs.get("skip_logits") is False:
         return True
-    if (
-        call.settings.keep_logits is False
-        or inputs.get("skip_logits")
-        or call.module.training
-        or torch.is_grad_enabled()
-    ):
+    is_evaluation = not call.module.training and not torch.is_grad_enabled()
+    if call.settings.keep_logits is False or inputs.get("skip_logits") or not is_evaluation:
         return False
     if size > _HUGE_LOGITS:
         call.settings.warn_once(
@@ -161,7 +166,8 @@ def _wants_logits(call: Replacement, inputs: Mapping[str, Any], size: int) -> bo
     return size <= _HUGE_LOGITS
 
 
-def _kept_rows(rows: Ints, keep: Any) -> Ints:
+def _kept_rows(rows: Ints, keep: int | Tensor) -> Ints:
+    """Apply `logits_to_keep`, which is a count, indexes or a mask."""
     if isinstance(keep, int):
         return rows[:, -keep:]
     index = read_integers(keep, "logits_to_keep")
@@ -174,8 +180,8 @@ def _kept_rows(rows: Ints, keep: Any) -> Ints:
         raise ValueError(f"logits_to_keep does not fit a batch of shape {rows.shape}: {error}") from None
 
 
-def _targets(inputs: Mapping[str, Any], rows: Ints, parts: ModelParts) -> tuple[Ints, Any]:
-    """The token that each position is to predict, and whether that counts."""
+def _targets(inputs: Mapping[str, Any], rows: Ints, parts: TunedParts) -> tuple[Ints, NDArray[np.bool_]]:
+    """Return the token that each position is to predict, and whether that counts."""
     options = loss_options(inputs, parts.tower is not None)
     ignored = options.get("ignore_index", -100)
     if options.get("shift_labels") is None:
@@ -190,18 +196,19 @@ def _targets(inputs: Mapping[str, Any], rows: Ints, parts: ModelParts) -> tuple[
     parts.architecture.vocabulary.check(targets[counted], "labels")
     if (counted & (rows == NO_ROW)).any():
         raise NeedsStockPath(
-            f"the packed path does not serve labels that are predicted from padding; set labels to {ignored} at "
+            f"the packed path does not support labels that are predicted from padding; set labels to {ignored} at "
             "padding and at the first token after left padding"
         )
     return targets, counted
 
 
-def _wants_router_logits(inputs: Mapping[str, Any], text_config: Any) -> bool:
+def _wants_router_logits(inputs: Mapping[str, object], text_config: PreTrainedConfig) -> bool:
     asked = inputs.get("output_router_logits")
     return bool(getattr(text_config, "output_router_logits", False) if asked is None else asked)
 
 
-def _extras(inputs: Mapping[str, Any], job: ModelJob, batch: PackedBatch, router_logits: Any) -> dict[str, Any]:
+def _extras(inputs: Mapping[str, object], job: ModelJob, batch: PackedBatch, router_logits: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the stock output's other fields."""
     extras: dict[str, Any] = {"cache": unbuilt_cache(job.parts.decoder, inputs)}
     if batch.pack.clips.clips and inputs.get("position_ids") is None:
         real = batch.rows != NO_ROW

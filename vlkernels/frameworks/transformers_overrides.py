@@ -21,7 +21,7 @@ _CALLED = ("__call__", "forward", "_norm", "_conv_forward")  # what a call of a 
 
 
 def is_plain(module: nn.Module, class_suffix: str | tuple[str, ...]) -> bool:
-    """Whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
+    """Tell whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
     if torch.compiler.is_compiling():  # the compiler fuses the module's own code, and notices when that changes
         return False
     kind = type(module)
@@ -30,7 +30,7 @@ def is_plain(module: nn.Module, class_suffix: str | tuple[str, ...]) -> bool:
 
 
 def is_unmodified(module: nn.Module) -> bool:
-    """Whether calling it runs only what its class was written with: no hook, and no method that was replaced."""
+    """Tell whether calling it runs only what its class was written with: no hook, and no method that was replaced."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     if hooked or has_global_hooks() or not vars(module).keys().isdisjoint(_CALLED):
         return False
@@ -51,7 +51,7 @@ def overridden(modules: Iterable[nn.Module]) -> str | None:
     return next(filter(None, map(_overridden_in_class, one_of_each.values())), None)
 
 
-def _overridden_in_class(module: Any) -> str | None:
+def _overridden_in_class(module: nn.Module) -> str | None:
     kind: type = type(module)
     for name in _METHODS:
         if chain := list(wrapper_chain(method_of(kind, name))):
@@ -69,5 +69,5 @@ def _overridden_in_class(module: Any) -> str | None:
 
 
 def is_equivalent(function: object) -> bool:
-    """Whether the function, and all that it wraps, is the stock one or a library's faster form of it."""
+    """Tell whether the function, and all that it wraps, is the stock one or a library's faster form of it."""
     return all(package_of(part) in _EQUIVALENT for part in wrapper_chain(function))

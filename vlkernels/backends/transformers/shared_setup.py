@@ -1,5 +1,7 @@
 """What the models of a context-parallel group must have in common, or their messages would not match."""
 
+from transformers import GradientCheckpointingLayer
+from vlkernels.runtime.recompute import is_reentrant
 from typing import Any
 
 import torch
@@ -7,12 +9,12 @@ from accelerate import state as accelerate  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from vlkernels.backends.transformers.parts import Parts
-from vlkernels.backends.transformers.wrappers import compute_device
+from vlkernels.backends.transformers.protocol import Parts
+from vlkernels.backends.transformers.wrappers import autocast_dtype, compute_device, fsdp_dtypes
 
 
-def setup_facts(model: nn.Module, parts: Parts) -> dict[str, Any]:
-    """For `agree`. Without gradients, checkpointing and what is trained may differ."""
+def setup_to_match(model: nn.Module, parts: Parts) -> dict[str, object]:
+    """Describe the model for `check_ranks`. Without gradients, checkpointing and what is trained may differ."""
     decoder, training = parts.decoder, torch.is_grad_enabled()
     parameters = list(model.parameters())
     return {
@@ -26,14 +28,12 @@ def setup_facts(model: nn.Module, parts: Parts) -> dict[str, Any]:
     }
 
 
-def _precision(model: nn.Module, decoder: Any) -> str:
-    device = compute_device(decoder).type
+def _precision(model: nn.Module, decoder: nn.Module) -> str:
     words = [f"weights in {next(decoder.parameters()).dtype}"]
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        words.append(f"autocast to {torch.get_autocast_dtype(device)}")
+    if cast := autocast_dtype(compute_device(decoder)):
+        words.append(f"autocast to {cast}")
     # These two take effect only inside the model's forward, and a call is planned before that.
-    policies = {m._get_fsdp_state()._mp_policy.param_dtype for m in model.modules() if isinstance(m, FSDPModule)}
-    words += sorted(f"FSDP in {dtype}" for dtype in policies if dtype is not None)
+    words += sorted(f"FSDP in {dtype}" for dtype in fsdp_dtypes(model))
     if accelerate.is_initialized() and (mixed := accelerate.AcceleratorState().mixed_precision) != "no":
         words.append(f"Accelerate in {mixed}")
     return ", ".join(words)
@@ -44,19 +44,18 @@ def _adapters(model: nn.Module) -> list[list[str]]:
     return [[] if layer.disable_adapters else list(layer.active_adapters) for layer in layers]
 
 
-def _checkpointing(layer: Any) -> tuple[Any, ...]:
-    """The layer's own."""
-    own = layer.training and getattr(layer, "gradient_checkpointing", False)
-    reentrant = own and getattr(layer._gradient_checkpointing_func, "keywords", {}).get("use_reentrant")
-    return own, bool(reentrant)
+def _checkpointing(layer: GradientCheckpointingLayer) -> tuple[bool, bool]:
+    """Tell whether the layer's own checkpointing is on, and whether it is reentrant."""
+    is_on = layer.training and getattr(layer, "gradient_checkpointing", False)
+    return is_on, is_on and is_reentrant(layer._gradient_checkpointing_func)
 
 
 def _wrapped(decoder: nn.Module) -> list[str]:
-    """Where PyTorch's checkpoint wrapper stands around a layer or its parts."""
+    """List where PyTorch's checkpoint wrapper stands around a layer or its parts."""
     return [name for name, _ in decoder.named_modules() if name.endswith("_wrapped_module")]
 
 
 def _inputs_need_gradients(embedding: nn.Module) -> bool:
-    """Through `enable_input_require_grads`, which takes backward through layers that train nothing."""
+    """Tell whether backward reaches the embeddings, as it also does after `enable_input_require_grads`."""
     hooks = [getattr(hook, "__name__", "") for hook in embedding._forward_hooks.values()]
     return any(p.requires_grad for p in embedding.parameters()) or any("require_grad" in name for name in hooks)

@@ -13,14 +13,7 @@ from vlkernels.backends.transformers.replacement import PatchSettings, Replaceme
 _thread = threading.local()
 
 
-def replace_routers(parts: ModelParts, settings: PatchSettings) -> None:
-    for module in parts.decoder.modules():
-        if is_a(module, parts.family.routers):
-            Replacement(module, router_forward, settings).install()
-    settings.has_routers = True
-
-
-def router_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
+def router_forward(call: Replacement, *args: object, **kwargs: object) -> object:
     output = call.stock(*args, **kwargs)
     if (recorded := getattr(_thread, "recorded", None)) is not None:
         recorded.append(output[0])
@@ -29,6 +22,7 @@ def router_forward(call: Replacement, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def recording_routers(wanted: bool) -> Iterator[list[Tensor]]:
+    """Yield a list that gets the logits, [tokens, experts], of each router that runs inside, if they are wanted."""
     recorded: list[Tensor] = []
     outer, _thread.recorded = getattr(_thread, "recorded", None), recorded if wanted else None
     try:

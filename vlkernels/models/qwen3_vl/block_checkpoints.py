@@ -1,5 +1,6 @@
 """Running a tower block under the checkpoint function that it was given, unless that one is reentrant."""
 
+from transformers import GradientCheckpointingLayer
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.module_state import ModuleState
-from vlkernels.runtime.recompute import recomputed
+from vlkernels.runtime.recompute import is_reentrant, recomputed
 
 
 class _Reentrant(Exception):
@@ -18,15 +19,15 @@ class _Reentrant(Exception):
 
 
 class BlockRunner:
-    """One block, for one call of the tower."""
+    """Runs one block on each chunk of one call of the tower."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: GradientCheckpointingLayer) -> None:
         self._block, self._state = block, ModuleState(block)
         # Inside any wrapper, since a flag set on that would not reach the block.
         self._flagged = [module for module in block.modules() if vars(module).get("gradient_checkpointing")]
         self._checkpoints = block.training and block.gradient_checkpointing
         self._own = getattr(block, "_gradient_checkpointing_func", None) if self._checkpoints else None
-        if getattr(self._own, "keywords", {}).get("use_reentrant"):
+        if is_reentrant(self._own):
             self._own = None
 
     def __call__(self, mask: Mask, hidden: Tensor, rotation: tuple[Tensor, Tensor], must_recompute: bool) -> Tensor:
@@ -39,7 +40,7 @@ class BlockRunner:
         return recomputed(run, *inputs, state=self._state) if must_recompute or self._checkpoints else run(*inputs)
 
     def _run(self, mask: Mask, hidden: Tensor, *rotation: Tensor) -> Tensor:
-        """Earlier releases of Transformers checkpoint in the block's `__call__`, which would be a second time."""
+        """Call the block with its own checkpointing off. Earlier releases of Transformers do that in `__call__`."""
         for module in self._flagged:
             module.gradient_checkpointing = False
         try:
@@ -50,7 +51,7 @@ class BlockRunner:
 
 
 def _only_with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """A function of the user's own does not say that it is reentrant, but its first run has autograd off."""
+    """Raise inside a reentrant checkpoint of the user's own, which shows by a first run with autograd off."""
     if not torch.is_grad_enabled():
         raise _Reentrant
     return function(*inputs)
