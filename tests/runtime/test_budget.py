@@ -18,11 +18,11 @@ from tests.support.calls import Calls
 from tests.support.fake_gpu import fake_memory
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, weighted_sum, with_lora
 from tests.support.ranks import run_ranks
-from vlkernels.training.drivers import driver_of
 from vlkernels.layout import rules
 from vlkernels.memory.policy import LayerBytes, PackBytes, read_budget
 from vlkernels.runtime import offload
 from vlkernels.runtime.checkpoint_policy import Budget
+from vlkernels.training.drivers import driver_of
 
 LAYERS, GIB = 4, 2**30
 KINDS = {

@@ -21,8 +21,8 @@ from tests.support.models import (
     weighted_sum,
     with_lora,
 )
-from vlkernels.models.qwen3_vl import tower
 from vlkernels.layout import rules
+from vlkernels.models.qwen3_vl import tower
 
 # The modules that each way of recomputing runs again.
 TARGETS = {
@@ -52,7 +52,7 @@ def recomputing(model, site, monkeypatch):
     if site in ("tiles", "reentrant layers"):
         monkeypatch.setattr(rules, "_MLP_TILE_VALUES", 192 * 32)
     if site == "head":
-        monkeypatch.setattr(rules, "_HEAD_CHUNK_ROWS", 4)
+        monkeypatch.setattr(rules, "_HEAD_CHUNK_TOKENS", 4)
     if site == "large blocks":
         monkeypatch.setattr(tower, "_CHUNK_ACTIVATIONS", 0)
     if site in ("checkpointed blocks", "layers", "reentrant layers"):

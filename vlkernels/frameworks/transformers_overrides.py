@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
@@ -21,7 +20,7 @@ _CALLED = ("__call__", "forward", "_norm", "_conv_forward")  # what a call of a 
 
 
 def is_plain(module: nn.Module, class_suffix: str | tuple[str, ...]) -> bool:
-    """Tell whether a kernel may stand in for the module: no adapter, FSDP unit, hook or other patch would be skipped."""
+    """Tell whether a kernel may stand in for the module without skipping an adapter, FSDP unit, hook or patch."""
     if torch.compiler.is_compiling():  # the compiler fuses the module's own code, and notices when that changes
         return False
     kind = type(module)

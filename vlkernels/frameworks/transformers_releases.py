@@ -3,14 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
 import transformers
 from packaging.version import Version
-from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-
-from vlkernels.layout.transfers import to_device
 
 OLDEST, NEWEST_TESTED = (5, 5), (5, 27)
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field, now and earlier

@@ -1,6 +1,6 @@
 """The steps after a group's prompt: a token for each sample, against the prompt's one cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -74,14 +74,16 @@ class GroupDecoder:
             lengths = (self._step + (cache.prompt_tokens + 1)) * self._is_running
             plan = self._planner.plan(cache.table, lengths.int(), self._backend)
         attend = partial(self._attend, cache.first_slots + self._step, plan)
-        return self._run(DecodeStep(self._tokens, self._step + self._position, attend, self._states.advance, self._job))
+        return self._run(self._step + self._position, attend)
 
     def idle(self) -> None:
         """A step that only makes FSDP's collectives."""
-        self._run(DecodeStep(self._tokens, self._position, lambda q, *_: q, self._states.advance, self._job))
+        self._run(self._position, lambda q, *_: q)
 
-    def _run(self, step: DecodeStep) -> Tensor:
-        return self._job.forward.logits(self._lm, self._job.forward.step(self._lm, step))
+    def _run(self, position: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        job, positions = self._job, position.expand(-1, len(self._tokens))
+        step = DecodeStep(self._tokens, positions, attend, self._states.advance, job.architecture, job.settings)
+        return job.parts.logits(job.parts.step(step))
 
     def _attend(
         self, slots: Tensor, plan: DecodePlan | None, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int

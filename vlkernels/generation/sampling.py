@@ -96,7 +96,7 @@ class Rollout(ModelJob):
         return super().attend(q, k, v, scale, layer)
 
     def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
-        out, state = self.recurrence.with_state(inputs, self._prompt_rows[-1])
+        out, state = self.recurrence.with_state(inputs, self._prompt_rows[-1:])
         self._states.fork(layer, state)
         return out
 
@@ -140,8 +140,8 @@ class Rollout(ModelJob):
     def prefill(self, lm: Any) -> tuple[Tensor, GroupDecoder]:
         """The logits of each sample's first token, and what gives the later ones."""
         (last,) = self.forward.hidden_states(lm, self)
-        logits = self.forward.logits(lm, self.selection.spread(last)).expand(self._samples, -1)
-        position = self.forward.next_position(self, self._prompt_rows[-1])
+        logits = self.parts.logits(self.selection.spread(last)).expand(self._samples, -1)
+        position = self.forward.next_positions(self, self._prompt_rows[-1:])
         return logits, GroupDecoder(lm, self, self._cache, self._states, position, self._wants_graph)
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vlkernels.models.sizes import Published
 from vlkernels.packing.architecture import Architecture
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Family:
     name: str
     classes: dict[str, str]  # the language model's class for each `model_type`
     architecture: Callable[["PreTrainedConfig"], Architecture]
+    published: Published  # the released models' sizes, for the planner
     routers: tuple[str, ...]  # the classes whose first output is a mixture of experts' router logits
     zero_centered_norms: tuple[str, ...] = ()  # the RMSNorm classes that scale by 1 + weight
     has_recurrent_layers: bool = False

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from vlkernels.layout.spans import Ints
+from vlkernels.models import FAMILIES
 
 _CONTEXT = 8  # tokens shown on each side of a difference
-_MODULES = ("vlkernels.models.qwen3_vl.processing",)
 
 
 class Processing(Protocol):
@@ -41,7 +41,7 @@ class Processing(Protocol):
 
 
 def _modules() -> list[Processing]:
-    return [cast(Processing, import_module(name)) for name in _MODULES]
+    return [cast(Processing, import_module(family.processing)) for family in FAMILIES if family.processing]
 
 
 def processing_of(processor: object, kind: str = "video") -> Processing:

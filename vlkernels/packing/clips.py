@@ -1,8 +1,6 @@
 """Images and videos as the tower sees them, with each distinct one kept once."""
 
-from vlkernels.packing.architecture import Geometry
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
 from typing import Any
@@ -16,6 +14,7 @@ from vlkernels.layout.limits import MAX_FRAMES, check_token_count
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import has_values, to_numpy, upload
 from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
+from vlkernels.packing.architecture import Geometry
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.encoded import NO_PIXELS, EncodedPixels, Features
 from vlkernels.packing.frames import Frames, expand

@@ -1,6 +1,5 @@
 """Which placeholder ids take a clip's features, which the policy sampled, and why ids and pixels do not match."""
 
-from vlkernels.packing.architecture import Vocabulary
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlkernels.layout.spans import Ints, enumerate_runs
+from vlkernels.packing.architecture import Vocabulary
 from vlkernels.packing.clips import Clip
 
 SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make

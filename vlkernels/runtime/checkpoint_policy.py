@@ -1,10 +1,8 @@
 """What a job keeps for backward, chosen from its activation budget."""
 
-from vlkernels.memory.footprint import Sizing
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from glob import glob
 
@@ -14,6 +12,7 @@ from torch import Tensor
 from vlkernels.layout.limits import MAX_TOKENS
 from vlkernels.layout.transfers import has_values
 from vlkernels.memory.cpu import available_cpu_bytes
+from vlkernels.memory.footprint import Sizing
 from vlkernels.memory.policy import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
 from vlkernels.ops.attention.memo import Memo
 from vlkernels.runtime.offload import pinned_cache

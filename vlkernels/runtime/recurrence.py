@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlkernels.distributed.head_exchange import HeadExchange
 from vlkernels.layout.levels import levels_of
-from vlkernels.layout.spans import offsets_of
+from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.delta_net import convolve, delta_rule
 from vlkernels.ops.dtypes import sum_dtype
@@ -59,20 +59,22 @@ class Recurrence:
         """[shard.rows, value heads, value dim]"""
         return self._run(inputs)[0]
 
-    def with_state(self, inputs: DeltaInputs, row: int) -> tuple[Tensor, DeltaState]:
-        """Also the state of one sequence after `row`, which ends a segment of the pack. Every rank gets all of it."""
+    def with_state(self, inputs: DeltaInputs, rows: Ints) -> tuple[Tensor, DeltaState]:
+        """Also return the state after each of these tokens, which end segments of the pack. Every rank gets it all."""
         out, x, finals = self._run(inputs)
         levels, net, device = self._levels, self._net, self._shard.device
-        (segment,) = np.flatnonzero(levels.rows[offsets_of(np.array(self._lengths))[1:] - 1] == row)
-        history = place_rows(x.flatten(1), RowMap(levels.last[segment], len(x), device), self._backend)
-        matrix = torch.cat(finals)[segment].clone()
+        last_tokens = levels.rows[offsets_of(np.array(self._lengths))[1:] - 1].tolist()
+        segments = np.array([last_tokens.index(row) for row in rows], dtype=np.int64)
+        history = place_rows(x.flatten(1), RowMap(levels.last[segments].ravel(), len(x), device), self._backend)
+        matrix = torch.cat(finals)[to_device(segments, device)]
         if self._exchange is not None:
             gather, shares = self._shard.parallelism.gather, self._exchange.shares
-            matrix = gather(matrix, (shares * net.value_heads // self._bundles).tolist())
+            heads = (shares * net.value_heads // self._bundles).tolist()
+            matrix = gather(matrix.transpose(0, 1).contiguous(), heads).transpose(0, 1)
             channels = _bundled(torch.arange(inputs.qkv.shape[1], device="cpu")[None], net, self._bundles).numpy()
             _, firsts = np.unique(channels, return_index=True)
             history = gather(history.T, (shares * x.shape[2]).tolist())[to_device(firsts, device)].T
-        return out, DeltaState(matrix[None], history[None])
+        return out, DeltaState(matrix, history.unflatten(0, (len(rows), net.kernel - 1)))
 
     def _run(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The output; and for this rank's bundles, the convolution's inputs and each level's final states."""

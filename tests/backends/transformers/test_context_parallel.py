@@ -140,7 +140,7 @@ def shard(model, mesh, fine, **options):
 
 
 def wrapped(rank, wrapper, lora, moe, context, batches):
-    rules._HEAD_CHUNK_ROWS, rules._MLP_TILE_VALUES = 4, 192 * 64
+    rules._HEAD_CHUNK_TOKENS, rules._MLP_TILE_VALUES = 4, 192 * 64
     mesh = init_device_mesh("cpu", (len(batches), context), mesh_dim_names=("data", "context"))
     budget = "auto" if wrapper == "hsdp" else "off"  # which runs the tiles and the model's own checkpoints
     model = vlk.patch(trainable(lora, moe), mesh["context"], vision_chunk=24, activation_budget=budget)

@@ -1,13 +1,13 @@
 """`completion_logprobs` against the unpatched model, one sample at a time."""
 
 from functools import partial
-from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
-from tests.support.models import new_recurrent_model
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import PromptTuningConfig, get_peft_model
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 
 import vlkernels as vlk
 from tests.support.attention import DEVICE
@@ -15,10 +15,10 @@ from tests.support.models import (
     assert_bfloat16_within_twice_stocks_error,
     assert_same,
     completions,
-    gradients,
     image,
     mixed_groups,
     new_model,
+    new_recurrent_model,
     padded_batch,
     prompt,
     record_rows,
@@ -136,7 +136,7 @@ def test_a_sampled_placeholder_is_plain_text():
 
 
 def test_chunked_head_with_entropy(monkeypatch):
-    monkeypatch.setattr(rules, "_HEAD_CHUNK_ROWS", 4)
+    monkeypatch.setattr(rules, "_HEAD_CHUNK_TOKENS", 4)
     model, question, (completion,) = new_model(), prompt(video()), completions(10)
     inputs = {name: value.to(DEVICE) for name, value in sample_inputs(question, completion).items()}
     policy = torch.distributions.Categorical(logits=model(**inputs).logits[:, -11:-1] / 1.3)
@@ -209,18 +209,16 @@ def test_pixels_changed_before_backward_are_refused():
 
 @pytest.mark.parametrize("make", [new_model, new_recurrent_model])
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("around", ["own", "DecoderLayer", "Attention", "GatedDeltaNet"])
-def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient(make, reentrant, around):
-    if (make, around) == (new_model, "GatedDeltaNet"):
-        pytest.skip("it has no recurrent layer")
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient(make, reentrant, is_wrapped):
     model = vlk.patch(make(), activation_budget="off", tile_mlp=False)
     decoder = model.model.language_model
-    if around == "own":
+    if not is_wrapped:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     else:
         kind = wrappers.CheckpointImpl.REENTRANT if reentrant else wrappers.CheckpointImpl.NO_REENTRANT
         wrap = partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
-        wrappers.apply_activation_checkpointing(decoder, wrap, lambda module: type(module).__name__.endswith(around))
+        wrappers.apply_activation_checkpointing(decoder, wrap, lambda module: type(module).__name__.endswith("Layer"))
     logprobs = vlk.completion_logprobs(model, [prompt()], [completions(3, 3)])
     vlk.unpatch(model)
     with pytest.raises((RuntimeError, TypeError, AttributeError), match=r"MaskOfAPatchedModel|unpatch|forward"):

@@ -14,8 +14,7 @@ from vlkernels.frameworks.requirements import BRIDGE
 from vlkernels.layout.limits import whole_number
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.layout.transfers import to_device
-from vlkernels.packing.architecture import FULL_ATTENTION, Architecture
-from vlkernels.packing.architecture import geometry_of
+from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, geometry_of
 from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.tower import TowerWork

@@ -13,9 +13,9 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.module_state import ModuleState
+from vlkernels.packing.architecture import geometry_of
 from vlkernels.packing.chunks import Chunk, plan_chunks
 from vlkernels.packing.clips import ClipSet, read_clips
-from vlkernels.packing.architecture import geometry_of
 from vlkernels.runtime.features import FeatureExchange
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.tower import TowerWork, grids_of, patch_rows, run_tower

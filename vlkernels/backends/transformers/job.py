@@ -54,7 +54,7 @@ class ModelJob(Job):
     def run(self, lm: PreTrainedModel) -> dict[str, Any]:
         """Return "logits" or "logprobs" and, if the request wants them, "router_logits" and "aux_loss"."""
         hidden, *router_logits = self.forward.hidden_states(lm, self)
-        head = partial(self.forward.logits, lm)
+        head = self.parts.logits
         result: dict[str, Any] = {}
         if self.request.targets is None:
             result["logits"] = self.selection.spread(head(hidden))

@@ -1,15 +1,14 @@
 """Loading a model for the demo, and turning a video and a question into its prompt."""
 
-from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers import BatchFeature, PreTrainedModel, ProcessorMixin
 
 from vlkernels.backends.transformers.parts import parts_of
 from vlkernels.data.chat_parts import chat_text

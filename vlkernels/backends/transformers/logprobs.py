@@ -1,14 +1,14 @@
 """`completion_logprobs` and `trajectory_logprobs`, through the model as the trainer holds it."""
 
-from transformers import PreTrainedModel
-from vlkernels.backends.transformers.protocol import Parts
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from vlkernels.backends.transformers.job import ModelJob, plan_model_job
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.backends.transformers.patching import reclaim_forward
+from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings, settings_of
 from vlkernels.backends.transformers.wrappers import check_wrappers, per_sequence_method
 from vlkernels.runtime.scoring import Scoring, answers, completion_packer, trajectory_packer

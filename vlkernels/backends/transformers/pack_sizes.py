@@ -14,12 +14,12 @@ from vlkernels.runtime.tower import is_trained
 
 
 def checkpoint_policy_for(job: Job, model: nn.Module, parts: Parts, settings: PatchSettings) -> CheckpointPolicy:
-    if not may_choose() or (budget := _budget(parts, settings)) is None:
+    if not may_choose() or (budget := budget_of(parts, settings)) is None:
         return CheckpointPolicy()
     request = job.request
     wants_logprobs = request.targets is not None
     returned_logits = 0 if wants_logprobs else request.rows.size
-    sizing = _sizing(model, parts, settings, request.router_logits)
+    sizing = sizing_of(model, parts, settings, request.router_logits)
     sizes = sizing.of(len(job.shard.rows), job.selection.count + returned_logits, wants_logprobs)
     # What a generic tower keeps for its own backward pass is not known, so the decoder leaves it all the room it can.
     has_unknown = not parts.has_chunked_tower and parts.tower is not None and is_trained(parts.tower)
@@ -29,16 +29,16 @@ def checkpoint_policy_for(job: Job, model: nn.Module, parts: Parts, settings: Pa
 
 def max_tokens(model: nn.Module, parts: Parts, settings: PatchSettings) -> int | None:
     """Return the most tokens of a pack within this rank's activation budget, or None if there is no budget."""
-    if (budget := _budget(parts, settings)) is None:
+    if (budget := budget_of(parts, settings)) is None:
         return None
-    return settings.cp_size * budget.max_tokens(_sizing(model, parts, settings, router_logits=False))
+    return settings.cp_size * budget.max_tokens(sizing_of(model, parts, settings, router_logits=False))
 
 
-def _budget(parts: Parts, settings: PatchSettings) -> Budget | None:
+def budget_of(parts: Parts, settings: PatchSettings) -> Budget | None:
     return Budget.of(settings.activation_budget, next(parts.decoder.parameters()), compute_device(parts.decoder))
 
 
-def _sizing(model: nn.Module, parts: Parts, settings: PatchSettings, router_logits: bool) -> Sizing:
+def sizing_of(model: nn.Module, parts: Parts, settings: PatchSettings, router_logits: bool) -> Sizing:
     dtype = next(iter(fsdp_dtypes(model)), next(parts.decoder.parameters()).dtype)
     device = compute_device(parts.decoder)
     narrow_dtype = autocast_dtype(device) if dtype == torch.float32 else None

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from vlkernels.backends.protocol import LengthLimit
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
 from vlkernels.backends.transformers.step import DecodeStep
+from vlkernels.layout.spans import Ints
 from vlkernels.memory.footprint import Sizing
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip
@@ -20,7 +21,7 @@ Seam = tuple[nn.Module, Callable[..., object]]  # a module, and the function tha
 
 
 class PackForward(Protocol):
-    """The steps of one job on the model's modules. They take the job as an argument, so that no cycle keeps it alive."""
+    """One job's steps on the model's modules. They take the job as an argument, so that no cycle keeps it alive."""
 
     may_narrow: bool  # whether the last layer may compute only the tokens whose hidden states are read
 
@@ -36,14 +37,8 @@ class PackForward(Protocol):
     def hidden_states(self, lm: PreTrainedModel, job: Job) -> tuple[Tensor, ...]:
         """Return the selected tokens' final hidden states, [tokens, width], and then any router logits wanted."""
 
-    def next_position(self, job: Job, row: int) -> Tensor:
-        """Return the position, [axes, 1], of a token that would follow this one of the pack."""
-
-    def step(self, lm: PreTrainedModel, step: DecodeStep) -> Tensor:
-        """Return the final hidden states of a decoding step, [sequences, width]."""
-
-    def logits(self, lm: PreTrainedModel, hidden: Tensor) -> Tensor:
-        """Take [tokens, width] to [tokens, vocabulary]."""
+    def next_positions(self, job: Job, rows: Ints) -> Tensor:
+        """Return the positions, [axes, len(rows)], of tokens that would follow these ones of the pack."""
 
 
 class Parts(Protocol):
@@ -96,3 +91,9 @@ class Parts(Protocol):
         """Add the sizes of the layers and the tower to those that do not depend on the path."""
 
     def forward_for(self, job: Job, settings: PatchSettings) -> PackForward: ...
+
+    def step(self, step: DecodeStep) -> Tensor:
+        """Return the final hidden states of a decoding step, [sequences, width]."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Take [tokens, width] to [tokens, vocabulary]."""

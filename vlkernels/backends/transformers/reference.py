@@ -1,7 +1,6 @@
 """The stock way to get log-probs, at its best: one sample at a time, with logits for the completion only."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,9 @@ def sample_inputs(prompt: Mapping[str, object], completion: Tensor) -> dict[str,
     return inputs
 
 
-def stock_logprobs(model: nn.Module, prompt: Mapping[str, object], completion: Tensor, temperature: float = 1.0) -> Tensor:
+def stock_logprobs(
+    model: nn.Module, prompt: Mapping[str, object], completion: Tensor, temperature: float = 1.0
+) -> Tensor:
     device = next(model.parameters()).device
     inputs = {name: value.to(device) for name, value in sample_inputs(prompt, completion).items()}
     logits = model(**inputs, logits_to_keep=len(completion) + 1, use_cache=False).logits[0, :-1]

@@ -1,16 +1,15 @@
 """What the models of a context-parallel group must have in common, or their messages would not match."""
 
-from transformers import GradientCheckpointingLayer
-from vlkernels.runtime.recompute import is_reentrant
 from typing import Any
 
 import torch
 from accelerate import state as accelerate  # type: ignore[import-untyped]
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from transformers import GradientCheckpointingLayer
 
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.wrappers import autocast_dtype, compute_device, fsdp_dtypes
+from vlkernels.runtime.recompute import is_reentrant
 
 
 def setup_to_match(model: nn.Module, parts: Parts) -> dict[str, object]:

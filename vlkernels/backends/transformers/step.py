@@ -6,7 +6,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vlkernels.backends.transformers.layer_call import layer_keywords
-from vlkernels.runtime.job import Job
+from vlkernels.packing.architecture import Architecture
+from vlkernels.runtime.settings import Settings
 
 
 class DecodeStep:
@@ -14,16 +15,20 @@ class DecodeStep:
 
     Args:
         tokens: [sequences] ids.
-        position: [axes, 1], the same for all of them.
-        job: the prompt's.
+        positions: [axes, sequences].
     """
 
     def __init__(
-        self, tokens: Tensor, position: Tensor, attend: Callable[..., Tensor], recur: Callable[..., Tensor], job: Job
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Callable[..., Tensor],
+        recur: Callable[..., Tensor],
+        architecture: Architecture,
+        settings: Settings,
     ) -> None:
-        self.tokens, self.positions = tokens, position.expand(-1, len(tokens))
-        self.attend, self.recur = attend, recur
-        self.settings, self.architecture = job.settings, job.architecture
+        self.tokens, self.positions, self.attend, self.recur = tokens, positions, attend, recur
+        self.architecture, self.settings = architecture, settings
 
 
 def run_step(decoder: PreTrainedModel, step: DecodeStep) -> Tensor:

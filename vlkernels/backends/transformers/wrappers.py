@@ -1,7 +1,5 @@
 """What the libraries around the model mean for the packed path: FSDP, PEFT, Accelerate, DeepSpeed."""
 
-from transformers import PreTrainedModel
-from torch.distributed.device_mesh import DeviceMesh
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,8 +9,10 @@ import torch.distributed as dist
 from accelerate import state as accelerate  # type: ignore[import-untyped]
 from accelerate.utils import get_mixed_precision_context_manager  # type: ignore[import-untyped]
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from vlkernels.distributed.communicator import Communicator
 

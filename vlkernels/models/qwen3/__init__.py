@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vlkernels.models.family import Family, MegatronSpec
+from vlkernels.models.qwen3.published import PUBLISHED
 from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, Vocabulary
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ FAMILY = Family(
     "Qwen3",
     {"qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"},
     architecture,
+    PUBLISHED,
     routers=("Qwen3MoeTopKRouter",),
     megatron=MegatronSpec(),
 )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from vlkernels.models import qwen3_vl
 from vlkernels.models.family import Family, TowerSpec
+from vlkernels.models.qwen3_5.published import PUBLISHED
 from vlkernels.packing.architecture import Architecture, DeltaNet, Vocabulary
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ TEXT_FAMILY = Family(
     "Qwen3.5",
     {"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
     text_architecture,
+    PUBLISHED,
     routers=("Qwen3_5MoeTopKRouter",),
     zero_centered_norms=("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"),
     has_recurrent_layers=True,

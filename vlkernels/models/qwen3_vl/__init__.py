@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vlkernels.models.family import Family, MegatronSpec, TowerSpec
+from vlkernels.models.qwen3_vl.published import PUBLISHED
 from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, Vocabulary, geometry_of
 
 if TYPE_CHECKING:
@@ -32,9 +33,11 @@ FAMILY = Family(
     "Qwen3-VL",
     {"qwen3_vl": "Qwen3VLForConditionalGeneration", "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration"},
     architecture,
+    PUBLISHED,
     routers=("Qwen3VLMoeTextTopKRouter",),
     decoder="language_model",
     tower=TowerSpec("visual", ("Qwen3VLVisionModel", "Qwen3VLMoeVisionModel"), TOWER_CODE, has_deepstack=True),
+    processing=f"{__name__}.processing",
     megatron=MegatronSpec(
         bridge_providers=(
             f"{_BRIDGE}.qwen3_vl_provider.Qwen3VLModelProvider",

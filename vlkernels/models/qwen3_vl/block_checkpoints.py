@@ -1,13 +1,12 @@
 """Running a tower block under the checkpoint function that it was given, unless that one is reentrant."""
 
-from transformers import GradientCheckpointingLayer
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GradientCheckpointingLayer
 
 from vlkernels.layout.mask import Mask
 from vlkernels.ops.module_state import ModuleState

@@ -15,7 +15,6 @@ from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine.fsdp import transformer_impl
 
 from vlkernels.backends.transformers.generic import UnsupportedModel
-from vlkernels.backends.transformers.generic.parts import GenericParts
 from vlkernels.backends.transformers.logprobs import check_model
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.backends.transformers.patching import patch, unpatch
@@ -86,16 +85,10 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
 
     def _passed_limit(self, data: TensorDict) -> str | None:
         """Some generic models are plainly causal only up to a length, such as that of a sliding window."""
-        parts = parts_of(find_lm(self.module))
-        if not isinstance(parts, GenericParts) or not (limits := {*parts.findings.limits, *parts.rotary_limits()}):
+        if (limit := parts_of(find_lm(self.module)).length_limit()) is None:
             return None
         dist.all_reduce(longest := data["input_ids"].offsets().diff().max().to(get_device_id()), dist.ReduceOp.MAX)
-        limit, tokens = min(limits, key=lambda limit: (limit.tokens, limit.cause)), int(longest)
-        return (
-            f"a sequence has {tokens:,} tokens, and past {limit.tokens:,} {limit.cause}"
-            if tokens > limit.tokens
-            else None
-        )
+        return limit.reason(int(longest))
 
     def stop_sharing(self, reason: str) -> None:
         """Make up for what was held back. verl's patches reach the process's other models, so those stop too."""

@@ -5,11 +5,8 @@ would, also into a checkpoint's second run. A model that edits its mask, or buil
 without it, so it cannot be run with the wrong one.
 """
 
-from vlkernels.backends.protocol import LengthLimit
-from contextlib import AbstractContextManager
-from transformers import PreTrainedConfig
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import RLock
@@ -19,8 +16,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
+from vlkernels.backends.protocol import LengthLimit
 from vlkernels.backends.transformers.generic.structure import Structure, attention_modules
 from vlkernels.backends.transformers.replacement import Replacement
 
@@ -99,7 +97,13 @@ def _implemented_by_us(config: PreTrainedConfig) -> AbstractContextManager[objec
 
 
 def _mask(
-    *, mask_function: Callable[..., Tensor], kv_length: int, local_size: int | None = None, use_vmap: bool = False, device: torch.device | str | None = None, **_: object
+    *,
+    mask_function: Callable[..., Tensor],
+    kv_length: int,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: torch.device | str | None = None,
+    **_: object,
 ) -> PackMask:
     run, fault = _current.get(), None
     assert run is not None, "our implementation is set only inside a pass"

@@ -20,9 +20,9 @@ from vlkernels.backends.transformers.generic.attention import DecoderPass
 from vlkernels.backends.transformers.generic.decoder import quiet_options, run_decoder
 from vlkernels.backends.transformers.generic.index_watch import IndexWatch
 from vlkernels.backends.transformers.generic.media import text_ids
-from vlkernels.backends.transformers.generic.structure import Observed, Structure, interface_forward
 from vlkernels.backends.transformers.generic.refusal import UnsupportedModel
 from vlkernels.backends.transformers.generic.stock import head_output, logits_of
+from vlkernels.backends.transformers.generic.structure import Observed, Structure, interface_forward
 from vlkernels.backends.transformers.wrappers import compute_device
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.layout.transfers import to_device

@@ -1,25 +1,22 @@
 """A job's steps on a generic model, and the replacements that `patch` installs for them."""
 
-from transformers import PreTrainedModel
-from vlkernels.backends.transformers.protocol import Seam
-from vlkernels.backends.transformers.step import DecodeStep
-from vlkernels.distributed.communicator import Communicator
-from typing import Protocol
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from vlkernels.backends.transformers.generic.attention import ONE_THREAD, DecoderPass, attention_forward
 from vlkernels.backends.transformers.generic.decoder import checkpointing, layer_forward, run_decoder
 from vlkernels.backends.transformers.generic.media import PackMedia
 from vlkernels.backends.transformers.generic.structure import Structure, attention_modules
-from vlkernels.backends.transformers.generic.stock import logits_of
+from vlkernels.backends.transformers.protocol import Seam
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
 from vlkernels.backends.transformers.wrappers import fsdp_groups
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.rows import RowMap, place_rows
@@ -96,15 +93,8 @@ class GenericForward:
             )
         return job.select(hidden), *router_logits
 
-    def next_position(self, job: Job, row: int) -> Tensor:
-        return self._positions(job, np.array([row]), ahead=1)
-
-    def step(self, lm: PreTrainedModel, step: DecodeStep) -> Tensor:
-        inputs = step.tokens if self._media is None else self._parts.embedding(step.tokens[None])[0]
-        return run_decoder(DecoderPass(self._parts, step.attend, self._longest, checks_mask=False), inputs, step.positions)[0]
-
-    def logits(self, lm: PreTrainedModel, hidden: Tensor) -> Tensor:
-        return logits_of(self._parts, hidden)
+    def next_positions(self, job: Job, rows: Ints) -> Tensor:
+        return self._positions(job, rows, ahead=1)
 
     def _embeddings(self, media: PackMedia, job: Job) -> Tensor:
         shard = job.shard

@@ -26,7 +26,9 @@ class IndexWatch(TorchDispatchMode):
         self._tokens, self._indexes = tokens, WeakIdKeyDictionary()
         self.use: str | None = None
 
-    def __torch_dispatch__(self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None) -> object:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         result, op = func(*args, **(kwargs or {})), func.overloadpacket
         if not isinstance(result, Tensor):
             return result

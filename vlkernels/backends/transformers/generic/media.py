@@ -1,6 +1,5 @@
 """The features and positions of a pack's prompts with media, from a generic model's own forward."""
 
-from vlkernels.distributed.objects import all_gather_objects
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,16 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlkernels.backends.transformers.generic.structure import Structure
 from vlkernels.backends.transformers.generic.stock import decoder_inputs
+from vlkernels.backends.transformers.generic.structure import Structure
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
+from vlkernels.packing.architecture import Vocabulary
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
 from vlkernels.packing.media_prompts import MediaPrompt, mapped
 from vlkernels.packing.pack import NO_ROW, Pack
-from vlkernels.packing.architecture import Vocabulary
 from vlkernels.packing.tokens import FEATURE, POSITION, TEXT
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.tower import is_trained

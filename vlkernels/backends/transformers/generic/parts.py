@@ -4,13 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vlkernels.backends.transformers.adapter_sizes import unfused_adapters, with_adapters
+from vlkernels.backends.transformers.generic.attention import DecoderPass
 from vlkernels.backends.transformers.generic.check import check_model
+from vlkernels.backends.transformers.generic.decoder import run_decoder
 from vlkernels.backends.transformers.generic.forward import GenericForward
+from vlkernels.backends.transformers.generic.stock import logits_of
 from vlkernels.backends.transformers.generic.structure import GenericState, Structure
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
+from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.memory.footprint import LayerSizes, Sizing
 from vlkernels.runtime.job import Job
 
@@ -45,6 +49,14 @@ class GenericParts(Structure):
 
     def forward_for(self, job: Job, settings: PatchSettings) -> GenericForward:
         return GenericForward(job, self, settings)
+
+    def step(self, step: DecodeStep) -> Tensor:
+        """The caller has checked the mask in the prompts' pass, and the lengths against `length_limit`."""
+        inputs = step.tokens if self.tower is None else self.embedding(step.tokens[None])[0]
+        return run_decoder(DecoderPass(self, step.attend, longest=1, checks_mask=False), inputs, step.positions)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return logits_of(self, hidden)
 
     def _layer_sizes(self, layer: nn.Module, dtype: torch.dtype) -> LayerSizes:
         """Read the sizes by the config's usual names, and guess high where it has others."""

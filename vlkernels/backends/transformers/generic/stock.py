@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from vlkernels.backends.transformers.generic.attention import ONE_THREAD, PackMask, DecoderPass
+from vlkernels.backends.transformers.generic.attention import ONE_THREAD, DecoderPass, PackMask
 from vlkernels.backends.transformers.generic.decoder import quiet_options
 from vlkernels.backends.transformers.generic.structure import Structure
 

@@ -1,7 +1,5 @@
 """The modules of a generic model, found by Transformers' own conventions, and what its structure rules out."""
 
-from transformers import PreTrainedModel
-from vlkernels.backends.protocol import LengthLimit
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +11,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
+from transformers import PreTrainedModel
 
+from vlkernels.backends.protocol import LengthLimit
 from vlkernels.backends.transformers.generic.refusal import UnsupportedModel
 from vlkernels.backends.transformers.replacement import Replacement, settings_of
 from vlkernels.models import generic

@@ -5,14 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from vlkernels.backends.transformers.tuned.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
-from vlkernels.backends.transformers.overrides import overridden
 from vlkernels.backends.transformers.protocol import Parts
-from vlkernels.backends.transformers.replacement import peft_copies
-from vlkernels.backends.transformers.tower import unsupported_tower
-from vlkernels.backends.transformers.wrappers import unsupported_adapter, unsupported_noise
+from vlkernels.backends.transformers.tuned.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
 from vlkernels.frameworks.transformers_releases import CACHE_NAMES
 from vlkernels.packing.clips import read_integers
 

@@ -1,29 +1,26 @@
 """The patched `model(**batch)`: pack the batch, run it, and put the answers back in the batch's shape."""
 
-from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from vlkernels.backends.transformers.step import DecodeStep
-from vlkernels.backends.transformers.wrappers import per_sequence_method
-from vlkernels.backends.transformers.tuned.parts import decoder_of
-from collections.abc import Sequence
-from numpy.typing import NDArray
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from vlkernels.backends.transformers.job import ModelJob, plan_model_job
+from vlkernels.backends.transformers.replacement import Replacement
+from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.backends.transformers.tuned.decoder import run_decoder
 from vlkernels.backends.transformers.tuned.fallback import is_decoding, unsupported_call
-from vlkernels.backends.transformers.job import ModelJob, plan_model_job
 from vlkernels.backends.transformers.tuned.outputs import build_output, unbuilt_cache
-from vlkernels.backends.transformers.tuned.parts import TunedParts
-from vlkernels.backends.transformers.replacement import Replacement
+from vlkernels.backends.transformers.tuned.parts import TunedParts, decoder_of
 from vlkernels.backends.transformers.tuned.tower import call_tower
+from vlkernels.backends.transformers.wrappers import per_sequence_method
 from vlkernels.frameworks.transformers_releases import adds_balance_loss, loss_options
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
@@ -75,7 +72,11 @@ def _causal_lm_forward(
 
 
 def base_model_forward(
-    call: Replacement, *args: object, vlk_job: ModelJob | DecodeStep | None = None, vlk_stock: bool = False, **kwargs: object
+    call: Replacement,
+    *args: object,
+    vlk_job: ModelJob | DecodeStep | None = None,
+    vlk_stock: bool = False,
+    **kwargs: object,
 ) -> object:
     """Run a job or a batch. Trainers with a fused loss of their own call this module for `last_hidden_state`."""
     if vlk_job is None and (vlk_stock or is_decoding(kwargs)):
@@ -107,7 +108,11 @@ def _hidden_states(base: PreTrainedModel, job: ModelJob | DecodeStep) -> tuple[T
 
 
 def _plan(
-    call: Replacement, inputs: Mapping[str, object], parts: TunedParts, head: nn.Module | None, ask: Callable[[PackedBatch], Request]
+    call: Replacement,
+    inputs: Mapping[str, object],
+    parts: TunedParts,
+    head: nn.Module | None,
+    ask: Callable[[PackedBatch], Request],
 ) -> tuple[ModelJob, PackedBatch] | None:
     """Pack the batch and plan its job, or return None if the call is for the stock decoder."""
     if is_decoding(inputs):
@@ -207,7 +212,9 @@ def _wants_router_logits(inputs: Mapping[str, object], text_config: PreTrainedCo
     return bool(getattr(text_config, "output_router_logits", False) if asked is None else asked)
 
 
-def _extras(inputs: Mapping[str, object], job: ModelJob, batch: PackedBatch, router_logits: Sequence[Tensor]) -> dict[str, Any]:
+def _extras(
+    inputs: Mapping[str, object], job: ModelJob, batch: PackedBatch, router_logits: Sequence[Tensor]
+) -> dict[str, Any]:
     """Return the stock output's other fields."""
     extras: dict[str, Any] = {"cache": unbuilt_cache(job.parts.decoder, inputs)}
     if batch.pack.clips.clips and inputs.get("position_ids") is None:

@@ -1,12 +1,12 @@
 """Results in the form that the installed Transformers returns them."""
 
-from transformers import PreTrainedConfig, PreTrainedModel
 import inspect
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, NoReturn, get_args
+from typing import NoReturn, get_args
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlkernels.frameworks.transformers_releases import CACHE_NAMES

@@ -18,6 +18,7 @@ from vlkernels.backends.transformers.tuned.tower import call_tower, unsupported_
 from vlkernels.backends.transformers.wrappers import gathers_per_call
 from vlkernels.frameworks.transformers_overrides import overridden
 from vlkernels.frameworks.wrapped_modules import peft_copies, unwrapped
+from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
 from vlkernels.memory.footprint import Sizing, tower_bytes
 from vlkernels.models import architecture_of, family_of
@@ -122,6 +123,12 @@ class TunedParts:
     def forward_for(self, job: Job, settings: PatchSettings) -> "TunedForward":
         return TunedForward(self)
 
+    def step(self, step: DecodeStep) -> Tensor:
+        return self.base(vlk_job=step)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
 
 class TunedForward:
     """Every module is entered by its `__call__`, so that hooks and FSDP see it."""
@@ -147,15 +154,9 @@ class TunedForward:
     def hidden_states(self, lm: PreTrainedModel, job: Job) -> tuple[Tensor, ...]:
         return lm.model(vlk_job=job)
 
-    def next_position(self, job: Job, row: int) -> Tensor:
-        position = job.request.pack.tokens[row, POSITION].max(keepdims=True) + 1
-        return to_device(position, job.shard.device).expand(job.architecture.position_axes, 1)
-
-    def step(self, lm: PreTrainedModel, step: DecodeStep) -> Tensor:
-        return lm.model(vlk_job=step)[0]
-
-    def logits(self, lm: PreTrainedModel, hidden: Tensor) -> Tensor:
-        return lm.lm_head(hidden)
+    def next_positions(self, job: Job, rows: Ints) -> Tensor:
+        positions = job.request.pack.tokens[rows, POSITION].max(axis=1) + 1
+        return to_device(positions, job.shard.device).expand(job.architecture.position_axes, -1)
 
 
 def _may_narrow(parts: TunedParts) -> bool:

@@ -3,12 +3,10 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 
-from vlkernels.backends.transformers.parts import ModelParts, is_a
-from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
+from vlkernels.backends.transformers.replacement import Replacement
 
 _thread = threading.local()
 
