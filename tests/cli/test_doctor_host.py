@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, run_python
 from vlkernels.cli.main import main
-from vlkernels.frameworks.requirements import ENGINE_PACKAGES, FRAMEWORKS, check_requirements, require_stack
+from vlkernels.frameworks.requirements import ENGINE_PACKAGES, FRAMEWORKS, check_requirements, require_packages
 
 SWIFT = {
     "ms-swift": ("swift", "4.6.0"),
@@ -53,11 +53,11 @@ def test_a_stack_that_may_work_is_ready(install, capsys, changes):
     assert main(["doctor", "--host", "swift"]) == 0
     shown = capsys.readouterr().out
     assert "Ready for swift" in shown and ("untested" in shown) == ("ms-swift" in changes)
-    require_stack("swift")
+    require_packages("swift")
 
 
 @pytest.mark.parametrize(
-    ("changes", "python", "faults", "cure"),
+    ("changes", "python", "faults", "fix"),
     [
         ({}, "3.11.7", ["Python 3.11.7 is unfit"], "python3.12 -m venv"),
         ({"datasets": "4.6.1"}, "3.12.1", ["datasets 4.6.1 is unfit"], EXTRA),
@@ -65,14 +65,14 @@ def test_a_stack_that_may_work_is_ready(install, capsys, changes):
         ({"transformer-engine": None}, "3.12.1", ["transformer-engine is missing"], "--no-build-isolation"),
     ],
 )
-def test_each_fault_is_named_with_its_cure_once(install, capsys, changes, python, faults, cure):
+def test_each_fault_is_named_with_its_fix_once(install, capsys, changes, python, faults, fix):
     install(changes, python)
     assert main(["doctor", "--host", "swift"]) == 1
     assert main(["plugin-path", "swift"]) == 0
     with pytest.raises(ImportError) as at_start:
-        require_stack("swift", optional=ENGINE_PACKAGES)
+        require_packages("swift", optional=ENGINE_PACKAGES)
     for message in (*capsys.readouterr(), str(at_start.value)):
-        assert all(fault in message for fault in faults) and message.count(cure) == 1
+        assert all(fault in message for fault in faults) and message.count(fix) == 1
 
     assert main(["doctor", "--host", "swift", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
@@ -89,9 +89,9 @@ def test_a_transformer_engine_built_for_another_torch_is_unfit(install, tmp_path
 
 def test_a_trainer_without_rollouts_needs_no_engine(install):
     install({"vllm": None})
-    require_stack("swift", optional=ENGINE_PACKAGES)
+    require_packages("swift", optional=ENGINE_PACKAGES)
     with pytest.raises(ImportError, match="vllm is missing"):
-        require_stack("swift")
+        require_packages("swift")
 
 
 def test_the_extra_installs_what_the_doctor_wants(install):
@@ -105,7 +105,7 @@ def test_the_extra_installs_what_the_doctor_wants(install):
 
 @pytest.mark.parametrize("host", FRAMEWORKS)
 def test_a_missing_host_has_a_cure(host):
-    assert all(check.cure for check in check_requirements(host) if check.status != "ok")
+    assert all(check.fix for check in check_requirements(host) if check.status != "ok")
 
 
 @pytest.mark.parametrize(("value", "is_noted"), [("1", True), ("0", False)])

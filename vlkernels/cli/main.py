@@ -11,7 +11,7 @@ from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
-from vlkernels.frameworks.requirements import FRAMEWORKS, SWIFT, check_requirements, faults_of
+from vlkernels.frameworks.requirements import FRAMEWORKS, SWIFT, check_requirements, describe_faults
 from vlkernels.layout.limits import BACKENDS, MAX_FRAMES
 
 
@@ -81,7 +81,7 @@ def _plugin_path(options: argparse.Namespace) -> int:
     if (
         options.host == "swift"
         and SWIFT.version
-        and (faults := faults_of(options.host, check_requirements(options.host)))
+        and (faults := describe_faults(options.host, check_requirements(options.host)))
     ):
         print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
