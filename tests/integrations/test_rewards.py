@@ -41,6 +41,17 @@ RIGHT = [
     ("“don\u2019t”", "don't"),
     ("turn\u00a0left\u200b", "turn left"),
     ("STRASSE", "straße"),
+    ("<answer>A. red</answer>", "A"),
+    ("**(B) A cat jumps.**", "<answer>B</answer>"),
+    ("c) John F. Kennedy", "C"),
+    ("D", "D. the blue one"),
+    ("So it is \\boxed{A}", "A"),
+    ("Not \\boxed{1} but $\\boxed{\\frac{1}{2}}$.", 0.5),
+    ("<answer>\\boxed{\\text{B. red}}</answer>", "B"),
+    ("x^{2}", "so \\boxed{x^{2}}"),
+    ("Kitten", ["cat", "kitten"]),
+    ("2.0", ["two", 2]),
+    ("[1, 2]", [[3, 4], [1, 2]]),
 ]
 WRONG = [
     ("not left", "left"),
@@ -68,6 +79,19 @@ WRONG = [
     ("1e999999999", 1),
     pytest.param("9" * 5000, 9, id="5000 digits"),
     ("cafe", "café"),
+    ("A cat", "A"),
+    ("B. red", "A"),
+    ("A. red B. blue", "A"),
+    ("A) or B)", "A"),
+    ("A. red, or C", "A"),
+    ("A. Smith", "A. Lincoln"),
+    ("e.g. a cat", "E"),
+    ("A.I. does it", "A"),
+    ("<think>\\boxed{A}</think>B", "A"),
+    ("\\boxed{A} or \\boxed{B}", "A"),
+    ("\\boxed{A", "A"),
+    ("dog", ["cat", "kitten"]),
+    ("3.5", [3.5, 7.0]),
 ]
 
 
@@ -92,7 +116,7 @@ def test_a_tools_output_is_not_the_answer():
     assert answer_reward([[{"role": "assistant", "content": ""}, {"role": "tool", "content": "4"}]], [4]) == [0]
 
 
-@pytest.mark.parametrize("missing", [None, float("nan"), " "])
+@pytest.mark.parametrize("missing", [None, float("nan"), " ", []])
 def test_a_row_without_a_solution_is_not_scored(missing):
     assert answer_reward([str(missing)], [missing]) == [None]
     assert compute_score(str(missing), missing) == 0
@@ -101,6 +125,6 @@ def test_a_row_without_a_solution_is_not_scored(missing):
 def test_solutions_that_cannot_be_scored_are_refused():
     with pytest.raises(ValueError, match="column named solution"):
         answer_reward(["cat"])
-    for solution in (["cat", "kitten"], {"text": "cat"}):
+    for solution in ([{"text": "cat"}], {"text": "cat"}):
         with pytest.raises(ValueError, match="a solution must be one text"):
             answer_reward(["cat"], [solution])

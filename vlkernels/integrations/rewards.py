@@ -4,6 +4,10 @@ import re
 import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate
+from numbers import Real
+
+import numpy as np
 
 Completion = str | Sequence[Mapping[str, object]]
 
@@ -29,6 +33,8 @@ _WRAPPINGS = [
         r"(?P<inner>.*[^\d)!])(?<!\b[a-z])!+",  # but not a factorial
     )
 ]
+_OPTION = re.compile(r"\(?(?P<letter>[A-J]|[a-j](?=[.):] ))[.):、]\s*(?P<text>(?![A-Z]\.)\S.*)", re.DOTALL)
+_OTHER_OPTION = re.compile(r"(^|[\s,;/(])[A-Ea-e][.):]\s+\S|(^|\b(or|and)\s+|[,/]\s*)\(?[A-J]\b(?!\s+\w)")
 _LIST = re.compile(r"([(\[{])(.*,.*)([)\]}])")
 _DIGITS = r"\d{1,100}"
 _NUMBER = re.compile(
@@ -48,7 +54,9 @@ def answer_reward(
 
     The answer is in the last `<answer>` tags outside any thought, or is all that follows the last thought. Case,
     spacing, Unicode's variant forms, and the quotes, brackets and full stop around it do not count. The brackets of
-    an interval or a tuple do. Numbers count by value, so `1,000`, `1e3` and `2000/2` are equal.
+    an interval or a tuple do. Numbers count by value, so `1,000`, `1e3` and `2000/2` are equal. If the answer has
+    a `\\boxed{}`, only the last one counts. An option's letter stands for the option, so `B. red` is right for `B`.
+    A solution that is a list of texts accepts any of them.
 
     Some chat templates open a thought themselves. Our TRL trainer tells of that in `thought_is_open`. Another trainer
     shows it only if its prompts are templated text; otherwise a completion without `</think>` is taken as spoken.
@@ -79,16 +87,37 @@ def _reply(completion: Completion, thought_is_open: bool) -> str:
 def _score(reply: str, solution: object) -> float | None:
     if solution is None or (isinstance(solution, float) and solution != solution):  # a table's empty cell is NaN
         return None
-    if isinstance(solution, list | tuple) and len(solution) == 1:
-        return _score(reply, solution[0])
-    is_texts = isinstance(solution, list | tuple) and any(isinstance(item, str) for item in solution)
-    if is_texts or isinstance(solution, Mapping):
+    if isinstance(solution, Mapping):
         raise ValueError(
-            f"a solution must be one text, one number or a list of numbers, got {solution!r}; "
-            "keep one answer, or use a reward of your own"
+            f"a solution must be one text, one number or a list of those, got {solution!r}; "
+            "name the answer's column in solution_column, or use a reward of your own"
         )
-    right = _value(_answer(str(solution)))
-    return None if right == "" else float(_value(_answer(reply)) == right)
+    if isinstance(solution, np.ndarray):  # a list, as pandas reads it
+        return _score(reply, solution.tolist())
+    # Several numbers are one answer, such as an interval.
+    if isinstance(solution, list | tuple) and (len(solution) < 2 or not all(isinstance(one, Real) for one in solution)):
+        return max((score for one in solution if (score := _score(reply, one)) is not None), default=None)
+    said, right = _unboxed(_answer(reply)), _unboxed(_answer(str(solution)))
+    if _value(right) == "":
+        return None
+    return float(_value(right) in (_value(said), _option_letter(said)) or _value(said) == _option_letter(right))
+
+
+def _option_letter(answer: str) -> str | None:
+    """Gives the letter of an option that is written with its text, unless that text goes on to another option."""
+    option = _OPTION.fullmatch(unicodedata.normalize("NFKC", answer).replace("*", "").strip())
+    return None if option is None or _OTHER_OPTION.search(option["text"]) else option["letter"].lower()
+
+
+def _unboxed(answer: str) -> str:
+    """Gives what the last `\\boxed{}` holds, without LaTeX's ways to write text and fractions, or else all."""
+    _, box, rest = answer.rpartition("\\boxed{")
+    if not box:
+        return answer
+    depths = accumulate((character == "{") - (character == "}") for character in rest)
+    inside = rest[: next((place for place, depth in enumerate(depths) if depth < 0), 0)]  # empty if it was cut off
+    inside = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", inside)
+    return re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$", r"\1\2/\3", inside.strip()).replace("\\%", "%")
 
 
 def _answer(text: str) -> str:
