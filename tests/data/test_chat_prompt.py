@@ -61,8 +61,9 @@ def test_text_alone():
         ({}, {"sample_fps": 2}),
         ({"fps": 0.1}, {"frames": 4}),
         ({"fps": 3, "max_frames": 6}, {"frames": 6}),
-        ({"nframes": 7.0, "fps": None}, {"frames": 7}),
-        ({"num_frames": 6}, {"frames": 6}),
+        ({"nframes": 7.0, "fps": None}, {"frames": 8}),
+        ({"num_frames": 7}, {"frames": 7}),
+        ({"fps": 3}, {"frames": 14}),
         ({"resample_fps": 1}, {"sample_fps": 1}),
         ({"fps": 4, "video_start": 1, "video_end": 3}, {"sample_fps": 4, "start": 1, "end": 3}),
         ({"nframes": 4, "max_pixels": 4096}, {"frames": 4, "max_pixels": 4096}),
@@ -213,3 +214,17 @@ def test_an_unknown_key_gets_a_warning():
 def test_bad_messages(messages, error, message):
     with pytest.raises(error, match=message):
         vlk.chat_prompt(processor(), messages)
+
+
+def test_min_pixels_wins_over_the_share_of_a_computed_total(path):
+    part = {"video": path, "nframes": 8, "total_pixels": 20_000 / 3}
+    for keys, grid in (({}, [4, 2, 2]), ({"min_pixels": 8192}, [4, 2, 8])):
+        assert vlk.chat_prompt(processor(), user(part | keys))["video_grid_thw"].tolist() == [grid]
+
+
+def test_frames_of_two_sizes_need_a_size_that_they_share():
+    part = {"video": [Image.new("RGB", size) for size in ((96, 64), (64, 128))]}
+    prompt = vlk.chat_prompt(processor(), user(part | {"resized_height": 64, "resized_width": 64}))
+    assert prompt["video_grid_thw"].tolist() == [[1, 4, 4]]
+    with pytest.raises(ValueError, match=r"frame 1 is 64x128.*resized_height"):
+        vlk.chat_prompt(processor(), user(part))

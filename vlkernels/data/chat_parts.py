@@ -1,11 +1,13 @@
 """The parts of a conversation, and what their keys ask of a video or an image."""
 
+import math
+import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import Any, TypeAlias
+from numbers import Real
+from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
@@ -22,11 +24,21 @@ Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 Message = dict[str, Any]  # a role and its content
 Part = dict[str, Any]  # one text, image or video of a content, with its keys
 Size = tuple[int, int]  # height and width
-Videos = dict[tuple[object, str], Video]  # those that have been read, for prompts that ask several things about one
 
 SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "total_pixels")
-SAMPLING_KEYS = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "sample_fps", "resample_fps")
+_COUNT_KEYS = ("nframes", "num_frames")
+SAMPLING_KEYS = (
+    "fps",
+    *_COUNT_KEYS,
+    "min_frames",
+    "max_frames",
+    "video_start",
+    "video_end",
+    "sample_fps",
+    "resample_fps",
+)
 ANY_AREA = 2**62
+MIN_PIXELS_MARGIN = 1.05  # room above min_pixels for rounding to whole tokens
 _RESIZE_FRAMES = 8  # at a time
 _RATE_KEYS = ("raw_fps", "sample_fps", "fps", "resample_fps")
 _KEYS = {"image": SIZE_KEYS[:-1], "video": (*SAMPLING_KEYS, "raw_fps", *SIZE_KEYS)}
@@ -78,11 +90,10 @@ def _content(content: str | Part | Iterable[Part | str] | None, media: dict[str,
                 f"got one of type {kind} with the keys {list(given) if isinstance(given, Mapping) else []}"
             )
         (source,) = sources
-        if isinstance(source, Mapping):  # OpenAI's {"url": ...}, or a dataset's {"bytes": ..., "path": ...}
-            part = {key: one for key, one in without_none(source).items() if key not in ("url", "bytes", "path")} | part
-            source = source.get("url") or source.get("bytes") or source.get("path")
-        if kind == "video" and "num_frames" in part and "nframes" not in part:  # the processors' name for it
-            part["nframes"] = part.pop("num_frames")
+        if isinstance(source, Mapping):  # OpenAI's {"url": ...}, a dataset's {"bytes": ..., "path": ...}, or a part
+            inner = without_none(source)
+            data = [inner.pop(key) for key in ("bytes", kind, "url", "path") if key in inner]
+            part, source = {key: one for key, one in inner.items() if key != "type"} | part, next(iter(data), None)
         _check_keys(part, kind)
         media[kind].append(part | {"source": source})
         parts.append({"type": kind})
@@ -117,19 +128,39 @@ def chat_text(processor: ProcessorMixin, question: str) -> str:
     return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 
+class Videos(Protocol):
+    """The videos that have been read, for prompts that ask several things about one."""
+
+    def get_or_read(self, source: object, settings_key: str, read: Callable[[], Video], /) -> Video:
+        """Return what `read` gives for this path, bytes or list of frames, and this text of the part's other keys."""
+
+
+class VideosOfOneCall(dict[tuple[object, str], Video]):
+    def get_or_read(self, source: object, settings_key: str, read: Callable[[], Video]) -> Video:
+        if not isinstance(source, str | bytes | os.PathLike):
+            return read()
+        if (source, settings_key) not in self:
+            self[source, settings_key] = read()
+        return self[source, settings_key]
+
+
 def read_once(part: Part, known: Videos, read: Callable[[], Video]) -> Video:
-    """Read a video, unless another part has asked for the same frames of the same path or bytes."""
-    if not isinstance(part["source"], str | bytes | PathLike):
+    """Read a video, unless another part has asked for the same frames of it."""
+    if isinstance(part["source"], Video):
         return read()
-    key = part["source"], repr(sorted((key, value) for key, value in part.items() if key != "source"))
-    if key not in known:
-        known[key] = read()
-    return known[key]
+    return known.get_or_read(part["source"], repr(sorted(item for item in part.items() if item[0] != "source")), read)
 
 
 def count(part: Part, key: str, default: int, least: int = 1, most: int | None = None) -> int:
-    value = part.get(key, default)  # a table's column of integers turns to floats once a row lacks one
-    return whole_number(int(value) if isinstance(value, float) and value.is_integer() else value, key, least, most)
+    value = part.get(key, default)  # a float if it was computed, or once a table's column lacks a value
+    return whole_number(int(value) if isinstance(value, float) and math.isfinite(value) else value, key, least, most)
+
+
+def area(part: Part, key: str, default: float, least: int = 0) -> float:
+    value = part.get(key, default)
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= least:
+        raise ValueError(f"{key} must be a number of pixels, at least {least:,}, got {value!r}")
+    return float(value)
 
 
 def has_exact_size(part: Part) -> bool:
@@ -138,19 +169,24 @@ def has_exact_size(part: Part) -> bool:
     return "resized_height" in part
 
 
-def frame_limit(part: Part, frames: int, side: int = TOKEN_SIDE) -> int:
+def frame_limit(part: Part, frames: int, side: int = TOKEN_SIDE) -> float:
     """Return the most pixels that a part allows each of so many frames. A token is `side` pixels wide."""
-    shared = 2 * count(part, "total_pixels", ANY_AREA) // frames  # the two frames of a pair count once
-    return min(count(part, "max_pixels", ANY_AREA, least=side**2), max(shared, side**2))
+    share = area(part, "total_pixels", ANY_AREA, least=1) / frames * 2  # the two frames of a pair count once
+    floor = max(side**2, int(MIN_PIXELS_MARGIN * area(part, "min_pixels", 0)))  # which wins over that share
+    return min(area(part, "max_pixels", ANY_AREA, least=side**2), max(share, floor))
 
 
-def asked_size(part: Part, size: Size, least: int, most: int, side: int = TOKEN_SIDE) -> Size:
+def asked_size(part: Part, size: Size, least: float, most: float, side: int = TOKEN_SIDE) -> Size:
     """Return the part's exact size, or else `size` within the part's limits or else these, in whole tokens."""
     if has_exact_size(part):
         exact = count(part, "resized_height", 0), count(part, "resized_width", 0)
         return rounded_size(exact, side, side**2, ANY_AREA)
-    most = count(part, "max_pixels", most, least=side**2)
-    least = max(side**2, count(part, "min_pixels", min(least, most), least=0, most=most))
+    if "max_pixels" not in part:
+        most = max(most, area(part, "min_pixels", 0))
+    most = area(part, "max_pixels", most, least=side**2)
+    if (least := area(part, "min_pixels", min(least, most))) > most:
+        raise ValueError(f"min_pixels, {least:,.0f}, is over max_pixels, {most:,.0f}; lower it")
+    least = max(least, side**2)
     return rounded_size(size, side, least, most)
 
 
@@ -168,21 +204,30 @@ class Clip:
         """Read the part's keys. `settings` is the video processor, whose attributes are a file's defaults."""
         source = part["source"] if isinstance(part["source"], Video) else find_clip(part["source"])
         rates = {key: positive(part[key], key) for key in _RATE_KEYS if key in part}
-        if isinstance(source, File | Video):
-            if "nframes" in part and (both := sorted(rates.keys() & {"fps", "resample_fps"})):
-                raise ValueError(f"a video has both {both[0]} and nframes; keep one, or limit a rate by max_frames")
+        has_times, counts = isinstance(source, File | Video), [key for key in _COUNT_KEYS if key in part]
+        if has_times:
+            if counts and (both := [*sorted(rates.keys() & {"fps", "resample_fps"}), *counts[1:]]):
+                raise ValueError(f"a video has both {both[0]} and {counts[0]}; keep one, or limit a rate by max_frames")
             rate, images_fps = rates.get("resample_fps") or rates.get("fps") or rates.get("sample_fps"), IMAGES_FPS
         else:  # frames that were sampled before: the other keys give their rate
             rate, images_fps = rates.pop("resample_fps", None), next(iter(rates.values()), IMAGES_FPS)
-        start, end = (seconds(part.get(key), key) for key in ("video_start", "video_end"))
-        if "nframes" in part:
-            sampling = Sampling(count(part, "nframes", 0, most=MAX_FRAMES), None, start, end)
+        start, end = (part.get(key) for key in ("video_start", "video_end"))
+        start = None if isinstance(start, Real) and start < 0 else start  # as when a margin was taken from it
+        window = seconds(start, "video_start"), seconds(end, "video_end")
+        # `fps` and `nframes` give whole groups of the frames that share a patch, as in the loader whose keys they are.
+        is_grouped = has_times and "resample_fps" not in part and part.keys() & {"fps", "nframes"}
+        group = (getattr(settings, "temporal_patch_size", None) or 1) if is_grouped else 1
+        if counts:
+            frames = count(part, counts[0], 0, most=MAX_FRAMES)
+            sampling = Sampling(
+                round(part[counts[0]] / group) * group if group > 1 and frames > 1 else frames, None, *window
+            )
             return cls(source, sampling, images_fps, rates.get("raw_fps"))
         most = getattr(settings, "max_frames", None) or MAX_FRAMES
         if rate is None:
             rate, most = _default_sampling(settings, most) if isinstance(source, File) else (None, MAX_FRAMES)
-        least = count(part, "min_frames", getattr(settings, "min_frames", None) or 1)
-        sampling = Sampling(count(part, "max_frames", most, most=MAX_FRAMES), rate, start, end, least)
+        least = max(1, count(part, "min_frames", getattr(settings, "min_frames", None) or 1, least=0))
+        sampling = Sampling(count(part, "max_frames", most, most=MAX_FRAMES), rate, *window, least, group)
         return cls(source, sampling, images_fps, rates.get("raw_fps"))
 
     def check_rate(self, outline: Outline) -> None:

@@ -1,11 +1,13 @@
 """`chat_prompt` and `video_prompt` for any processor, and checks on what a chat template does."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from vlkernels.data import processor_prompts, tuned_prompts
-from vlkernels.data.chat_parts import Chat, Message, Processor, Videos
+from vlkernels.data.chat_parts import Chat, Message, Processor, Videos, VideosOfOneCall
+from vlkernels.data.frame_settings import FrameSettings, as_trained
 from vlkernels.data.video.video import Video
 from vlkernels.models.processors import keeps_frames, processing_of
 from vlkernels.packing.frames import Frames
@@ -22,7 +24,11 @@ def chat_prompt(
     known: Videos | None = None,
 ) -> BatchFeature:
     _check_kind(processor)
-    chat, known = Chat.of(messages), {} if known is None else known
+    chat, known = Chat.of(messages), VideosOfOneCall() if known is None else known
+    settings, processor = FrameSettings.of(processor), as_trained(processor)  # which a checkpoint may have recorded
+    keep_size = keep_size or settings.keeps_size(processor)
+    for kind, listed in chat.media.items():
+        listed[:] = [settings.applied(part, kind, processor) for part in listed]
     template = {"add_generation_prompt": add_generation_prompt, **(template_options or {})}
     check_turns(processor, chat.messages, template)
     if isinstance(processor, PreTrainedTokenizerBase):
@@ -43,18 +49,31 @@ def video_prompt(processor: ProcessorMixin, text: object, video: object, keep_si
     placeholder = getattr(processor, "video_token", None)
     if (placeholder and placeholder in text) or is_templated(processor, text):
         return processor_prompts.templated_video_prompt(processor, text, video, keep_size)
-    return chat_prompt(processor, [{"role": "user", "content": [{"video": video}, {"text": text}]}], True, keep_size)
+    chat = Chat.of([{"role": "user", "content": [{"video": video}, {"text": text}]}])
+    return processor_prompts.chat_prompt(processor, chat, {"add_generation_prompt": True}, keep_size, VideosOfOneCall())
 
 
 def is_templated(processor: Processor, text: str) -> bool:
-    """Tell whether a text opens or closes as the chat template opens or closes a question."""
-    if not processor.chat_template:
-        return False
-    question, tokenizer = _PROBE.format(0), getattr(processor, "tokenizer", processor)
-    chat = _templated(processor, [{"role": "user", "content": question}], {"add_generation_prompt": True})
-    opening, _, closing = chat.partition(question)
-    first_marks = tuple(mark for mark in tokenizer.get_added_vocab() if opening.startswith(mark))
-    return text.lstrip().startswith(first_marks) or bool(closing.strip() and text.rstrip().endswith(closing.strip()))
+    return TemplateEdges.of(processor).match(text)
+
+
+class TemplateEdges(NamedTuple):
+    """How a chat template opens and closes a question, by which text that has been through it is known."""
+
+    openings: tuple[str, ...] = ()
+    closing: str = ""
+
+    @classmethod
+    def of(cls, processor: Processor) -> "TemplateEdges":
+        if not processor.chat_template:
+            return cls()
+        question, tokenizer = _PROBE.format(0), getattr(processor, "tokenizer", processor)
+        chat = _templated(processor, [{"role": "user", "content": question}], {"add_generation_prompt": True})
+        opening, _, closing = chat.partition(question)
+        return cls(tuple(mark for mark in tokenizer.get_added_vocab() if opening.startswith(mark)), closing.strip())
+
+    def match(self, text: str) -> bool:
+        return text.lstrip().startswith(self.openings) or bool(self.closing and text.rstrip().endswith(self.closing))
 
 
 def check_turns(processor: Processor, messages: Sequence[Message], template: Mapping[str, object]) -> None:

@@ -53,7 +53,7 @@ def chat_prompt(
 
 
 def templated_video_prompt(processor: ProcessorMixin, text: str, video: Video, keep_size: bool) -> BatchFeature:
-    media = _Media(processor, {"image": [], "video": [{"source": video}]}, keep_size, {})
+    media = _Media(processor, {"image": [], "video": [{"source": video}]}, keep_size, parts.VideosOfOneCall())
     bos = processor.tokenizer.bos_token
     options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}  # as `apply_chat_template` does
     return _inputs(media.processor(text=[text], videos=[list(media.videos)], return_tensors="pt", **options))
@@ -171,7 +171,7 @@ class _Sizes:
             return size
         side = self.settings.patch_size * self.settings.merge_size
         own = parts.asked_size({}, size, 1, ANY_AREA, side) if self._keep_size else self._own_size(frames, size)
-        most, least = parts.frame_limit(part, frames, side), parts.count(part, "min_pixels", 1, least=0)
+        most, least = parts.frame_limit(part, frames, side), parts.area(part, "min_pixels", 1)
         if not parts.has_exact_size(part) and least <= own[0] * own[1] <= most:
             return own
         return parts.asked_size(part | {"max_pixels": most}, size, min(most, own[0] * own[1]), most, side)
@@ -185,7 +185,7 @@ class _Sizes:
             return
         output, blanks = self._of_blank(2, size), 2 if self._kind == "video" else 1
         area = max(value.numel() for value in output.values() if isinstance(value, Tensor)) // (3 * blanks)
-        is_within = parts.count(part, "min_pixels", 0, least=0) <= area <= parts.frame_limit(part, frames, 1)
+        is_within = parts.area(part, "min_pixels", 0) <= area <= parts.frame_limit(part, frames, 1)
         if parts.has_exact_size(part) or not is_within:
             raise ValueError(
                 f"{', '.join(keys)} cannot be met: {type(self.settings).__name__} makes {area:,} pixels of each "

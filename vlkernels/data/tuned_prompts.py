@@ -58,19 +58,22 @@ def _image(processor: ProcessorMixin, part: Part, keep_size: bool) -> Tensor:
 
 
 def _video(processor: ProcessorMixin, part: Part, keep_size: bool) -> Video:
-    clip, frame_size = Clip.of(part, processor.video_processor), processing_of(processor).frame_size
-    is_exact, is_limited = parts.has_exact_size(part), bool(part.keys() & set(SIZE_KEYS))
+    clip, processing = Clip.of(part, processor.video_processor), processing_of(processor)
+    is_limited = bool(part.keys() & set(SIZE_KEYS))
+    has_own_budget = parts.has_exact_size(part) or bool(part.keys() & {"min_pixels", "total_pixels"})
 
     def choose(outline: Outline) -> tuple[Sequence[int], Size]:
         clip.check_rate(outline)
         numbers, size = clip.sampling.numbers(outline), outline.size
         if not is_limited:
             is_loaded = isinstance(clip.source, Video)
-            return numbers, size if is_loaded else frame_size(processor, len(numbers), size, keep_size)
+            return numbers, size if is_loaded else processing.frame_size(processor, len(numbers), size, keep_size)
         most = parts.frame_limit(part, len(numbers))
-        if is_exact or "min_pixels" in part:
-            return numbers, parts.asked_size(part | {"max_pixels": most}, size, 1, most)
-        return numbers, fitted_size(*size, most)
+        if not has_own_budget:
+            return numbers, fitted_size(*size, int(most))
+        asked = parts.area(part, "min_pixels", 0) if "min_pixels" in part else None
+        least, most = processing.frame_areas(len(numbers), asked, most, "total_pixels" in part)
+        return numbers, parts.asked_size(part | {"max_pixels": max(most, TOKEN_SIDE**2)}, size, least, most)
 
     resize = partial(parts.resized, settings=processor.video_processor)
     if isinstance(clip.source, Video):
@@ -81,7 +84,7 @@ def _video(processor: ProcessorMixin, part: Part, keep_size: bool) -> Video:
             return video
     if is_limited:
         video = replace(video, max_pixels=video.frames.shape[2:].numel())
-    return _within_budget(processor, video, keep_size or is_exact)
+    return _within_budget(processor, video, keep_size or has_own_budget)
 
 
 def _within_budget(processor: ProcessorMixin, video: Video, keep_size: bool) -> Video:

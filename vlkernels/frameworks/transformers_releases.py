@@ -47,12 +47,6 @@ def loss_options(inputs: Mapping[str, Any], has_tower: bool) -> dict[str, Any]:
     return {name: inputs[name] for name in names if name in inputs}
 
 
-def uncapped_frames() -> dict[str, bool]:
-    """The video processor's option that leaves a frame's size to the clip's budget, as it always was before."""
-    known = transformers.Qwen3VLVideoProcessor.valid_kwargs.__annotations__
-    return {"cap_pixels_per_frame": False} if "cap_pixels_per_frame" in known else {}
-
-
 def enable_checkpointing(model: transformers.PreTrainedModel, options: dict[str, object]) -> None:
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
 

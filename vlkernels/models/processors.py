@@ -6,6 +6,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.video_processing_utils import BaseVideoProcessor
 
 from vlkernels.layout.spans import Ints
 from vlkernels.models import FAMILIES
@@ -25,6 +26,14 @@ class Processing(Protocol):
         self, processor: ProcessorMixin, frames: int, size: tuple[int, int], keep_size: bool
     ) -> tuple[int, int]:
         """Return the height and width that the processor gives to so many frames of this size."""
+
+    def frame_areas(self, frames: int, least: float | None, most: float, has_total: bool) -> tuple[float, float]:
+        """Complete the limits that a part's keys set on a frame's area, with the family's defaults for the others."""
+
+    def set_defaults(
+        self, videos: BaseVideoProcessor, frames: int | None, sample_fps: float | None, max_pixels: int | None
+    ) -> None:
+        """Make a video processor sample and size a file as `load_video` does with these options."""
 
     def media_prompt(
         self,

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from vlkernels.frameworks.transformers_releases import uncapped_frames
+from vlkernels.models.qwen3_vl.processing import uncapped_frames
 
 _MARKS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
 _CHAT_TEMPLATE = (

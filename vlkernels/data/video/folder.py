@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
+from vlkernels.data.video.sources import MediaError
+
 _NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF")  # formats that Pillow lists
 _OTHER_PICTURES = (".dng", ".exr", ".hdr", ".heic", ".heif", ".jxl")  # an error names these, unless a plugin reads them
 # A minus is a sign only where it cannot be a hyphen. Three dotted numbers are a date or a time of day.
@@ -18,7 +20,7 @@ def frame_files(folder: Path) -> list[Path]:
     formats = Image.registered_extensions()
     files = [file for file in folder.iterdir() if not file.name.startswith(".") and _is_image(file, formats)]
     if not files:
-        raise ValueError(f"{folder} holds no images; pass a folder of frames or a video file")
+        raise MediaError(f"{folder} holds no images; pass a folder of frames or a video file")
     stems = {file: (file.name if file.suffix[1:].isdigit() else file.stem).lower() for file in files}
     number = re.compile(f"({_INTEGER})" if _are_counters(list(stems.values())) else f"({_DECIMAL}|{_INTEGER})")
 

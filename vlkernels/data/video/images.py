@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from einops import rearrange
 from PIL import Image, ImageOps
 
-from vlkernels.data.video.sources import file_of, is_file
+from vlkernels.data.video.sources import FileSource, MediaError, file_of, is_file
 from vlkernels.data.video.video import Choose, Outline, Resize, Video, gather
 
 if TYPE_CHECKING:
@@ -29,10 +31,11 @@ def read_images(images: Sequence[object], choose: Choose, resize: Resize | None,
 
     def read(number: int) -> Tensor:
         image = read_image(images[number], f"frame {number}")
-        if image.size[::-1] != clip.size:
-            raise ValueError(
+        if image.size[::-1] != clip.size and choose(replace(clip, size=image.size[::-1]))[1] != size:
+            raise MediaError(
                 f"{_name(images[number], f'frame {number}')} is {image.width}x{image.height}, but "
-                f"{_name(images[0], 'frame 0')} is {clip.size[1]}x{clip.size[0]}; pass the frames of one clip only"
+                f"{_name(images[0], 'frame 0')} is {clip.size[1]}x{clip.size[0]}; pass the frames of one clip "
+                "only, or give their part a resized_height and a resized_width"
             )
         return channels_first(image if resize else image.resize(size[::-1], Image.Resampling.BICUBIC))
 
@@ -47,17 +50,26 @@ def channels_first(image: Image.Image) -> Tensor:
 
 def read_image(source: object, name: str) -> Image.Image:
     """Read a file, a Pillow image or an array as upright 8-bit RGB. Errors call one without a path `name`."""
+    if isinstance(source, Mapping):  # a frame as `datasets` stores it
+        source = source.get("bytes") or source.get("path")
     name = _name(source, name)
     if isinstance(source, Image.Image):
         return _rgb(source, name)
     if not is_file(source):
         return _rgb(_from_array(source, name), name)
-    file = file_of(source, "image")
+    with opened_image(source, name) as stored:
+        return _rgb(stored, name)
+
+
+@contextmanager
+def opened_image(source: FileSource, name: str) -> Iterator[Image.Image]:
+    """Open an image file. Pillow decodes it only when it is used, so damage may show anywhere in the block."""
+    file, name = file_of(source, "image"), _name(source, name)
     try:
         with file.reading() as stream, Image.open(stream) as stored:
-            return _rgb(stored, name)
+            yield stored
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{name} cannot be read as an image ({error}); convert, replace or remove it") from error
+        raise MediaError(f"{name} cannot be read as an image ({error}); convert, replace or remove it") from error
 
 
 def _name(source: object, otherwise: str) -> str:
@@ -97,8 +109,8 @@ def _eight_bits(pixels: np.ndarray, sixteen_bits: bool, name: str) -> np.ndarray
         return (pixels * 255).round().astype(np.uint8)
     if low >= 0 and not is_float and high < 2**16 and (sixteen_bits or high > 255):
         if 0 < high < 256:
-            raise ValueError(f"{name} has 16 bits but no value over {high}, so it would be black; save it with 8 bits")
+            raise MediaError(f"{name} has 16 bits but no value over {high}, so it would be black; save it with 8 bits")
         return (pixels >> 8).astype(np.uint8)
     if low >= 0 and high <= 255 and (high > 16 or not is_float):  # a float a little over 1 is a highlight
         return pixels.round().astype(np.uint8)
-    raise ValueError(f"{name} holds values from {low:g} to {high:g}, so its white is unknown; save it with 8 bits")
+    raise MediaError(f"{name} holds values from {low:g} to {high:g}, so its white is unknown; save it with 8 bits")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from vlkernels.data.video.sampling import Sampling, fitted_size, positive, seconds
-from vlkernels.data.video.sources import File, file_of, is_file
+from vlkernels.data.video.sampling import EmptyWindowError, Sampling, fitted_size, positive, seconds
+from vlkernels.data.video.sources import File, MediaError, file_of, is_file
 from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
 
@@ -55,7 +55,8 @@ def load_video(
 
     Args:
         source: a video file as a path, a `file://` or base64 `data:` URL, bytes or a binary file object; a folder of
-            images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last.
+            images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last. A
+            path may lead into an archive, as in `clips.zip/a.mp4`.
         frames: how many to take, evenly by number; at most 100,000. A shorter clip gives all its frames, once each.
         max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, as the tuned families want,
             and smaller ones stay. For another processor, leave it out or give it to `chat_prompt`.
@@ -87,7 +88,7 @@ def load_video(
         return sampling.numbers(clip), fitted_size(*clip.size, max_pixels)
 
     video = read_clip(found, choose, fps=rate)
-    return replace(video, max_pixels=max_pixels, is_shrunk=video.frames.shape[2:] != sizes[-1])
+    return replace(video, max_pixels=max_pixels, is_shrunk=any(size != video.frames.shape[2:] for size in sizes))
 
 
 def read_clip(source: object, choose: Choose, *, fps: float = IMAGES_FPS, resize: Resize | None = None) -> Video:
@@ -103,7 +104,10 @@ def read_clip(source: object, choose: Choose, *, fps: float = IMAGES_FPS, resize
     if isinstance(found := find_clip(source), File):
         from vlkernels.data.video.container import read_container
 
-        return read_container(found, choose, resize)
+        try:
+            return read_container(found, choose, resize)
+        except EmptyWindowError as error:
+            raise MediaError(f"{found.name}: {error}") from error
     from vlkernels.data.video.images import read_images
 
     return read_images(found, choose, resize, fps)
@@ -145,5 +149,5 @@ def find_clip(source: object) -> File | Sequence[object]:
             f"got {type(source).__name__}"
         )
     if not len(images := cast(Sequence[object], source)):
-        raise ValueError("the video has no frames; pass at least one")
+        raise MediaError("the video has no frames; pass at least one")
     return images

@@ -7,7 +7,12 @@ from numbers import Real
 
 import numpy as np
 
+from vlkernels.data.video.sources import MediaError
 from vlkernels.data.video.video import SAME_TIME, TOKEN_SIDE, Outline
+
+
+class EmptyWindowError(MediaError):
+    """The clip has no frame between the times that were asked for."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Sampling:
     start: float | None = None
     end: float | None = None
     least: int = 1  # at a rate
+    group: int = 1  # at a rate, the count is a multiple of this
 
     def __post_init__(self) -> None:
         if self.end is not None and self.end <= (self.start or 0):
@@ -30,13 +36,17 @@ class Sampling:
         end = clip.duration if self.end is None else min(self.end, clip.duration)
         first, stop = bisect_left(clip.times, start - SAME_TIME), bisect_right(clip.times, end + SAME_TIME)
         if first >= stop:
-            raise ValueError(
+            raise EmptyWindowError(
                 f"no frame lies between {start:g} s and {'the end' if self.end is None else f'{self.end:g} s'}: the "
                 f"clip's frames run from {clip.times[0]:g} to {clip.seconds:g} s; give the start and end in seconds"
             )
         times, count = np.array(clip.times[first:stop]), self.most
         if self.rate is not None:
-            count = min(count, max(self.least, math.floor((end - start + SAME_TIME) * self.rate)))
+            if self.group > 1:  # count each frame's whole time, the last one's too
+                start, end = clip.times[first], clip.times[stop] if stop < clip.frames else clip.duration
+            least = math.ceil(self.least / self.group) * self.group
+            count = min(count, len(times), max(least, math.floor((end - start + SAME_TIME) * self.rate)))
+            count = count // self.group * self.group or count
         if self.rate is None or len(times) < 3 or np.ptp(np.diff(times)) < 2 * SAME_TIME:
             places = np.linspace(0, len(times) - 1, min(count, len(times)))
         else:  # at a variable frame rate, even in time is not even in number

@@ -10,15 +10,15 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 from packaging.version import Version
 
-from vlkernels.data.video.sources import File
+from vlkernels.data.video.sources import File, MediaError
 
 _THREADED_ABOVE = 640 * 480  # pixels; with fewer, handing frames between threads adds a fifth to the CPU time
 # A camera's tags need not be UTF-8. PyAV 19 takes any, and no longer has the argument.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if Version(av.__version__).major < 19 else {}
 
 
-def damaged(file: File, sign: object) -> ValueError:
-    return ValueError(f"{file.name} is cut off, damaged or not a video ({sign}); copy or encode it again")
+def damaged(file: File, sign: object) -> MediaError:
+    return MediaError(f"{file.name} is cut off, damaged or not a video ({sign}); copy or encode it again")
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def open_stream(file: File) -> Iterator[av.VideoStream]:
     with open_container(file) as container:
         stream = _best_stream(container)
         if stream is None:
-            raise ValueError(f"{file.name} has no video stream that can be decoded; pass a video file")
+            raise MediaError(f"{file.name} has no video stream that can be decoded; pass a video file")
         for other in container.streams:
             other.discard = Discard.default if other is stream else Discard.all
         decoder = stream.codec_context

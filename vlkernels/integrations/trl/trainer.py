@@ -18,7 +18,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
 from vlkernels.backends.transformers import patching
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.data import chats
-from vlkernels.data.chat_parts import Videos
+from vlkernels.data.chat_parts import Videos, VideosOfOneCall
 from vlkernels.distributed.consistency import failing_together
 from vlkernels.integrations import vllm
 from vlkernels.integrations.trl import messages, refusals, rollouts
@@ -177,7 +177,7 @@ class GRPOTrainer(StockTrainer):
         return self._frame_options.max_pixels is not None and keeps_frames(self.processing_class)
 
     def _read(self, conversations: list[Any]) -> None:
-        read = partial(self._prompt, videos={})
+        read = partial(self._prompt, videos=VideosOfOneCall())
         self._generations[self.model.training] = Generation(conversations, read, self._ranks, self.model.config)
 
     def _prompt(self, conversation: Any, videos: Videos) -> Prompt:

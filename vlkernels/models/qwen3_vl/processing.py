@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BaseImageProcessor, BatchFeature, ProcessorMixin
+from transformers import BaseImageProcessor, BatchFeature, ProcessorMixin, Qwen3VLVideoProcessor
+from transformers.video_processing_utils import BaseVideoProcessor
 
-from vlkernels.frameworks.transformers_releases import uncapped_frames
 from vlkernels.models.qwen3_vl.processing_difference import media_difference as media_difference
 from vlkernels.ops.pack_frames import MERGE, PAIR, PATCH
 from vlkernels.packing.frames import Frames
@@ -21,6 +21,9 @@ _PUBLISHED = {"patch_size": PATCH, "merge_size": MERGE, "temporal_patch_size": P
 _PUBLISHED_SCALING = {"do_rescale": True, "do_normalize": True, "rescale_factor": 1 / 255}
 _NO_SCALING = {"do_rescale": False, "do_normalize": False}
 _NO_BUDGET = {"shortest_edge": 1, "longest_edge": 2**62}
+# The defaults of qwen-vl-utils, in pixels: the least and the most of a frame, and the most of a video's frame pairs.
+_FRAME_AREAS = 128 * (PATCH * MERGE) ** 2, 768 * (PATCH * MERGE) ** 2
+_VIDEO_AREA = 0.9 * 128_000 * (PATCH * MERGE) ** 2
 
 
 def check_processor(processor: object, kind: str = "video") -> None:
@@ -37,6 +40,12 @@ def check_processor(processor: object, kind: str = "video") -> None:
             )
 
 
+def uncapped_frames() -> dict[str, bool]:
+    """Return the video processor's option that leaves a frame's size to the clip's budget, if this release has it."""
+    known = Qwen3VLVideoProcessor.valid_kwargs.__annotations__
+    return {"cap_pixels_per_frame": False} if "cap_pixels_per_frame" in known else {}
+
+
 def frame_size(processor: ProcessorMixin, frames: int, size: tuple[int, int], keep_size: bool) -> tuple[int, int]:
     """Return the height and width that the processor gives to so many frames of this size."""
     options = {"size": dict(_NO_BUDGET), **uncapped_frames()} if keep_size else {}
@@ -44,6 +53,30 @@ def frame_size(processor: ProcessorMixin, frames: int, size: tuple[int, int], ke
     output = processor.video_processor([blank], do_sample_frames=False, return_tensors="pt", **_NO_SCALING, **options)
     _, rows, columns = output["video_grid_thw"][0].tolist()
     return rows * PATCH, columns * PATCH
+
+
+def frame_areas(frames: int, least: float | None, most: float, has_total: bool) -> tuple[float, float]:
+    """Complete a part's limits on a frame's area with the defaults of qwen-vl-utils, whose keys they are.
+
+    That library lets its default floor exceed a limit that was given. Here the limit holds.
+    """
+    floor = _FRAME_AREAS[0] if least is None else least
+    ceiling = _FRAME_AREAS[1] if has_total else min(_FRAME_AREAS[1], _VIDEO_AREA / frames * PAIR)
+    most = min(most, max(ceiling, int(1.05 * floor)))
+    return floor if floor <= most else 0, most
+
+
+def set_defaults(
+    videos: BaseVideoProcessor, frames: int | None, sample_fps: float | None, max_pixels: int | None
+) -> None:
+    """Make a video processor sample and size a file as `load_video` does with these options, as far as it can."""
+    if frames is not None or sample_fps is not None:
+        videos.fps, videos.num_frames, videos.min_frames = sample_fps, None, PAIR
+        videos.max_frames = frames or videos.max_frames
+    if max_pixels is not None:
+        videos.size = type(videos.size)(**dict(videos.size) | {"longest_edge": max_pixels * videos.max_frames})
+        if uncapped_frames():  # this release can limit each frame, whatever their number
+            videos.cap_pixels_per_frame, videos.max_video_tokens = True, max_pixels // (PATCH * MERGE) ** 2
 
 
 def media_prompt(
