@@ -26,12 +26,12 @@ from instruments.reference_workload import planned_group, random_model
 from instruments.traces import stock_sample
 from vlkernels.integrations import regroup
 from vlkernels.planner.commands.shell import lora_targets
-from vlkernels.planner.layouts import Layout, work_of
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout, work_of
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.trainers import FSDP2, TRL
 
 
-def trace_of(run: Run, layout: Layout) -> Trace:
+def trace_of(run: RunSpec, layout: RankLayout) -> Trace:
     """Of rank 0, over a step's last pack and the step. Adam's moments are there, and any earlier pack's gradients."""
     work = work_of(run, layout)
     with prepared(run, layout) as (model, optimizer), budget_of(run) as steps:
@@ -42,7 +42,7 @@ def trace_of(run: Run, layout: Layout) -> Trace:
             for parameter in optimizer.param_groups[0]["params"]:
                 parameter.grad = torch.zeros_like(parameter)
             optimizer.step()
-            if work.in_a_step == 1:
+            if work.per_step == 1:
                 optimizer.zero_grad()
             if run.packed:
                 samples = planned_samples(run, work.samples)
@@ -55,7 +55,7 @@ def trace_of(run: Run, layout: Layout) -> Trace:
 
 
 @contextmanager
-def prepared(run: Run, layout: Layout) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
+def prepared(run: RunSpec, layout: RankLayout) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
     """FSDP2 takes the meta device for its own, with the CPU's streams."""
     with (
         fake_ranks(0, run.gpus),
@@ -68,13 +68,13 @@ def prepared(run: Run, layout: Layout) -> Iterator[tuple[Any, torch.optim.Optimi
         yield (_by_the_example if run.trainer is FSDP2 else _by_a_trainer)(base, run, mesh)
 
 
-def _by_the_example(base: Any, run: Run, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
+def _by_the_example(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
     options = example.parser.parse_args(["--model=-", "--video=-", f"--lora-rank={run.lora_rank}"])
     vars(options).update(train_tower=run.train_tower, no_recompute=run.recompute != "full", offload=run.offload)
     return example.prepare(base, options, mesh)
 
 
-def _by_a_trainer(base: Any, run: Run, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
+def _by_a_trainer(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
     if run.recompute == "full":
         base.gradient_checkpointing_enable({"use_reentrant": False})
     base.model.visual.requires_grad_(run.train_tower)

@@ -8,8 +8,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from vlkernels.cli.plan_options import add_plan_options, given_sizes, run_of
-from vlkernels.planner.layouts import Layout, layouts_of
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout, layouts_of
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.search import peak_of
 
 PEAKS = Path(__file__).parents[1] / "benchmarks" / "results" / "traced-plans.json"
@@ -72,7 +72,7 @@ HELD_OUT = [
 ]
 
 
-def parse(case: str) -> tuple[Run, Layout]:
+def parse(case: str) -> tuple[RunSpec, RankLayout]:
     add_plan_options(parser := ArgumentParser())
     options = parser.parse_args(case.split())
     run = run_of(options)
@@ -86,12 +86,12 @@ def traced_peaks() -> dict[str, int]:
 
 
 def traced_steps() -> dict[str, int]:
-    """For the cases with a budget: the step on its ladder that the first rank chose."""
+    """For the cases with a budget: the checkpoint level that the first rank chose."""
     return json.loads(PEAKS.read_text()).get("budget_steps", {}) if PEAKS.exists() else {}
 
 
 def planned_step(case: str) -> int | None:
-    return peak_of(*parse(case)).retention.step
+    return peak_of(*parse(case)).checkpoints.level
 
 
 def errors(cases: list[str]) -> dict[str, float]:

@@ -12,10 +12,10 @@ import torch
 import transformers
 
 from instruments.reference_workload import config_of, reference_group
+from vlkernels.models.sizes import ModelSizes
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.sample import Sample
-from vlkernels.planner.run import Run
-from vlkernels.planner.sizes import Model
+from vlkernels.planner.run import RunSpec
 from vlkernels.runtime.checkpoint_policy import Budget
 
 _IMAGE, _VIDEO = 1, 2  # the processor's token types
@@ -23,11 +23,11 @@ _IMAGE, _VIDEO = 1, 2  # the processor's token types
 
 class Trace(NamedTuple):
     peak: int
-    step: int | None = None  # on the budget's ladder, as the runtime chose it
+    step: int | None = None  # the checkpoint level that the runtime chose
     flops: int = 0
 
 
-def planned_config(model: Model) -> Any:
+def planned_config(model: ModelSizes) -> Any:
     config, net = config_of(model), model.recurrent
     if net is None:
         return config
@@ -46,7 +46,7 @@ def planned_config(model: Model) -> Any:
     )
 
 
-def planned_samples(run: Run, samples: int) -> list[Sample]:
+def planned_samples(run: RunSpec, samples: int) -> list[Sample]:
     """One prompt, and so many different answers to it. Their pixels are on the CPU, and take no memory."""
     config, prompt, digests = config_of(run.model), run.prompt, count()
 
@@ -72,7 +72,7 @@ def planned_samples(run: Run, samples: int) -> list[Sample]:
 
 
 @contextmanager
-def budget_of(run: Run) -> Iterator[list[int]]:
+def budget_of(run: RunSpec) -> Iterator[list[int]]:
     """Sets the run's budget as its command does, and collects the steps that the runtime chooses."""
     steps, stock = [], Budget.level_for
 

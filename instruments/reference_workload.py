@@ -7,15 +7,16 @@ import torch
 import transformers
 
 from vlkernels.cli.workload import GrpoGroup, random_group
-from vlkernels.planner.run import Run
-from vlkernels.planner.sizes import BUILT_IN, Model
+from vlkernels.models.sizes import ModelSizes
+from vlkernels.planner.model_lookup import BUILT_IN
+from vlkernels.planner.run import RunSpec
 
 GRID = (32, 58)  # patches of a 1280x720 frame at 501,760 pixels
 GROUP, COMPLETION_TOKENS, LORA_RANK = 16, 124, 32
 _OTHER_TEXT_TOKENS = 50
 
 
-def config_of(model: Model) -> Any:
+def config_of(model: ModelSizes) -> Any:
     """A Transformers config with these sizes."""
     assert model.tower is not None
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
@@ -87,7 +88,7 @@ def with_pixels_on_cpu(group: GrpoGroup) -> GrpoGroup:
     return replace(group, prompt=group.prompt | {"pixel_values_videos": pixels})
 
 
-def planned_group(run: Run, samples: int) -> GrpoGroup:
+def planned_group(run: RunSpec, samples: int) -> GrpoGroup:
     """The run's prompt, with its pixels on the meta device, and so many completions."""
     height, width = run.prompt.size
     prompt = reference_group(run.prompt.frames, "meta", (height // 16, width // 16)).prompt

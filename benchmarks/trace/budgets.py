@@ -17,7 +17,7 @@ from instruments.autocast_traces import autocast_peak
 from instruments.budgets import budget_for_step
 from instruments.reference_workload import LORA_RANK, config_8b, config_of, random_model
 from instruments.traces import GIB, trace_update
-from vlkernels.planner.sizes import BUILT_IN
+from vlkernels.planner.model_lookup import BUILT_IN
 
 LAYERS, FRAMES = 5, 96
 STEPS = {"Whole": 0, "Attention kept": LAYERS, "Offloaded": 3 * LAYERS}

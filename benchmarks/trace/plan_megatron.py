@@ -19,11 +19,11 @@ from instruments.meter import Meter, StockOnMeta
 from instruments.planned_runs import Trace, budget_of, planned_samples
 from instruments.reference_workload import config_of, planned_group
 from vlkernels.planner.commands.swift import swift_flags
-from vlkernels.planner.layouts import Layout, work_of
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout, work_of
+from vlkernels.planner.run import RunSpec
 
 
-def trace_of(run: Run, layout: Layout) -> Trace:
+def trace_of(run: RunSpec, layout: RankLayout) -> Trace:
     """The larger of the first rank's, which has the tower, and the last one's, which has the head."""
     flags = swift_flags(replace(run, engine_share=0.3), layout)  # no engine starts, but a server would be called
     traces = []
@@ -33,14 +33,14 @@ def trace_of(run: Run, layout: Layout) -> Trace:
     return traces[0]._replace(peak=max(trace.peak for trace in traces))
 
 
-def _packed(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> Trace:
+def _packed(run: RunSpec, layout: RankLayout, flags: dict[str, Any], rank: int) -> Trace:
     samples = planned_samples(run, work_of(run, layout).samples)
     with budget_of(run) as steps:
         _, peak = _trace(config_of(run.model), samples, flags, rank, run.gpus)
     return Trace(peak, max(steps, default=None))
 
 
-def _stock(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> Trace:
+def _stock(run: RunSpec, layout: RankLayout, flags: dict[str, Any], rank: int) -> Trace:
     """ms-swift's model, optimizer and log-probs, driven as its trainer does. That itself reads values from the device.
 
     Its trainer keeps every sample of a generation on the device, and gives the old policy a copy of one.
@@ -77,7 +77,7 @@ def _stock(run: Run, layout: Layout, flags: dict[str, Any], rank: int) -> Trace:
     return Trace(meter.peak)
 
 
-def _stock_inputs(run: Run, layout: Layout, args: Any) -> dict[str, Any]:
+def _stock_inputs(run: RunSpec, layout: RankLayout, args: Any) -> dict[str, Any]:
     group = planned_group(run, 1)
     ids = torch.from_numpy(samples_of(group)[0].ids)
     ids = torch.nn.functional.pad(ids, (0, -len(ids) % layout.tp))[None]

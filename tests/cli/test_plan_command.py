@@ -15,7 +15,7 @@ from tests.support.processes import ROOT
 from vlkernels import load_video
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
-from vlkernels.planner.configs import find_model
+from vlkernels.planner.model_lookup import find_model
 
 REFERENCE = "--model Qwen3-VL-8B --lora-rank 32 --frames 180 --resolution 1280x720 --max-pixels 501760"
 CASE_A = f"{REFERENCE} --global-batch 32 --steps-per-generation 4 --engine-share 0.3"
@@ -194,7 +194,7 @@ def test_the_default_budget_spends_spare_memory_and_leaves_the_need_as_it_is(pla
     assert default["estimated_step_seconds"] < 0.8 * off["estimated_step_seconds"]
     given = plan(f"{arguments} --activation-budget {budget['gib']}")["layouts"][0]
     assert (given["activation_budget"], given["peak_gib"]) == (budget, budget["peak_gib"])
-    assert f"keeps {36 - budget['layers_recomputed']} of 36 layers whole" in shown(arguments)
+    assert f"checkpoints {budget['layers_recomputed']} of 36 layers" in shown(arguments)
 
 
 @pytest.mark.parametrize("trainer", ["trl", "megatron"])

@@ -13,15 +13,13 @@ from instruments.fsdp2_runs import prepared, trace_of
 from instruments.planned_runs import planned_config
 from instruments.reference_workload import random_model
 from tests.support.models import processor, tiny_frames
-from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.distributed.all_to_all import best_ulysses_size
-from vlkernels.planner.configs import find_model
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
-from vlkernels.planner.prompts import Prompt, frame_token_budget, image_token_budget, video_prompt, with_images
+from vlkernels.planner.model_lookup import BUILT_IN, find_model
+from vlkernels.planner.prompt_size import PromptSize, frame_token_budget, image_token_budget, video_prompt, with_images
 from vlkernels.planner.run import Rates
 from vlkernels.planner.search import Estimator, largest, peak_of
-from vlkernels.planner.sizes import BUILT_IN
-from vlkernels.planner.step_time import forwards_of, step_seconds
+from vlkernels.planner.step_time import forward_passes, step_seconds
 from vlkernels.planner.weights import fsdp2_trained
 
 TOWER = BUILT_IN["Qwen3-VL-8B"].tower
@@ -57,11 +55,11 @@ def test_a_new_trace_has_the_planned_choice_peak_and_flops(arguments, steps):
     """So that a change in the runtime's sizes shows here, before the stored traces are made again."""
     run, layout = shallow(f"--trainer trl --max-pixels 501760 {arguments}", 4)
     traced, planned = trace_of(run, layout), peak_of(run, layout, rollout=False)
-    assert traced.step == planned.retention.step
+    assert traced.step == planned.checkpoints.level
     assert traced.step in steps
     assert sum(planned.parts) == pytest.approx(traced.peak, rel=0.1)
     only_flops = replace(run, rates=Rates(1e-3, 1e9, 1e9, 1e9, 1e9))
-    flops = 1e9 * step_seconds(only_flops, layout, planned.retention) / work_of(run, layout).in_a_step
+    flops = 1e9 * step_seconds(only_flops, layout, planned.checkpoints) / work_of(run, layout).per_step
     assert flops == pytest.approx(traced.flops, rel=0.1)
 
 
@@ -75,7 +73,7 @@ def test_an_images_tokens_are_the_processors(source, max_pixels):
         text = "<|vision_start|><|image_pad|><|vision_end|>"
         return len(processor()(text=[text], images=[image], size=size, **plain)["input_ids"][0])
 
-    planned = with_images(Prompt(0), TOWER, 1, source, max_pixels)
+    planned = with_images(PromptSize(0), TOWER, 1, source, max_pixels)
     assert planned.tokens == tokens(max_pixels or 16_777_216) == tokens(1024 * image_token_budget(planned))
 
 
@@ -112,8 +110,8 @@ def test_patches_and_tokens_are_the_processors(frames, source, max_pixels, fps):
 
 @pytest.mark.parametrize("frames", [16, 50, 180, 333, 768])
 def test_the_pasted_limit_gives_the_planned_size(frames):
-    planned = video_prompt(TOWER, frames, (720, 1280), None, 0)
-    assert video_prompt(TOWER, frames, (720, 1280), frame_token_budget(planned) * 1024, 0).size == planned.size
+    planned = video_prompt(TOWER, frames, (720, 1280), None, 0, 2)
+    assert video_prompt(TOWER, frames, (720, 1280), frame_token_budget(planned) * 1024, 0, 2).size == planned.size
 
 
 @pytest.mark.parametrize("name", ["2B", "30B-A3B", "Qwen3.5-4B", "Qwen3.5-35B-A3B"])
@@ -147,12 +145,14 @@ def test_ulysses_sizes_are_those_that_attention_picks(arguments):
     assert len(sizes) > 1
 
 
-@pytest.mark.parametrize(("batch", "steps", "cap"), [(128, 1, None), (128, 1, 5), (16, 4, None), (32, 4, 3)])
-def test_packs_are_the_plugins(batch, steps, cap):
+@pytest.mark.parametrize(
+    ("batch", "steps", "cap", "packs", "samples"),
+    [(128, 1, None, 2, 16), (128, 1, 5, 8, 5), (16, 4, None, 1, 4), (32, 4, 3, 3, 3)],
+)
+def test_a_pack_ends_with_its_group_or_at_the_cap(batch, steps, cap, packs, samples):
     run, layout = plan_cases.parse(f"--model 8B --global-batch {batch} --steps-per-generation {steps} --cp 2")
-    work, per_step = work_of(replace(run, pack_samples=cap), layout), batch // layout.dp
-    packs = pack_bounds(per_step, per_step, run.group, 1, cap)
-    assert (work.in_a_step, work.samples) == (len(packs), max(map(len, packs)))
+    work = work_of(replace(run, pack_samples=cap), layout)
+    assert (work.per_step, work.samples) == (packs, samples)
 
 
 @settings(max_examples=100)
@@ -184,7 +184,7 @@ def test_a_larger_budget_is_faster():
     ],
 )
 def test_an_on_policy_step_has_no_old_pass(arguments, passes):
-    assert forwards_of(plan_cases.parse(f"--model 8B --cp 1 {arguments}")[0]) == passes
+    assert forward_passes(plan_cases.parse(f"--model 8B --cp 1 {arguments}")[0]) == passes
 
 
 def test_the_estimate_charges_for_flops_traffic_and_bubbles():

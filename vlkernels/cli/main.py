@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import vlkernels
 from vlkernels.cli.errors import one_line
+from vlkernels.cli.plan_command import run_plan
 from vlkernels.cli.plan_options import add_plan_options
 from vlkernels.cli.plugins import PLUGINS, plugin_path
 from vlkernels.cli.values import count
@@ -31,58 +32,40 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=vlkernels.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    summary = "run one GRPO update on a video, patched and stock"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.set_defaults(command=_demo)
+    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(command=run)
+        return added
+
+    demo = command("demo", _demo, "run one GRPO update on a video, patched and stock")
     demo.add_argument("--model", help="a hub name or a folder (default: a small model with random weights)")
     demo.add_argument("--video", help="a video file or a folder of frames (default: a generated MP4)")
     demo.add_argument("--frames", type=count(1, MAX_FRAMES), default=180, help="frames to sample (default: 180)")
-    demo.add_argument(
-        "--max-pixels", type=count(1024, 2**24), help="per frame, for Qwen3-VL (default: 46080, or 501760 with --model)"
-    )
+    pixels = "per frame, for a tuned family (default: 46080, or 501760 with --model)"
+    demo.add_argument("--max-pixels", type=count(1024, 2**24), help=pixels)
     demo.add_argument("--group", type=count(1, 4096), default=16, help="completions of the prompt (default: 16)")
     demo.add_argument("--cp", type=count(1, 64), help="context-parallel ranks (default: 1, or all of torchrun's)")
-    demo.add_argument(
-        "--backend",
-        choices=("auto", *BACKENDS),
-        default="auto",
-        help="as for patch; on a CPU, triton is interpreted (default: auto)",
-    )
+    backend = "as for patch; on a CPU, triton is interpreted (default: auto)"
+    demo.add_argument("--backend", choices=("auto", *BACKENDS), default="auto", help=backend)
     demo.add_argument("--no-compare", action="store_true", help="skip the stock run")
     demo.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
     summary = 'check and time every kernel on this device, and save the findings for backend="auto"'
-    doctor = commands.add_parser("doctor", help=summary, description=summary)
-    doctor.set_defaults(command=_doctor)
-    doctor.add_argument("--host", choices=FRAMEWORKS, help="check the packages that this host needs instead")
+    doctor = command("doctor", _doctor, summary)
+    doctor.add_argument("--host", choices=FRAMEWORKS, help="check a trainer's or an engine's packages instead")
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
-    summary = "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"
-    plan = commands.add_parser("plan", help=summary, description=summary)
-    plan.set_defaults(command=_plan)
-    add_plan_options(plan)
+    add_plan_options(command("plan", run_plan, "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"))
 
-    summary = "print the path of a host's plugin, for ms-swift's --external_plugins or Trinity-RFT's --plugin-dir"
-    path = commands.add_parser("plugin-path", help=summary, description=summary)
-    path.set_defaults(command=_plugin_path)
-    path.add_argument("host", choices=PLUGINS)
+    summary = "print the path of a trainer's plugin, for ms-swift's --external_plugins or Trinity-RFT's --plugin-dir"
+    command("plugin-path", _plugin_path, summary).add_argument("host", choices=PLUGINS)
     return parser
-
-
-def _plan(options: argparse.Namespace) -> int:
-    from vlkernels.cli.plan import run_plan
-
-    return run_plan(options)
 
 
 def _plugin_path(options: argparse.Namespace) -> int:
     print(plugin_path(options.host))
     # Without Transformer Engine, ms-swift fails in its own imports, before it loads a plugin.
-    if (
-        options.host == "swift"
-        and SWIFT.version
-        and (faults := describe_faults(options.host, check_requirements(options.host)))
-    ):
+    if options.host == "swift" and SWIFT.version and (faults := describe_faults("swift", check_requirements("swift"))):
         print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
 
@@ -103,7 +86,7 @@ def _demo(options: argparse.Namespace) -> int:
     from vlkernels.cli.ranks import launched_world_size, start_ranks
 
     if options.video and not os.path.exists(os.path.expanduser(options.video)):
-        vlkernels.load_video(options.video)  # raises, before any rank or host has started
+        vlkernels.load_video(options.video)  # raises, before any rank has started
     launched = launched_world_size()
     if launched and options.cp not in (None, launched):
         raise ValueError(f"--cp {options.cp} does not match torchrun's {launched} ranks; leave it out")

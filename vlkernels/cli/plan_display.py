@@ -8,19 +8,20 @@ from rich.table import Table
 from rich.text import Text
 
 from vlkernels.memory.policy import AUTO, size_text
-from vlkernels.planner.engine import context_length
 from vlkernels.planner.layouts import work_of
-from vlkernels.planner.parts import Parts
-from vlkernels.planner.plan import Entry, Plan
-from vlkernels.planner.run import GIB, Run
+from vlkernels.planner.memory_use import MemoryUse
+from vlkernels.planner.report import LayoutEntry, PlanReport
+from vlkernels.planner.rollout_memory import context_length
+from vlkernels.planner.run import GIB, RunSpec
 from vlkernels.planner.search import Estimate
 
 _SHOWN = 8
 _SMALL_BAR, _LARGE_BAR = 18, 60
-_COLOURS = dict(zip(Parts._fields, ("blue", "cyan", "yellow", "magenta", "green", "red", "bright_black"), strict=True))
+_PALETTE = ("blue", "cyan", "yellow", "magenta", "green", "red", "bright_black")
+_COLOURS = dict(zip(MemoryUse._fields, _PALETTE, strict=True))
 
 
-def show(plan: Plan, everything: bool) -> None:
+def show(plan: PlanReport, everything: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=200)  # a narrow one would cut off numbers
 
     def say(*lines: str | Text, style: str = "") -> None:
@@ -38,12 +39,8 @@ def show(plan: Plan, everything: bool) -> None:
     console.print(_parts_table(best))
     for name, estimate in _sides(best):
         say(Text(f"{name:<10}") + _bar(run, estimate.parts, _LARGE_BAR, max(sum(e.parts) for _, e in _sides(best))))
-    say(
-        "",
-        *(_verdict(run, name, estimate) for name, estimate in _sides(best)),
-        *_budget(run, best),
-        *_against_stock(plan),
-    )
+    say("", *(_verdict(run, name, estimate) for name, estimate in _sides(best)))
+    say(*_budget(run, best), *_against_stock(plan))
     if plan.changes:
         say("", f"Nothing fits. The smallest change that would: {plan.changes[0]}", style="bold")
         say(*(f"  or {change}" for change in plan.changes[1:]))
@@ -56,7 +53,7 @@ def show(plan: Plan, everything: bool) -> None:
         say(command.text)
 
 
-def _inputs(plan: Plan) -> list[str]:
+def _inputs(plan: PlanReport) -> list[str]:
     run, prompt = plan.run, plan.run.prompt
     tuning = f"LoRA of rank {run.lora_rank}" if run.lora_rank else "full tuning"
     tower = f", {'trained' if run.train_tower else 'frozen'} tower" if run.model.tower else ""
@@ -77,11 +74,11 @@ def _inputs(plan: Plan) -> list[str]:
     ]
 
 
-def _sides(entry: Entry) -> list[tuple[str, Estimate]]:
+def _sides(entry: LayoutEntry) -> list[tuple[str, Estimate]]:
     return [(name, estimate) for name, estimate in (("vlkernels", entry.packed), ("stock", entry.stock)) if estimate]
 
 
-def _table(run: Run, entries: list[Entry]) -> Table:
+def _table(run: RunSpec, entries: list[LayoutEntry]) -> Table:
     sizes = [name for name in ("tp", "pp", "cp", "dp", "ep") if name != "ep" or run.model.experts]
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for name in (*map(str.upper, sizes), "Step,\nest. s", "Peak,\nGiB"):
@@ -111,10 +108,10 @@ def _seconds(estimate: Estimate | None) -> Text:
 
 
 def _frames(estimate: Estimate | None) -> Text:
-    return Text(f"{estimate.most_frames or 0:,}" if estimate else "-")
+    return Text(f"{estimate.max_frames or 0:,}" if estimate else "-")
 
 
-def _key(run: Run) -> list[str]:
+def _key(run: RunSpec) -> list[str]:
     rates = run.rates
     return [
         "SP is on whenever TP is above 1. In a bar each part is its initial, and | is the limit.",
@@ -123,7 +120,7 @@ def _key(run: Run) -> list[str]:
     ]
 
 
-def _parts_table(entry: Entry) -> Table:
+def _parts_table(entry: LayoutEntry) -> Table:
     table = Table("", box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for name, colour in (_COLOURS | {"peak": "bold"}).items():
         table.add_column(Text(name, colour), justify="right")
@@ -132,44 +129,45 @@ def _parts_table(entry: Entry) -> Table:
     return table
 
 
-def _bar(run: Run, parts: Parts, width: int, longest: float) -> Text:
-    """Letters, so that it can be read without colour."""
+def _bar(run: RunSpec, parts: MemoryUse, width: int, longest: float) -> Text:
+    """Draw each part in its initial, so that the bar can be read without colour."""
     scale, bar = width / max(longest, run.usable_bytes), Text()
-    for name, end in zip(Parts._fields, accumulate(parts), strict=True):
+    for name, end in zip(MemoryUse._fields, accumulate(parts), strict=True):
         bar.append(name[0].upper() * (round(end * scale) - len(bar)), f"reverse {_COLOURS[name]}")
     limit = round(run.usable_bytes * scale)
     bar.append("." * (limit - len(bar)), "dim")
     return Text("|").join(bar.divide([limit])) if limit < len(bar) else bar + "|"
 
 
-def _verdict(run: Run, name: str, estimate: Estimate) -> str:
+def _verdict(run: RunSpec, name: str, estimate: Estimate) -> str:
     spare = (run.usable_bytes - sum(estimate.parts)) / GIB
     start = "With vlkernels" if name == "vlkernels" else "Without vlkernels"
     what = f"{run.prompt.frames:,} frames" if run.prompt.frames else f"samples of {run.sample_tokens:,} tokens"
     if estimate.fits:
         return f"{start}, {what} fit, with {spare:.1f} GiB to spare."
     if spare >= 0:
-        return f"{start}, {what} do not fit the budget: a pack needs {size_text(estimate.needed.retention.least)}."
+        needed = size_text(estimate.needed.checkpoints.min_budget)
+        return f"{start}, {what} do not fit the budget: a pack needs {needed}."
     sizes = sorted(estimate.parts._asdict().items(), key=lambda part: -part[1])[:3]
     largest = ", ".join(f"{part} {size / GIB:.1f} GiB" for part, size in sizes)
     return f"{start}, {what} do not fit: {-spare:.1f} GiB too much. The largest parts are {largest}."
 
 
-def _budget(run: Run, entry: Entry) -> Iterator[str]:
+def _budget(run: RunSpec, entry: LayoutEntry) -> Iterator[str]:
     used = entry.planned.used
-    choice, budget, *_ = used.retention
+    choice, budget, *_ = used.checkpoints
     if budget is not None and entry.planned.fits:
         attending, layers = run.model.attending, run.model.layers // entry.layout.pp
         yield (
-            f"{'The default' if run.budget == AUTO else 'The'} activation budget, {budget / GIB:.1f} GiB a pack, keeps "
-            f"{layers - choice.recomputed} of {layers} layers whole and attention's result in "
-            f"{attending(choice.recomputed) - attending(choice.without_attention)} more, and offloads "
+            f"{'The default' if run.budget == AUTO else 'The'} activation budget, {budget / GIB:.1f} GiB a pack, "
+            f"checkpoints {choice.recomputed} of {layers} layers, keeps attention's output in "
+            f"{attending(choice.recomputed) - attending(choice.without_attention)} of them, and offloads "
             f"{choice.offloaded}. The peak is then {sum(used.parts) / GIB:.1f} GiB."
         )
 
 
-def _against_stock(plan: Plan) -> Iterator[str]:
-    """Each side in its own best layout."""
+def _against_stock(plan: PlanReport) -> Iterator[str]:
+    """Compare the two sides, each in its own best layout."""
     own, stocks = plan.entries[0].planned, [(entry.stock, entry.layout) for entry in plan.entries if entry.stock]
     if plan.run.packed and own.fits and stocks:
         stock, layout = min(stocks, key=lambda pair: (not pair[0].fits, pair[0].seconds))

@@ -6,9 +6,8 @@ from vlkernels.cli.plan_prompt import FRAMES, prompt_of
 from vlkernels.cli.values import budget, count, gibibytes, pixels, rate, resolution, seconds, share
 from vlkernels.layout.limits import MAX_FRAMES, MAX_RANKS, MAX_TOKENS
 from vlkernels.memory.policy import OFF
-from vlkernels.planner.configs import find_model
-from vlkernels.planner.run import GIB, Rates, Run
-from vlkernels.planner.sizes import BUILT_IN
+from vlkernels.planner.model_lookup import BUILT_IN, find_model
+from vlkernels.planner.run import GIB, Rates, RunSpec
 from vlkernels.planner.trainers import SWIFT, TRAINERS, TRL
 
 _TURN_TOKENS = 100
@@ -47,7 +46,7 @@ def add_plan_options(parser: ArgumentParser) -> None:
     add("--prompt-tokens", type=tokens, help="such as 32k; all text, unless --frames is given")
 
     add = parser.add_argument_group("training").add_argument
-    trainer = "megatron is ms-swift, and fsdp2 a loop of your own (default: megatron, or trl for Qwen3.5)"
+    trainer = "megatron is ms-swift, and fsdp2 a loop of your own (default: megatron, or trl with recurrent layers)"
     add("--trainer", "--backend", type=_trainer_name, choices=TRAINERS, help=trainer)
     add("--stock", action="store_true", help="plan a run without vlkernels")
     add("--group", type=count(1, 4096), default=16, help="completions of a prompt (default: 16)")
@@ -81,7 +80,7 @@ def given_sizes(options: Namespace) -> dict[str, int]:
     return {"tp": 1, "pp": 1, "cp": 1} | given if given.keys() - {"ep"} else given
 
 
-def run_of(options: Namespace) -> Run:
+def run_of(options: Namespace) -> RunSpec:
     model = find_model(options.model)
     packed, trainer = not options.stock, TRAINERS.get(options.trainer, TRL if model.recurrent else SWIFT)
     recompute = "full" if packed and options.activation_budget not in (None, OFF) else options.recompute
@@ -96,7 +95,7 @@ def run_of(options: Namespace) -> Run:
         raise ValueError("--engine-sleeps needs a colocated engine; pass --engine-share too")
     if not trainer.on_megatron and options.offload and (recompute != "full" or not packed):
         raise ValueError("under FSDP2, --offload needs --recompute full and no --stock; leave it out")
-    return Run(
+    return RunSpec(
         model,
         prompt_of(options, model),
         trainer,

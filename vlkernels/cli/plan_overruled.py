@@ -3,11 +3,11 @@
 from argparse import Namespace
 from collections.abc import Iterator
 
-from vlkernels.planner.run import Run
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.trainers import TRAINERS
 
 
-def overruled_flags(options: Namespace, run: Run) -> Iterator[str]:
+def overruled_flags(options: Namespace, run: RunSpec) -> Iterator[str]:
     trainer, is_one_turn = run.trainer, run.turns == 1
     capping = ", ".join(name for name, other in TRAINERS.items() if other.caps_packs)
     idle = [
@@ -15,7 +15,7 @@ def overruled_flags(options: Namespace, run: Run) -> Iterator[str]:
         (
             "--pack-samples",
             options.pack_samples and run.packed and not trainer.caps_packs,
-            f"with --trainer {trainer.name}; it serves {capping}",
+            f"with --trainer {trainer.name}; it applies to {capping}",
         ),
         ("--activation-budget", options.activation_budget and not run.packed, "with --stock"),
         ("--recompute", options.recompute != run.recompute, "beside --activation-budget, which decides what is kept"),

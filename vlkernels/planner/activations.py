@@ -4,9 +4,9 @@ from math import ceil
 from typing import NamedTuple
 
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES, MAX_LAST_LAYER_SHARE, head_calls, mlp_tiles
-from vlkernels.planner.layouts import Layout, Work, ulysses_size
-from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size
+from vlkernels.planner.memory_use import BF16, FP32
+from vlkernels.planner.run import RunSpec
 
 
 class TowerBytes(NamedTuple):
@@ -17,37 +17,37 @@ class TowerBytes(NamedTuple):
     backward: float = 0.0  # the most at once, with what was kept and the levels' gradients
 
 
-def levels_of(run: Run) -> int:
-    """Tensors that the tower gives for each token."""
+def feature_levels(run: RunSpec) -> int:
+    """Count the feature vectors that the tower gives for each token."""
     return 1 + run.prompt.tower.deepstack if run.prompt.tower else 0
 
 
-class Media(NamedTuple):
+class MediaCount(NamedTuple):
     """The frame pairs and images that one rank encodes for a pack."""
 
     number: int
     tokens: float  # of one, on average
-    most_tokens: int
+    max_tokens: int  # of the largest
 
 
-def media_of(run: Run, layout: Layout, work: Work) -> Media:
+def media_count(run: RunSpec, layout: RankLayout, work: RankWork) -> MediaCount:
     prompt = run.prompt
     images = prompt.images + work.samples * run.tail_images
     if not (count := prompt.pairs + images):
-        return Media(0, 0, 0)
+        return MediaCount(0, 0, 0)
     ranks = layout.cp * (1 if run.trainer.splits_tower else layout.tp) if run.packed else 1
     mean = (prompt.video_tokens + images * prompt.image_tokens) / count
-    return Media(ceil(count / ranks), mean, max(prompt.pair_tokens, bool(images) * prompt.image_tokens))
+    return MediaCount(ceil(count / ranks), mean, max(prompt.pair_tokens, bool(images) * prompt.image_tokens))
 
 
-def tower_bytes(run: Run, layout: Layout, work: Work, checkpointed: bool = True) -> TowerBytes:
-    tower, (pairs, tokens, most_tokens) = run.prompt.tower, media_of(run, layout, work)
+def tower_bytes(run: RunSpec, layout: RankLayout, work: RankWork, checkpointed: bool = True) -> TowerBytes:
+    tower, (pairs, tokens, max_tokens) = run.prompt.tower, media_count(run, layout, work)
     if tower is None or not pairs:
         return TowerBytes()
     merged = tower.merge**2
     at_once = min(pairs, max(1, DEFAULT_CHUNK_PATCHES // (merged * tokens))) if run.packed else pairs
-    patches, levels = merged * max(at_once * tokens, most_tokens), levels_of(run)
-    pixels, hidden, wide = (BF16 * patches * width for width in (tower.row_width, tower.width, tower.mlp_width))
+    patches, levels = merged * max(at_once * tokens, max_tokens), feature_levels(run)
+    pixels, hidden, wide = (BF16 * patches * width for width in (tower.patch_width, tower.width, tower.mlp_width))
     level = BF16 * pairs * tokens * run.model.width
 
     # Stock rotates q and k in fp32, with six copies alive, and holds its position embedding in fp32.
@@ -61,32 +61,32 @@ def tower_bytes(run: Run, layout: Layout, work: Work, checkpointed: bool = True)
     return TowerBytes(pixels, level, kept + forward, kept, saved + block + 2 * wide + levels * level)
 
 
-def live_share(run: Run, work: Work) -> float:
-    """Of a pack's rows, those with which the last layer goes on once it has the keys and values."""
-    share, model = work.scored / work.tokens, run.model
-    narrows = run.packed and not run.trainer.on_megatron and model.attends(model.layers - 1)
-    return share if narrows and share < MAX_LAST_LAYER_SHARE else 1
+def last_layer_share(run: RunSpec, work: RankWork) -> float:
+    """Return the share of a pack's tokens with which the last layer goes on once it has the keys and values."""
+    share, model = work.loss_tokens / work.tokens, run.model
+    skips_tokens = run.packed and not run.trainer.on_megatron and model.attends(model.layers - 1)
+    return share if skips_tokens and share < MAX_LAST_LAYER_SHARE else 1
 
 
-def tiles_of(run: Run, layout: Layout, work: Work) -> int:
-    """Of an MLP that is not kept whole."""
+def mlp_tile_count(run: RunSpec, layout: RankLayout, work: RankWork) -> int:
+    """Count the tiles in which a checkpointed layer runs its MLP."""
     model = run.model
     widest = model.experts_per_token * model.width if model.experts else model.mlp_width
     return mlp_tiles(work.tokens / layout.cp, widest) if run.packed and not run.trainer.on_megatron else 1
 
 
-def head_chunk_bytes(rows: float, vocabulary: float) -> float:
-    """One chunk's logits and their gradient."""
-    return 2 * BF16 * vocabulary * rows / head_calls(rows, vocabulary)
+def head_chunk_bytes(tokens: float, vocabulary: float) -> float:
+    """Size one chunk's logits and their gradient."""
+    return 2 * BF16 * vocabulary * tokens / head_calls(tokens, vocabulary)
 
 
-def head_gradient_copies(rows: float, vocabulary: float) -> int:
+def head_gradient_copies(tokens: float, vocabulary: float) -> int:
     """A pack sums its chunks' gradients out of place."""
-    return 3 if head_calls(rows, vocabulary) > 1 else 1
+    return 3 if head_calls(tokens, vocabulary) > 1 else 1
 
 
-def attention_backward_bytes(run: Run, layout: Layout, tokens: float) -> float:
-    """The gradients and the blocks in transit, for a rank that holds `tokens`."""
+def attention_backward_bytes(run: RunSpec, layout: RankLayout, tokens: float) -> float:
+    """Size the gradients and the blocks in transit, on a rank that holds `tokens`."""
     model, ulysses = run.model, ulysses_size(run, layout)
     queries = tokens * model.q_width / layout.tp
     block = 2 * tokens * model.head_size * max(model.kv_heads // layout.tp, ulysses)

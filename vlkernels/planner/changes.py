@@ -8,21 +8,23 @@ from typing import Any
 
 from vlkernels.layout.limits import MAX_GPU_GIB, MAX_RANKS
 from vlkernels.memory.policy import read_budget, size_text
-from vlkernels.planner.engine import engine_tp
-from vlkernels.planner.layouts import Layout, valid_layouts
-from vlkernels.planner.run import GIB, Run
+from vlkernels.planner.layouts import RankLayout, valid_layouts
+from vlkernels.planner.rollout_memory import engine_tp
+from vlkernels.planner.run import GIB, RunSpec
 from vlkernels.planner.search import Estimator, best_fit, excess, largest, peak_of, resident_bytes
 
 _LORA_RANK = 32
-_MOST_LAYOUTS = 24
-_BUDGET_ROOM = 1.03  # prompts differ in their text, and ranks in their rows
+_MAX_LAYOUTS = 24
+_BUDGET_ROOM = 1.03  # prompts differ in their text, and ranks in their tokens
+
+_Switch = tuple[str, dict[str, Any]]  # what a user types, and the fields of the run that it changes
 
 
-def changes_that_fit(run: Run, by_size: list[Layout], given: dict[str, int]) -> list[str]:
-    """Each is enough alone. Those that leave the training itself as it is come first, and more hardware last."""
+def changes_that_fit(run: RunSpec, by_size: list[RankLayout], given: dict[str, int]) -> list[str]:
+    """List changes that are each enough alone: first those that leave the training as it is, and last hardware."""
     # Of a thousand layouts, those are tried that are smallest now, and those that would be with the shortest input.
-    lightest = nsmallest(_MOST_LAYOUTS, by_size, key=partial(resident_bytes, run))
-    layouts = list(dict.fromkeys([*by_size[:_MOST_LAYOUTS], *lightest]))
+    lightest = nsmallest(_MAX_LAYOUTS, by_size, key=partial(resident_bytes, run))
+    layouts = list(dict.fromkeys([*by_size[:_MAX_LAYOUTS], *lightest]))
     found = []
     if given and (best := best_fit(run, {})):
         found.append(f"use {best}")
@@ -37,13 +39,13 @@ def changes_that_fit(run: Run, by_size: list[Layout], given: dict[str, int]) -> 
     return [*found, *_more_gpus(run), *_larger_gpus(run, layouts)]
 
 
-def _any_fits(run: Run, layouts: list[Layout], given: dict[str, int]) -> bool:
+def _any_fits(run: RunSpec, layouts: list[RankLayout], given: dict[str, int]) -> bool:
     """A switch can allow layouts that were not valid before, which matters where there were few."""
-    candidates = valid_layouts(run, **given) if len(layouts) < _MOST_LAYOUTS else layouts
+    candidates = valid_layouts(run, **given) if len(layouts) < _MAX_LAYOUTS else layouts
     return any(excess(run, [layout]) <= 0 for layout in candidates)
 
 
-def _free_switches(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
+def _free_switches(run: RunSpec) -> Iterator[_Switch]:
     if not run.packed:
         yield "use vlkernels (no --stock)", {"packed": True}
     if run.recompute != "full":
@@ -54,22 +56,19 @@ def _free_switches(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "--offload", {"offload": True}
 
 
-def _tuning_switches(run: Run) -> Iterator[tuple[str, dict[str, Any]]]:
+def _tuning_switches(run: RunSpec) -> Iterator[_Switch]:
     if run.train_tower and (run.trainer.freezes_tower or run.lora_rank):
         yield "freeze the tower (no --train-tower)", {"train_tower": False}
     if not run.lora_rank:
         yield f"--lora-rank {_LORA_RANK}", {"lora_rank": _LORA_RANK}
 
 
-def _together(
-    run: Run, layouts: list[Layout], given: dict[str, int], switches: list[tuple[str, dict[str, Any]]]
-) -> Iterator[str]:
-    """A set of switches that is enough, and from which none can be left out."""
+def _together(run: RunSpec, layouts: list[RankLayout], given: dict[str, int], switches: list[_Switch]) -> Iterator[str]:
+    """Find a set of switches that is enough, and from which none can be left out."""
 
-    def enough(chosen: list[tuple[str, dict[str, Any]]]) -> bool:
-        return _any_fits(
-            replace(run, **{name: value for _, fields in chosen for name, value in fields.items()}), layouts, given
-        )
+    def enough(chosen: list[_Switch]) -> bool:
+        changed = replace(run, **{name: value for _, fields in chosen for name, value in fields.items()})
+        return _any_fits(changed, layouts, given)
 
     if len(switches) > 1 and enough(switches):
         for switch in switches[::-1]:
@@ -78,53 +77,52 @@ def _together(
         yield " with ".join(name for name, _ in switches)
 
 
-def _other_budget(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    """Just above the least that a pack can meet, with its checkpoints in CPU memory."""
+def _other_budget(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
+    """Suggest just above the smallest budget that a pack can meet, with its checkpoints in CPU memory."""
     if run.packed:
         smallest = min(layouts, key=lambda layout: excess(run, [layout]))
         budgeted = replace(run, given_budget=1, recompute="full")
-        size = size_text(_BUDGET_ROOM * peak_of(budgeted, smallest).retention.least)
+        size = size_text(_BUDGET_ROOM * peak_of(budgeted, smallest).checkpoints.min_budget)
         if excess(replace(budgeted, given_budget=read_budget(size)), [smallest]) <= 0:
             yield f"--activation-budget {size}"
 
 
-def _smaller_engine(run: Run, layouts: list[Layout]) -> Iterator[str]:
+def _smaller_engine(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
     percent = largest(int(100 * run.engine_share), lambda n: excess(replace(run, engine_share=n / 100), layouts))
     if percent and engine_tp(replace(run, engine_share=percent / 100)):
         yield f"--engine-share {percent / 100}"
 
 
-def _smaller_packs(run: Run, layouts: list[Layout]) -> Iterator[str]:
+def _smaller_packs(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
     packs = run.packed and run.trainer.caps_packs
     if packs and (samples := largest(run.group, lambda n: excess(replace(run, pack_samples=n), layouts))):
         yield f"--pack-samples {samples}"
 
 
-def _shorter_prompts(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    prompt = run.prompt
-    if images := largest(prompt.images, lambda n: excess(replace(run, prompt=replace(prompt, images=n)), layouts)):
+def _shorter_prompts(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
+    def excess_with(**fields: Any) -> float:
+        return excess(replace(run, prompt=replace(run.prompt, **fields)), layouts)
+
+    if images := largest(run.prompt.images, lambda n: excess_with(images=n)):
         yield f"--images {images}"
-    if not prompt.patches:
-        if length := largest(
-            run.prompt.tokens, lambda n: excess(replace(run, prompt=replace(prompt, text_tokens=n)), layouts)
-        ):
+    if not run.prompt.patches:
+        if length := largest(run.prompt.tokens, lambda n: excess_with(text_tokens=n)):
             yield f"--prompt-tokens {length}"
-    elif frames := Estimator(run).most_frames(layouts, excess(run, layouts)):
+    elif frames := Estimator(run).max_frames(layouts, excess(run, layouts)):
         budget = run.prompt.source and not run.prompt.max_pixels  # the processor would spend the rest on larger frames
         size = f" --max-pixels {run.prompt.with_frames(frames).max_pixels}" if budget else ""
         tokens = "" if run.prompt.source else f" --prompt-tokens {run.prompt.with_frames(frames).tokens}"
         yield f"--frames {frames}{size}{tokens}"
 
 
-def _shorter_completions(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    most = run.completion_tokens
-    if length := largest(most, lambda n: excess(replace(run, completion_tokens=n), layouts)):
+def _shorter_completions(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
+    if length := largest(run.completion_tokens, lambda n: excess(replace(run, completion_tokens=n), layouts)):
         yield f"--completion-tokens {length}"
     if turns := largest(run.turns - 1, lambda n: excess(replace(run, turns=n), layouts)):
         yield f"--turns {turns}"
 
 
-def _more_gpus(run: Run) -> Iterator[str]:
+def _more_gpus(run: RunSpec) -> Iterator[str]:
     gpus = run.gpus
     while (gpus := 2 * gpus if 2 * gpus <= run.gpus_per_node else _whole_nodes(run, 2 * gpus)) <= MAX_RANKS:
         if best := best_fit(replace(run, gpus=gpus), {}):
@@ -132,12 +130,12 @@ def _more_gpus(run: Run) -> Iterator[str]:
             return
 
 
-def _whole_nodes(run: Run, gpus: int) -> int:
+def _whole_nodes(run: RunSpec, gpus: int) -> int:
     return gpus - gpus % run.gpus_per_node
 
 
-def _larger_gpus(run: Run, layouts: list[Layout]) -> Iterator[str]:
-    """Searched for, because a colocated engine's share grows with the GPU."""
+def _larger_gpus(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:
+    """Search for the size, because a colocated engine's share grows with the GPU."""
     smallest = min(layouts, key=lambda layout: excess(run, [layout]))
     too_small = largest(MAX_GPU_GIB, lambda size: 1 - excess(replace(run, gpu_bytes=size * GIB), [smallest]))
     if too_small < MAX_GPU_GIB:

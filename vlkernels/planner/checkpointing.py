@@ -8,35 +8,35 @@ from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.memory import footprint
 from vlkernels.memory.footprint import LayerSizes, Setup, Sizing
 from vlkernels.memory.policy import IN_TRANSIT, Choice, PackBytes
-from vlkernels.planner.layouts import Layout, Work
-from vlkernels.planner.parts import BF16
-from vlkernels.planner.run import Run
-from vlkernels.planner.sizes import Model
-from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_element
+from vlkernels.models.sizes import ModelSizes
+from vlkernels.planner.layouts import RankLayout, RankWork
+from vlkernels.planner.memory_use import BF16
+from vlkernels.planner.run import RunSpec
+from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_itemsize
 
 
-class Retention(NamedTuple):
-    """Of one pipeline stage."""
+class Checkpoints(NamedTuple):
+    """How one pipeline stage checkpoints its layers."""
 
     choice: Choice
-    budget: float | None = None  # None where the flags decide
-    least: float = 0.0  # that a budget must have
-    step: int | None = None  # on the ladder; also None if the budget is below the least
+    budget: float | None = None  # in bytes; None where the flags decide
+    min_budget: float = 0.0  # the smallest that the pack can meet
+    level: int | None = None  # of the policy; also None if the budget is below the smallest
 
 
-class Kept(NamedTuple):
+class KeptBytes(NamedTuple):
     """The bytes that one layer can keep."""
 
     input: float
     attention: float
-    whole: float
-    whole_recurrent: float = 0.0
+    uncheckpointed: float
+    uncheckpointed_recurrent: float = 0.0
 
 
-class _Stage(NamedTuple):
+class _MegatronStage(NamedTuple):
     """All that Megatron's sizes depend on. Many layouts have it in common."""
 
-    model: Model
+    model: ModelSizes
     adapted: bool
     train_tower: bool
     tp: int
@@ -45,46 +45,46 @@ class _Stage(NamedTuple):
     number: int
 
 
-def as_flagged(run: Run, layout: Layout) -> Retention:
+def checkpoints_by_flags(run: RunSpec, layout: RankLayout) -> Checkpoints:
     recomputed = run.model.layers // layout.pp * (run.recompute == "full")
-    return Retention(Choice(recomputed, recomputed, recomputed * run.offloads_checkpoints))
+    return Checkpoints(Choice(recomputed, recomputed, recomputed * run.offloads_checkpoints))
 
 
-def within(budget: float, run: Run, layout: Layout, work: Work, stage: int) -> Retention:
-    """What the driver would choose for the step's last pack."""
-    tokens, scored = ceil(work.tokens / layout.cp), ceil(work.scored / layout.cp)
+def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> Checkpoints:
+    """Choose as the runtime would for the step's last pack."""
+    tokens, loss_tokens = ceil(work.tokens / layout.cp), ceil(work.loss_tokens / layout.cp)
     if run.trainer.on_megatron:
-        sizes = _Stage(run.model, bool(run.lora_rank), run.train_tower, layout.tp, layout.pp, layout.cp, stage)
-        return _on_megatron(budget, sizes, tokens, scored)
-    retention = _chosen(budget, _fsdp2_sizing(run, layout, work).of(tokens, scored), run.offloads_checkpoints)
-    first_pack = (work.in_a_step > 1) * _gradient_bytes(run)  # it has yet to allocate those
-    return retention._replace(least=retention.least + first_pack)
+        sizes = _MegatronStage(run.model, bool(run.lora_rank), run.train_tower, layout.tp, layout.pp, layout.cp, stage)
+        return _on_megatron(budget, sizes, tokens, loss_tokens)
+    checkpoints = _chosen(budget, _fsdp2_sizing(run, layout, work).of(tokens, loss_tokens), run.offloads_checkpoints)
+    first_pack = (work.per_step > 1) * _gradient_bytes(run)  # it has yet to allocate those
+    return checkpoints._replace(min_budget=checkpoints.min_budget + first_pack)
 
 
-def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> Retention:
-    step = sizes.first_level_within(budget, offload)
-    choice = Choice.at(sizes.max_level if step is None else step, len(sizes.layers), offload)
-    return Retention(choice, budget, sizes.peak(sizes.max_level), step)
+def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> Checkpoints:
+    level = sizes.first_level_within(budget, offload)
+    choice = Choice.at(sizes.max_level if level is None else level, len(sizes.layers), offload)
+    return Checkpoints(choice, budget, sizes.peak(sizes.max_level), level)
 
 
-def kept_bytes(model: Model, choice: Choice, kept: Kept, layers: int) -> float:
-    """By the first so many layers of a stage."""
+def kept_bytes(model: ModelSizes, choice: Choice, kept: KeptBytes, layers: int) -> float:
+    """Sum what the first `layers` of a stage keep for backward."""
     recomputed, without = min(choice.recomputed, layers), min(choice.without_attention, layers)
     attending = model.attending(layers) - model.attending(recomputed)
     return (
         kept.input * (recomputed - min(choice.offloaded, layers))
         + kept.attention * (model.attending(recomputed) - model.attending(without))
-        + kept.whole * attending
-        + kept.whole_recurrent * (layers - recomputed - attending)
+        + kept.uncheckpointed * attending
+        + kept.uncheckpointed_recurrent * (layers - recomputed - attending)
     )
 
 
-def fetched_bytes(choice: Choice, kept: Kept, layer: int) -> float:
-    """The input that comes back from CPU memory during this layer's backward, for the layer before."""
+def fetched_bytes(choice: Choice, kept: KeptBytes, layer: int) -> float:
+    """Size the input that comes back from CPU memory during this layer's backward, for the layer before."""
     return (IN_TRANSIT - 1) * kept.input * (0 < layer <= choice.offloaded)
 
 
-def _fsdp2_sizing(run: Run, layout: Layout, work: Work) -> Sizing:
+def _fsdp2_sizing(run: RunSpec, layout: RankLayout, work: RankWork) -> Sizing:
     model, tower, net = run.model, run.model.tower, run.model.recurrent
 
     def sizes(attends: bool, queries: int, keys: int, other: int) -> LayerSizes:
@@ -96,9 +96,9 @@ def _fsdp2_sizing(run: Run, layout: Layout, work: Work) -> Sizing:
     if net:
         recurrent = sizes(False, 0, 0, footprint.RECURRENT_VALUES[True] * (net.channels + net.value_width))
     adapters = fsdp2_layer_trained(run) if run.lora_rank else 0
-    layer = model.layer_parameters + adapters
+    layer = model.max_layer_parameters + adapters
     fixed: float = footprint.gathered_bytes(layer, model.embedding_parameters, BF16, not run.lora_rank)
-    fixed += (work.in_a_step == 1) * _gradient_bytes(run)
+    fixed += (work.per_step == 1) * _gradient_bytes(run)
     levels = 0
     if tower:
         levels = (1 + tower.deepstack) * (1 + run.train_tower)
@@ -108,12 +108,12 @@ def _fsdp2_sizing(run: Run, layout: Layout, work: Work) -> Sizing:
     return Sizing(layers, Setup(BF16, ranks=layout.cp), fixed, levels, model.vocabulary)
 
 
-def _gradient_bytes(run: Run) -> float:
-    return fsdp2_trained_element(run) * fsdp2_trained(run) / run.gpus
+def _gradient_bytes(run: RunSpec) -> float:
+    return fsdp2_trained_itemsize(run) * fsdp2_trained(run) / run.gpus
 
 
 @cache
-def _on_megatron(budget: float, stage: _Stage, tokens: int, scored: int) -> Retention:
+def _on_megatron(budget: float, stage: _MegatronStage, tokens: int, loss_tokens: int) -> Checkpoints:
     model, tp = stage.model, stage.tp
     mlp, routed = (0.0, model.experts_per_token / tp) if model.experts else (model.mlp_width / tp, 0.0)
     widths = model.width, model.q_width // tp, model.kv_width // tp, mlp
@@ -122,4 +122,4 @@ def _on_megatron(budget: float, stage: _Stage, tokens: int, scored: int) -> Rete
     vocabulary = (stage.number == stage.pp - 1) * model.vocabulary / tp
     patches = DEFAULT_CHUNK_PATCHES if stage.number == 0 and model.tower else 0
     sizing = footprint.megatron_sizing(layers, BF16, stage.cp, 1 / tp, vocabulary, patches, stage.train_tower)
-    return _chosen(budget, sizing.of(tokens, scored))
+    return _chosen(budget, sizing.of(tokens, loss_tokens))

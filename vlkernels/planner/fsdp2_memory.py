@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlkernels.layout.rules import head_calls
-from vlkernels.planner.activations import head_chunk_bytes, head_gradient_copies, levels_of, tower_bytes
-from vlkernels.planner.checkpointing import Retention
-from vlkernels.planner.layouts import Layout, Work
-from vlkernels.planner.parts import BF16, FP32, Parts
-from vlkernels.planner.run import Run
-from vlkernels.planner.transformers_layers import Layers
+from vlkernels.planner.activations import feature_levels, head_chunk_bytes, head_gradient_copies, tower_bytes
+from vlkernels.planner.checkpointing import Checkpoints
+from vlkernels.planner.layouts import RankLayout, RankWork
+from vlkernels.planner.memory_use import BF16, FP32, MemoryUse
+from vlkernels.planner.run import RunSpec
+from vlkernels.planner.transformers_layers import LayerActivations
 from vlkernels.planner.weights import (
     fsdp2_decoder_trained,
     fsdp2_layer_trained,
     fsdp2_trained,
-    fsdp2_trained_element,
+    fsdp2_trained_itemsize,
     tower_trained,
 )
 
@@ -30,82 +30,86 @@ class _Units(NamedTuple):
     root: float  # it stays gathered for a whole pass
 
 
-def resident(run: Run, layout: Layout, work: Work, stage: int) -> Parts:
-    """Between two packs."""
-    element, trained = fsdp2_trained_element(run), fsdp2_trained(run)
-    shards = BF16 * run.model.parameters + element * trained if run.lora_rank else FP32 * run.model.parameters
-    return Parts(shards / run.gpus, (2 + (work.in_a_step > 1)) * element * trained / run.gpus)
+def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> MemoryUse:
+    """Size what stays between two packs: the shards of the weights, of Adam's moments and of any gradients."""
+    itemsize, trained = fsdp2_trained_itemsize(run), fsdp2_trained(run)
+    shards = BF16 * run.model.parameters + itemsize * trained if run.lora_rank else FP32 * run.model.parameters
+    return MemoryUse(shards / run.gpus, (2 + (work.per_step > 1)) * itemsize * trained / run.gpus)
 
 
-def moments(run: Run, layout: Layout, work: Work, stage: int, retention: Retention) -> Iterator[Parts]:
+def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: Checkpoints) -> Iterator[MemoryUse]:
     """A unit is gathered into a buffer, and then copied out of it. The buffer lives until the next unit's is full."""
-    model, trainer, full = run.model, run.trainer, not run.lora_rank
+    model, trainer, tunes_all = run.model, run.trainer, not run.lora_rank
     shards, states, *_ = resident(run, layout, work, stage)
-    (unit, table, root), gradients = _units(run)
-    gathered, buffers, layers = shards + root, run.gpus > 1, Layers(run, layout, work, retention)
+    (layer, table, root), gradients = _units(run)
+    gathered, buffered, layers = shards + root, run.gpus > 1, LayerActivations(run, layout, work, kept)
     tower = tower_bytes(run, layout, work, run.recompute == "full")
     pixels = 0 if run.packed else 2 * tower.pixels  # the processor's, in fp32
 
-    # The tower, the embedding, the first layer and the last.
-    features, hidden = tower.kept + levels_of(run) * tower.level, layers.hidden
+    def moment(weights: float, optimizer: float, features: float, decoder: float = 0, logits: float = 0) -> MemoryUse:
+        return MemoryUse(weights, optimizer, pixels, features, decoder, logits)
+
+    # Forward: the tower, the embedding, the first layer and the last.
+    features, hidden = tower.kept + feature_levels(run) * tower.level, layers.hidden
     if run.has_media:
-        yield Parts(gathered + root * buffers, states, pixels + tower.pixels, tower.forward)
-    yield Parts(gathered + table + table * buffers, states, pixels, features, hidden)
-    yield Parts(gathered + unit + ((table or root) + unit) * buffers, states, pixels, features, hidden)
+        yield MemoryUse(gathered + root * buffered, states, pixels + tower.pixels, tower.forward)
+    yield moment(gathered + table + table * buffered, states, features, hidden)
+    yield moment(gathered + layer + ((table or root) + layer) * buffered, states, features, hidden)
     earlier = layers.kept_below(model.layers - 1)
-    yield Parts(gathered + unit + 2 * unit * buffers, states, pixels, features, earlier + 2 * hidden)
+    yield moment(gathered + layer + 2 * layer * buffered, states, features, earlier + 2 * hidden)
 
     # The head, as it is gathered and in its backward.
-    rows = (work.tokens if trainer.all_logits and not run.packed else work.scored) / layout.cp
-    regathers = trainer.reshards_head and run.packed and head_calls(rows, model.vocabulary) > 1
-    head, kept, head_gradient = gathered + table, layers.kept_in_all(), full * BF16 * model.embedding_parameters
-    yield Parts(head + (table + max(unit, regathers * table)) * buffers, states, pixels, tower.kept, kept)
-    summing = run.packed * head_gradient * head_gradient_copies(rows, model.vocabulary)
-    yield Parts(head + unit * buffers, states + summing, pixels, tower.kept, kept, _logits_bytes(run, rows))
+    head_tokens = (work.tokens if trainer.all_logits and not run.packed else work.loss_tokens) / layout.cp
+    regathers = trainer.reshards_head and run.packed and head_calls(head_tokens, model.vocabulary) > 1
+    head, decoder, head_gradient = gathered + table, layers.kept_in_all(), tunes_all * BF16 * model.embedding_parameters
+    yield moment(head + (table + max(layer, regathers * table)) * buffered, states, tower.kept, decoder)
+    summing = run.packed * head_gradient * head_gradient_copies(head_tokens, model.vocabulary)
+    yield moment(head + layer * buffered, states + summing, tower.kept, decoder, _logits_bytes(run, head_tokens))
 
     # In backward the next unit is on its way, and the gradients of the one before wait in a buffer to be reduced.
-    reducing = FP32 / BF16 if full and trainer.fp32_reduction else 1
-    yield Parts(gathered + unit * buffers, states + (1 + reducing) * gradients.table, pixels, tower.kept, kept)
-    shard = fsdp2_trained_element(run) / run.gpus  # for each trained parameter
-    new = (work.in_a_step == 1) * shard  # a step's only pack allocates the gradients' shards as it goes
-    mlp_gradient, last = full * BF16 * model.feed_forward_parameters, model.layers - 1
+    reducing = FP32 / BF16 if tunes_all and trainer.fp32_reduction else 1  # that buffer, over the gradients' size
+    yield moment(gathered + layer * buffered, states + (1 + reducing) * gradients.table, tower.kept, decoder)
+    shard = fsdp2_trained_itemsize(run) / run.gpus  # bytes for each trained parameter
+    new_shard = shard if work.per_step == 1 else 0  # a step's only pack allocates the gradients' shards as it goes
+    mlp_gradient, last = tunes_all * BF16 * model.feed_forward_parameters, model.layers - 1
     for index in layers.fullest():
-        weights = gathered + (unit if index else table or unit) * buffers
-        held = states + (head_gradient * new / BF16 if table else head_gradient)
-        held += new * (fsdp2_decoder_trained(run, model.layers) - fsdp2_decoder_trained(run, index + 1))
+        weights = gathered + (layer if index else table or layer) * buffered
+        held = states + (head_gradient * new_shard / BF16 if table else head_gradient)
+        held += new_shard * (fsdp2_decoder_trained(run, model.layers) - fsdp2_decoder_trained(run, index + 1))
         held += reducing * (gradients.layer if index < last else gradients.table)
-        levels = tower.kept + run.train_tower * tower.level * max(0, levels_of(run) - 1 - index)  # their gradients
-        decoder = layers.backward(index)
-        summed = mlp_gradient * (3 if decoder.has_tiles else 1)  # over tiles, out of place
-        yield Parts(weights + unit, held + summed, pixels, levels, decoder.in_mlp)
-        yield Parts(weights + unit, held + mlp_gradient, pixels, levels, decoder.in_mixer)
-        yield Parts(weights, held + (1 + reducing) * gradients.layer, pixels, levels, decoder.after)
+        levels = tower.kept + run.train_tower * tower.level * max(0, feature_levels(run) - 1 - index)  # their gradients
+        backward = layers.backward(index)
+        summed = mlp_gradient * (3 if backward.has_tiles else 1)  # over tiles, out of place
+        yield moment(weights + layer, held + summed, levels, backward.in_mlp)
+        yield moment(weights + layer, held + mlp_gradient, levels, backward.in_mixer)
+        yield moment(weights, held + (1 + reducing) * gradients.layer, levels, backward.after)
 
     # The embedding's backward, the tower's, the root's reduction, and the optimizer's step.
-    final = states + new * fsdp2_trained(run)
+    final = states + new_shard * fsdp2_trained(run)
     if table:
-        yield Parts(gathered + table * (1 + buffers), final + reducing * gradients.layer, pixels, tower.kept, hidden)
-        yield Parts(gathered, final + (1 + reducing) * gradients.table, pixels, tower.kept, hidden)
+        yield moment(gathered + table * (1 + buffered), final + reducing * gradients.layer, tower.kept, hidden)
+        yield moment(gathered, final + (1 + reducing) * gradients.table, tower.kept, hidden)
     if run.train_tower and run.has_media:
         waiting = reducing * (gradients.table or gradients.layer)
-        yield Parts(gathered, final + gradients.root + waiting, pixels, tower.backward)
-    yield Parts(shards, final + (1 + reducing) * gradients.root, pixels)
-    yield Parts(shards, final + trainer.adam_copies * shard * fsdp2_trained(run))
+        yield moment(gathered, final + gradients.root + waiting, tower.backward)
+    yield moment(shards, final + (1 + reducing) * gradients.root, 0)
+    yield MemoryUse(shards, final + trainer.adam_copies * shard * fsdp2_trained(run))
 
 
-def _units(run: Run) -> tuple[_Units, _Units]:
-    """Their weights, and their gradients."""
-    model, full, small = run.model, not run.lora_rank, run.trainer.small_units
+def _units(run: RunSpec) -> tuple[_Units, _Units]:
+    """Size the units' weights, and their gradients."""
+    model, tunes_all, small = run.model, not run.lora_rank, run.trainer.small_units
     table = model.embedding_parameters * (small and not model.tied)
     blocks = model.tower.depth * model.tower.block_parameters if model.tower and small else 0
     tables = (2 - model.tied) * model.embedding_parameters - 2 * table  # in the root
-    weights = model.layer_parameters, table, tables + model.tower_parameters - blocks
-    trained = fsdp2_layer_trained(run), full * table, tower_trained(run) + full * (tables - run.train_tower * blocks)
+    weights = model.max_layer_parameters, table, tables + model.tower_parameters - blocks
+    in_root = tower_trained(run) + tunes_all * (tables - run.train_tower * blocks)
+    trained = fsdp2_layer_trained(run), tunes_all * table, in_root
     return _Units(*(BF16 * count for count in weights)), _Units(*(BF16 * count for count in trained))
 
 
-def _logits_bytes(run: Run, rows: float) -> float:
+def _logits_bytes(run: RunSpec, head_tokens: float) -> float:
     if run.packed:
-        return head_chunk_bytes(rows, run.model.vocabulary)
+        return head_chunk_bytes(head_tokens, run.model.vocabulary)
     # verl has them before and after the temperature, and a gradient. Others add a log-softmax in fp32, with gradients.
-    return (3 * BF16 if run.trainer.all_logits else BF16 + 3 * FP32) * rows * run.model.vocabulary
+    return (3 * BF16 if run.trainer.all_logits else BF16 + 3 * FP32) * head_tokens * run.model.vocabulary

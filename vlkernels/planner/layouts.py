@@ -7,13 +7,13 @@ from math import ceil, gcd, lcm
 from typing import NamedTuple
 
 from vlkernels.layout.rules import cheapest_ulysses_size, divisors
-from vlkernels.planner.run import Run
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.trainers import FSDP2, SWIFT, TRL
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Ranks are numbered with TP fastest, then CP, DP and PP. Experts are dealt over `ep` consecutive ones."""
+class RankLayout:
+    """Ranks are numbered with TP fastest, then CP, DP and PP. Experts are spread over `ep` consecutive ones."""
 
     tp: int
     pp: int
@@ -25,19 +25,19 @@ class Layout:
         return f"TP{self.tp} PP{self.pp} CP{self.cp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
 
 
-def allows(run: Run, layout: Layout) -> bool:
+def allows(run: RunSpec, layout: RankLayout) -> bool:
     return next(_objections(run, layout), None) is None
 
 
-def valid_layouts(run: Run, **given: int) -> list[Layout]:
-    """Those that have the given sizes."""
+def valid_layouts(run: RunSpec, **given: int) -> list[RankLayout]:
+    """List the layouts that the run allows and that have the `given` sizes."""
 
     def choices(name: str, whole: int) -> tuple[int, ...]:
         return (given[name],) if name in given else divisors(whole)
 
     model, sharded = run.model, run.gpus if run.trainer.on_megatron else 1
     candidates = (
-        Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep)
+        RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep)
         for tp in choices("tp", gcd(model.kv_heads, sharded))
         for pp in choices("pp", gcd(model.layers, sharded))
         for cp in choices("cp", run.gpus // (tp * pp))
@@ -46,15 +46,15 @@ def valid_layouts(run: Run, **given: int) -> list[Layout]:
     return [layout for layout in candidates if allows(run, layout)]
 
 
-def layouts_of(run: Run, **given: int) -> list[Layout]:
-    """The valid layouts. If there is none, the error says why for the simplest."""
+def layouts_of(run: RunSpec, **given: int) -> list[RankLayout]:
+    """List the valid layouts. If there is none, the error says why for the simplest."""
     if layouts := valid_layouts(run, **given):
         return layouts
     tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
-    raise ValueError(next(_objections(run, Layout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
+    raise ValueError(next(_objections(run, RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
 
 
-def _objections(run: Run, layout: Layout) -> Iterator[str]:
+def _objections(run: RunSpec, layout: RankLayout) -> Iterator[str]:
     model, (tp, pp, cp, dp, ep) = run.model, vars(layout).values()
 
     def undivided(flag: str, size: int, whole: int, what: str) -> Iterator[str]:
@@ -107,26 +107,26 @@ def _objections(run: Run, layout: Layout) -> Iterator[str]:
             )
 
 
-class Work(NamedTuple):
+class RankWork(NamedTuple):
     """One forward and backward of a data-parallel rank: a pack, or without vlkernels a sample."""
 
     samples: int
     tokens: int
-    scored: int
-    in_a_step: int
+    loss_tokens: int  # those that get a log-prob
+    per_step: int  # how many such passes a step has
 
 
-def work_of(run: Run, layout: Layout) -> Work:
-    per_step = run.global_batch // layout.dp
+def work_of(run: RunSpec, layout: RankLayout) -> RankWork:
+    rank_samples = run.global_batch // layout.dp
     cap = run.pack_samples if run.trainer.caps_packs else None
-    samples = min(run.group, per_step, cap or run.group) if run.packed else 1
-    whole = min(run.group, per_step)  # a pack ends where a group does
-    count = ceil(per_step / whole) * ceil(whole / samples)
-    return Work(samples, run.prompt.tokens + samples * run.tail_tokens, samples * run.scored_tokens, count)
+    group = min(run.group, rank_samples)  # a pack ends where a group does
+    samples = min(group, cap or group) if run.packed else 1
+    count = ceil(rank_samples / group) * ceil(group / samples)
+    return RankWork(samples, run.prompt.tokens + samples * run.tail_tokens, samples * run.loss_tokens, count)
 
 
-def ulysses_size(run: Run, layout: Layout) -> int:
-    """The CP ranks that trade heads for tokens, as `ring_attention` picks them. The ring runs across such groups."""
+def ulysses_size(run: RunSpec, layout: RankLayout) -> int:
+    """Count the CP ranks that trade heads for tokens, as `ring_attention` would. The ring runs across such groups."""
     if not run.packed:
         return 1 if run.trainer.on_megatron else layout.cp
     local = run.gpus_per_node // layout.tp if run.nodes > 1 else layout.cp

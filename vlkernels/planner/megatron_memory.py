@@ -9,42 +9,40 @@ from typing import NamedTuple
 from vlkernels.planner.activations import (
     TowerBytes,
     attention_backward_bytes,
+    feature_levels,
     head_chunk_bytes,
     head_gradient_copies,
-    levels_of,
     tower_bytes,
 )
-from vlkernels.planner.checkpointing import Kept, Retention, fetched_bytes, kept_bytes
-from vlkernels.planner.layouts import Layout, Work
-from vlkernels.planner.parts import BF16, FP32, Parts
-from vlkernels.planner.run import Run
-from vlkernels.planner.weights import megatron_share, tower_trained
+from vlkernels.planner.checkpointing import Checkpoints, KeptBytes, fetched_bytes, kept_bytes
+from vlkernels.planner.layouts import RankLayout, RankWork
+from vlkernels.planner.memory_use import BF16, FP32, MemoryUse
+from vlkernels.planner.run import RunSpec
+from vlkernels.planner.weights import megatron_parameters, tower_trained
 
 
-class _Layer(NamedTuple):
+class _MegatronLayer(NamedTuple):
     saved: float  # for backward
     working: float  # the most on top of that, in backward
 
 
-def resident(run: Run, layout: Layout, work: Work, stage: int) -> Parts:
-    """Between two packs. LoRA needs no reference model, as it turns its adapters off."""
-    share = megatron_share(run, layout, stage)
-    weights = BF16 * share.held * (1 + (run.trainer.reference and not run.lora_rank))
-    return Parts(weights, FP32 * share.trained + (0 if run.offload else 3 * FP32 * share.optimized))
+def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> MemoryUse:
+    """Size what stays between two packs. LoRA needs no reference model, as it turns its adapters off."""
+    counts = megatron_parameters(run, layout, stage)
+    weights = BF16 * counts.held * (1 + (run.trainer.reference and not run.lora_rank))
+    return MemoryUse(weights, FP32 * counts.trained + (0 if run.offload else 3 * FP32 * counts.optimized))
 
 
-def moments(run: Run, layout: Layout, work: Work, stage: int, retention: Retention) -> Iterator[Parts]:
-    model, full, choice = run.model, not run.lora_rank, retention.choice
+def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: Checkpoints) -> Iterator[MemoryUse]:
+    model, tunes_all, choice = run.model, not run.lora_rank, kept.choice
     weights, optimizer, *_ = resident(run, layout, work, stage)
     tokens, layers = work.tokens / layout.cp, model.layers // layout.pp
     hidden, layer = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
-    kept, in_flight = (
-        Kept(hidden, hidden * model.q_width / model.width, layer.saved),
-        min(work.in_a_step, layout.pp - stage),
-    )
-    per_pack = kept_bytes(model, choice, kept, layers) + hidden
+    sizes = KeptBytes(hidden, hidden * model.q_width / model.width, layer.saved)
+    in_flight = min(work.per_step, layout.pp - stage)  # packs between their forward and their backward
+    per_pack = kept_bytes(model, choice, sizes, layers) + hidden
     # Megatron gathers a layer's input into one buffer that it never frees.
-    decoder = in_flight * per_pack + (layout.tp > 1 and full) * layout.tp * hidden
+    decoder = in_flight * per_pack + (layout.tp > 1 and tunes_all) * layout.tp * hidden
 
     tower = tower_bytes(run, layout, work) if stage == 0 or not run.packed else TowerBytes()
     # Stock ms-swift keeps each sample of a generation on the device, with its own pixels in fp32.
@@ -54,33 +52,35 @@ def moments(run: Run, layout: Layout, work: Work, stage: int, retention: Retenti
     if stage == 0 and run.has_media:
         # Stock keeps DeepStack's levels for all of a CP rank's tokens, and not only for its slice.
         level = hidden if run.packed else tower.level / layout.cp
-        per_video = tower.kept + (levels_of(run) - 1) * level
+        per_video = tower.kept + (feature_levels(run) - 1) * level
         features, earlier = in_flight * per_video, (in_flight - 1) * per_video
         embedded = 0 if run.packed else BF16 * work.tokens * model.width
         rest = decoder - per_pack
-        yield Parts(weights, optimizer, pixels + tower.pixels, earlier + tower.forward, rest + embedded)
-        yield Parts(weights, optimizer, pixels + sample_pixels + tower.pixels, tower.forward, embedded)  # old policy
-        yield Parts(weights, optimizer + BF16 * tower_trained(run), pixels, earlier + tower.backward, rest)
+        yield MemoryUse(weights, optimizer, pixels + tower.pixels, earlier + tower.forward, rest + embedded)
+        yield MemoryUse(weights, optimizer, pixels + sample_pixels + tower.pixels, tower.forward, embedded)  # old pass
+        yield MemoryUse(weights, optimizer + BF16 * tower_trained(run), pixels, earlier + tower.backward, rest)
 
     # A MoE's dispatcher holds on to its layer's input and that input's gradient, after backward too.
     lingering = bool(model.experts) * choice.recomputed * hidden
     for index in {layers - 1, choice.recomputed - 1} - {-1}:
-        own = kept_bytes(model, choice, kept, index + 1) + fetched_bytes(choice, kept, index) + hidden
+        own = kept_bytes(model, choice, sizes, index + 1) + fetched_bytes(choice, sizes, index) + hidden
         again = layer.saved + (index < choice.offloaded) * hidden if index < choice.recomputed else 0
-        yield Parts(weights, optimizer, pixels, features, decoder - per_pack + own + again + lingering + layer.working)
+        activations = decoder - per_pack + own + again + lingering + layer.working
+        yield MemoryUse(weights, optimizer, pixels, features, activations)
 
     if stage == layout.pp - 1:
         vocabulary = model.vocabulary / layout.tp
-        gradient = full * BF16 * vocabulary * model.width
+        gradient = tunes_all * BF16 * vocabulary * model.width
         if run.packed:
-            rows = work.scored / layout.cp
-            summing, logits = gradient * head_gradient_copies(rows, vocabulary), head_chunk_bytes(rows, vocabulary)
-            yield Parts(weights, optimizer + summing, pixels, features, decoder, logits / 2)
+            head_tokens = work.loss_tokens / layout.cp
+            summing = gradient * head_gradient_copies(head_tokens, vocabulary)
+            logits = head_chunk_bytes(head_tokens, vocabulary) / 2
+            yield MemoryUse(weights, optimizer + summing, pixels, features, decoder, logits)
         else:
-            yield Parts(weights, optimizer, pixels, features, decoder, (BF16 + FP32) * tokens * vocabulary)
+            yield MemoryUse(weights, optimizer, pixels, features, decoder, (BF16 + FP32) * tokens * vocabulary)
 
 
-def _layer(run: Run, layout: Layout, tokens: float) -> _Layer:
+def _layer(run: RunSpec, layout: RankLayout, tokens: float) -> _MegatronLayer:
     """`tokens` are a CP rank's. TP splits the rows of the narrow tensors, and the columns of the wide ones."""
     model, column = run.model, BF16 * tokens / layout.tp
     routed, wide = model.experts_per_token * model.width, model.experts_per_token * model.mlp_width
@@ -91,4 +91,4 @@ def _layer(run: Run, layout: Layout, tokens: float) -> _Layer:
     # The sorted copies of the routed tokens; an adapter's output beside gate and up; or their gradients.
     working = column * (2 * wide + 4 * routed if model.experts else (3 if run.lora_rank else 2) * wide + model.width)
     attending = attention_backward_bytes(run, layout, tokens) - column * mlp  # the MLP's are gone by then
-    return _Layer(column * (attention + rotary + mlp), max(working, attending))
+    return _MegatronLayer(column * (attention + rotary + mlp), max(working, attending))

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vlkernels.memory.policy import AUTO, OFF
-from vlkernels.planner.prompts import Prompt
-from vlkernels.planner.sizes import Model
-from vlkernels.planner.trainers import Trainer
+from vlkernels.models.sizes import ModelSizes
+from vlkernels.planner.prompt_size import PromptSize
+from vlkernels.planner.trainers import TrainerSpec
 
 GIB = 2**30
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Per GPU, and only used to rank layouts. The defaults are assumptions for an H100, not measurements."""
+    """One GPU's speeds, used only to rank layouts. The defaults are assumptions for an H100, not measurements."""
 
     tflops: float = 400.0  # sustained, in bf16
     memory_gbytes: float = 2500.0  # a second, from the GPU's own memory
@@ -23,10 +23,10 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Run:
-    model: Model
-    prompt: Prompt
-    trainer: Trainer
+class RunSpec:
+    model: ModelSizes
+    prompt: PromptSize
+    trainer: TrainerSpec
     packed: bool  # with vlkernels
 
     gpus: int
@@ -35,14 +35,14 @@ class Run:
     margin: float  # the share of a GPU left to the allocator's slack, the CUDA context and NCCL
     rates: Rates
 
-    group: int
+    group: int  # completions of a prompt
     completion_tokens: int  # of each turn
     turns: int
     turn_tokens: int  # of the text that the environment gives between two turns
     turn_images: int  # and its images
-    given_batch: int | None
+    given_batch: int | None  # samples in a step
     steps_per_generation: int
-    pack_samples: int | None
+    pack_samples: int | None  # the most in a pack
 
     lora_rank: int  # 0 tunes every weight
     train_tower: bool
@@ -50,12 +50,12 @@ class Run:
     offload: bool  # FSDP2's checkpoints, or Megatron's optimizer
     given_budget: int | str | None  # as `read_budget` gives it
 
-    engine_share: float
+    engine_share: float  # of each GPU, for a colocated engine
     engine_sleeps: bool
 
     @cached_property
     def global_batch(self) -> int:
-        """Samples in a step. By default one prompt for each GPU, which every layout can divide."""
+        """Count the samples in a step. By default one prompt for each GPU, which every layout can divide."""
         return self.given_batch or self.group * self.gpus
 
     @cached_property
@@ -68,15 +68,14 @@ class Run:
         return self.offload and self.packed and not self.trainer.on_megatron and self.recompute == "full"
 
     @cached_property
-    def scored_tokens(self) -> int:
-        """Of a sample."""
-        return self.turns * self.completion_tokens
+    def loss_tokens(self) -> int:
+        return self.turns * self.completion_tokens  # of one sample
 
     @cached_property
     def tail_tokens(self) -> int:
-        """All that follow a sample's prompt."""
+        """Count all the tokens that follow a sample's prompt."""
         between = self.turn_tokens + self.turn_images * self.prompt.marked_image_tokens
-        return self.scored_tokens + (self.turns - 1) * between
+        return self.loss_tokens + (self.turns - 1) * between
 
     @cached_property
     def tail_images(self) -> int:
@@ -99,9 +98,13 @@ class Run:
         return self.engine_share * self.gpu_bytes
 
     @cached_property
+    def awake_engine_bytes(self) -> float:
+        return 0.0 if self.engine_sleeps else self.engine_bytes  # during the update
+
+    @cached_property
     def nodes(self) -> int:
         return max(1, self.gpus // self.gpus_per_node)
 
     def in_one_node(self, ranks: int) -> bool:
-        """Whether no run of so many consecutive ranks crosses a node's edge."""
+        """Say whether every block of so many consecutive ranks lies within a node."""
         return self.nodes == 1 or self.gpus_per_node % ranks == 0

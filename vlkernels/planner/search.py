@@ -10,110 +10,109 @@ from typing import NamedTuple
 from vlkernels.memory.footprint import gathered_bytes
 from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
-from vlkernels.planner.checkpointing import Retention, as_flagged, within
-from vlkernels.planner.engine import group_cache_bytes
-from vlkernels.planner.layouts import Layout, Work, valid_layouts, work_of
-from vlkernels.planner.parts import BF16, Parts
-from vlkernels.planner.run import Run
+from vlkernels.planner.checkpointing import Checkpoints, checkpoints_by_flags, checkpoints_within
+from vlkernels.planner.layouts import RankLayout, RankWork, valid_layouts, work_of
+from vlkernels.planner.memory_use import BF16, MemoryUse
+from vlkernels.planner.rollout_memory import group_cache_bytes
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.step_time import step_seconds
 
-_MOST_SECANTS = 6
+_MAX_SECANTS = 6
 
 
 class Peak(NamedTuple):
-    parts: Parts  # what the fullest GPU holds at its fullest moment
-    retention: Retention  # of the first stage, with the least budget of any
-    over: float  # bytes by which it is too large for the GPU, or the pack for a given budget
+    parts: MemoryUse  # what the fullest GPU holds at its fullest moment
+    checkpoints: Checkpoints  # of the first stage, with the largest `min_budget` of any
+    excess: float  # bytes by which it is too large for the GPU, or the pack for a given budget
 
 
-def peak_of(run: Run, layout: Layout, filled: bool = False, rollout: bool = True) -> Peak:
-    """What the run needs; or, `filled`, what it takes once the default budget has spent the spare memory.
+def peak_of(run: RunSpec, layout: RankLayout, filled: bool = False, rollout: bool = True) -> Peak:
+    """Find what the run needs; or, `filled`, what it takes once the default budget has spent the spare memory.
 
     The first stage has the tower and the most packs in flight, and the last one has the head.
     """
-    memory, work = _memory_of(run), work_of(run, layout)
-    awake, flagged = run.engine_bytes * (not run.engine_sleeps), as_flagged(run, layout)
-    moments: list[Parts] = []
-    retentions = []
-    for stage in (0, layout.pp - 1)[: layout.pp]:
-        retention = flagged
+    memory, work, awake = _memory_of(run), work_of(run, layout), run.awake_engine_bytes
+    moments: list[MemoryUse] = []
+    stages = []
+    for stage in sorted({0, layout.pp - 1}):
+        resident = memory.resident(run, layout, work, stage)
         if isinstance(run.budget, int):
-            retention = within(run.budget, run, layout, work, stage)
+            checkpoints = checkpoints_within(run.budget, run, layout, work, stage)
         elif filled and run.budget == AUTO:
-            free = run.gpu_bytes - awake - sum(memory.resident(run, layout, work, stage))
-            retention = within(max(0, default_budget(free)) / layout.pp, run, layout, work, stage)
-        retentions.append(retention)
-        moments += memory.moments(run, layout, work, stage, retention)
+            budget = max(0, default_budget(run.gpu_bytes - awake - sum(resident))) / layout.pp
+            checkpoints = checkpoints_within(budget, run, layout, work, stage)
+        else:
+            checkpoints = checkpoints_by_flags(run, layout)
+        stages.append(checkpoints)
+        moments += memory.moments(run, layout, work, stage, checkpoints)
         if rollout and (run.engine_sleeps or run.trainer.samples_itself):
-            moments += _rollout(run, layout, work, memory.resident(run, layout, work, stage))
-    parts = max(moments, key=sum)
-    parts, least = parts._replace(engine=awake) if awake else parts, max(one.least for one in retentions)
-    over = max(sum(parts) - run.usable_bytes, least - run.budget if isinstance(run.budget, int) else -inf)
-    return Peak(parts, retentions[0]._replace(least=least), over)
+            moments += _rollout(run, layout, work, resident)
+    fullest, min_budget = max(moments, key=sum), max(one.min_budget for one in stages)
+    parts = fullest._replace(engine=awake) if awake else fullest
+    over_budget = min_budget - run.budget if isinstance(run.budget, int) else -inf
+    return Peak(parts, stages[0]._replace(min_budget=min_budget), max(sum(parts) - run.usable_bytes, over_budget))
 
 
-def resident_bytes(run: Run, layout: Layout) -> float:
-    """A quick lower bound on the peak."""
+def resident_bytes(run: RunSpec, layout: RankLayout) -> float:
+    """Return a quick lower bound on the peak."""
     return sum(_memory_of(run).resident(run, layout, work_of(run, layout), 0))
 
 
-def _memory_of(run: Run) -> ModuleType:
+def _memory_of(run: RunSpec) -> ModuleType:
     return megatron_memory if run.trainer.on_megatron else fsdp2_memory
 
 
-def _rollout(run: Run, layout: Layout, work: Work, resident: Parts) -> Iterator[Parts]:
+def _rollout(run: RunSpec, layout: RankLayout, work: RankWork, resident: MemoryUse) -> Iterator[MemoryUse]:
     if run.engine_sleeps:
         yield resident._replace(engine=run.engine_bytes)
     elif not run.engine_share:  # `sample_group`, at the end of the prompt's pass
         model = run.model
-        weights = resident.weights + gathered_bytes(model.layer_parameters, model.embedding_parameters, BF16, False)
+        weights = resident.weights + gathered_bytes(model.max_layer_parameters, model.embedding_parameters, BF16, False)
         layer = BF16 * run.prompt.tokens / layout.cp * (3 * model.width + 3 * model.q_width + 3 * model.kv_width)
         yield resident._replace(weights=weights, decoder=layer, engine=group_cache_bytes(run, work.samples))
 
 
-def excess(run: Run, layouts: list[Layout]) -> float:
-    """Bytes by which the smallest of the layouts is too large; at most 0 if one fits."""
-    return min(peak_of(run, layout).over for layout in layouts)
+def excess(run: RunSpec, layouts: list[RankLayout]) -> float:
+    """Return the bytes by which the smallest of the layouts is too large; at most 0 if one fits."""
+    return min(peak_of(run, layout).excess for layout in layouts)
 
 
-def preference(seconds: float, over: float) -> tuple[bool, float, float]:
-    """A key that puts the layouts that fit first, by speed, and then the others, by size."""
-    return (True, over, 0.0) if over > 0 else (False, round(seconds, 6), over)
+def preference(seconds: float, excess: float) -> tuple[bool, float, float]:
+    """Make a sort key that puts the layouts that fit first, by speed, and then the others, by size."""
+    return (True, excess, 0.0) if excess > 0 else (False, round(seconds, 6), excess)
 
 
-def in_use(run: Run, layout: Layout, needed: Peak) -> Peak:
-    """The default budget is left out where a layout does not fit: how much it could offload depends on the host."""
-    return peak_of(run, layout, filled=True) if run.budget == AUTO and needed.over <= 0 else needed
+def in_use(run: RunSpec, layout: RankLayout, needed: Peak) -> Peak:
+    """Apply the default budget, but not where a layout does not fit: how much it can offload depends on the machine."""
+    return peak_of(run, layout, filled=True) if run.budget == AUTO and needed.excess <= 0 else needed
 
 
-def best_fit(run: Run, given: dict[str, int]) -> Layout | None:
+def best_fit(run: RunSpec, given: dict[str, int]) -> RankLayout | None:
     layouts = (layout for layout in valid_layouts(run, **given) if resident_bytes(run, layout) < run.usable_bytes)
     peaks = ((layout, peak_of(run, layout)) for layout in layouts)
-    ranks = {
-        layout: preference(step_seconds(run, layout, in_use(run, layout, peak).retention), peak.over)
+    keys = {
+        layout: preference(step_seconds(run, layout, in_use(run, layout, peak).checkpoints), peak.excess)
         for layout, peak in peaks
-        if peak.over <= 0
+        if peak.excess <= 0
     }
-    return min(ranks, key=ranks.__getitem__, default=None)
+    return min(keys, key=keys.__getitem__, default=None)
 
 
-def largest(most: int, over: Callable[[int], float], first: int = 1) -> int:
-    """The last number up to `most` at which a rising function is at most 0, or 0. `first` is tried first.
+def largest(limit: int, excess_at: Callable[[int], float], first: int = 1) -> int:
+    """Find the last number up to `limit` at which a rising function is at most 0, or return 0. It tries `first` first.
 
     Memory is nearly linear in the tokens, so secants through the last two tries need few of them. Under a budget it
-    rises in steps, along which they would creep, so halving takes over.
+    rises in steps, along which they would creep, so bisection takes over.
     """
-    low, high, guess, last = 0, most + 1, min(first, most), None
-    secants = _MOST_SECANTS
+    low, high, guess, last, secants = 0, limit + 1, min(first, limit), None, _MAX_SECANTS
     while high - low > 1:
-        tried, value = guess, over(guess)
+        tried, value = guess, excess_at(guess)
         low, high = (tried, high) if value <= 0 else (low, tried)
+        slope = (value - last[1]) / (tried - last[0]) if last else 0
         if last is None:
-            guess = most if value <= 0 else 1
-        elif (
-            (slope := (value - last[1]) / (tried - last[0])) > 0 and secants and low - 1 < tried - value / slope < high
-        ):
-            guess, secants = min(max(int(tried - value / slope), low + 1), high - 1), secants - 1
+            guess = limit if value <= 0 else 1
+        elif secants and slope > 0 and low - 1 < (root := tried - value / slope) < high:
+            guess, secants = min(max(int(root), low + 1), high - 1), secants - 1
         else:
             guess = (low + high) // 2
         last = tried, value
@@ -123,39 +122,39 @@ def largest(most: int, over: Callable[[int], float], first: int = 1) -> int:
 @dataclass(frozen=True)
 class Estimate:
     needed: Peak
-    used: Peak
+    used: Peak  # once the default budget has spent the spare memory
     seconds: float  # of a step
-    most_frames: int | None  # None without a video
+    max_frames: int | None  # None without a video
 
     @property
-    def parts(self) -> Parts:
+    def parts(self) -> MemoryUse:
         return self.needed.parts
 
     @property
     def fits(self) -> bool:
-        return self.needed.over <= 0
+        return self.needed.excess <= 0
 
 
 class Estimator:
-    """Of one run. Its longer and shorter variants are made once, for all the layouts."""
+    """Estimates one run's layouts. The run's longer and shorter variants are made once, for all of them."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunSpec) -> None:
         self.run = run
         self._pair = run.prompt.tower.pair if run.prompt.tower and run.prompt.frames else 0
         self._with_pairs = cache(lambda pairs: replace(run, prompt=run.prompt.with_frames(pairs * self._pair)))
         context = run.model.context
-        self._most_pairs = self._pair and largest(context, lambda n: self._with_pairs(n).sample_tokens - context)
+        self._max_pairs = self._pair and largest(context, lambda n: self._with_pairs(n).sample_tokens - context)
 
-    def estimate(self, layout: Layout) -> Estimate:
+    def estimate(self, layout: RankLayout) -> Estimate:
         used = in_use(self.run, layout, needed := peak_of(self.run, layout))
-        seconds = step_seconds(self.run, layout, used.retention)
-        return Estimate(needed, used, seconds, self.most_frames([layout], needed.over))
+        seconds = step_seconds(self.run, layout, used.checkpoints)
+        return Estimate(needed, used, seconds, self.max_frames([layout], needed.excess))
 
-    def most_frames(self, layouts: list[Layout], present_excess: float) -> int | None:
-        """That one of these layouts and the model's context hold, at the present size of a frame."""
+    def max_frames(self, layouts: list[RankLayout], present_excess: float) -> int | None:
+        """Find the most frames of the present size that one of these layouts and the model's context hold."""
         present = self.run.prompt.pairs
 
-        def over(pairs: int) -> float:
+        def excess_at(pairs: int) -> float:
             return present_excess if pairs == present else excess(self._with_pairs(pairs), layouts)
 
-        return self._pair * largest(self._most_pairs, over, present) if self._pair else None
+        return self._pair * largest(self._max_pairs, excess_at, present) if self._pair else None

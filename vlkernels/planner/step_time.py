@@ -6,130 +6,131 @@ Every FLOP runs at one rate, a message costs only its bytes, and the rollout is 
 from typing import NamedTuple
 
 from vlkernels.layout.rules import heads_sent
-from vlkernels.planner.activations import live_share, media_of, tiles_of
-from vlkernels.planner.checkpointing import Retention
-from vlkernels.planner.layouts import Layout, Work, ulysses_size, work_of
-from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.run import Run
+from vlkernels.planner.activations import last_layer_share, media_count, mlp_tile_count
+from vlkernels.planner.checkpointing import Checkpoints
+from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size, work_of
+from vlkernels.planner.memory_use import BF16, FP32
+from vlkernels.planner.run import RunSpec
 from vlkernels.planner.trainers import TRL
-from vlkernels.planner.weights import fsdp2_trained, megatron_share
+from vlkernels.planner.weights import fsdp2_trained, megatron_parameters
 
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _RULE_CHUNK = 64  # tokens that the delta rule takes at once
 
 
-class _Runs(NamedTuple):
+class _LayerPasses(NamedTuple):
     """How often a pack goes forward through the mean layer."""
 
-    first: int
-    linear: float  # with those in backward
-    attention: float
+    first: int  # before backward
+    linear: float  # through its linear modules, with recomputation
+    attention: float  # through its attention, likewise
 
 
-def step_seconds(run: Run, layout: Layout, retention: Retention) -> float:
-    work, forwards = work_of(run, layout), forwards_of(run)
-    layers = _decoder_seconds(run, layout, work, retention, forwards) / layout.pp
-    offloaded = 2 * BF16 * retention.choice.offloaded * run.model.width * work.tokens / (layout.tp * layout.cp)
+def step_seconds(run: RunSpec, layout: RankLayout, checkpoints: Checkpoints) -> float:
+    work, forwards = work_of(run, layout), forward_passes(run)
+    layers = _decoder_seconds(run, layout, work, checkpoints, forwards) / layout.pp
+    offloaded = 2 * BF16 * checkpoints.choice.offloaded * run.model.width * work.tokens / (layout.tp * layout.cp)
     layers = max(layers, offloaded / (run.rates.cpu_gbytes * 1e9))  # on a stream of its own
     tower, head = _tower_seconds(run, layout, work, forwards), _head_seconds(run, layout, work, forwards)
     if not run.trainer.on_megatron:
-        return work.in_a_step * max(tower + layers + head, _fsdp_seconds(run, forwards))
+        return work.per_step * max(tower + layers + head, _fsdp_seconds(run, forwards))
     if layout.pp > 1:
         boundary = BF16 * work.tokens * run.model.width / (layout.tp * layout.cp)
-        layers += (forwards + 1) * boundary / _link(run, run.gpus)
+        layers += (forwards + 1) * boundary / _bandwidth(run, run.gpus)
     # The first pack goes through every stage, and each further one adds the time of the slowest.
     slowest = layers + (tower + head if layout.pp == 1 else max(tower, head))
-    return tower + layout.pp * layers + head + (work.in_a_step - 1) * slowest + _update_seconds(run, layout)
+    return tower + layout.pp * layers + head + (work.per_step - 1) * slowest + _update_seconds(run, layout)
 
 
-def forwards_of(run: Run) -> int:
-    """The policy's, the reference's and the old policy's. TRL corrects an engine's samples by the last."""
+def forward_passes(run: RunSpec) -> int:
+    """Count the passes of policy, reference and old policy. TRL corrects an engine's samples by the last."""
     is_off_policy = run.steps_per_generation > 1 or (run.trainer is TRL and run.engine_share > 0)
     return 1 + run.trainer.reference + (is_off_policy or (run.trainer.always_old_pass and not run.packed))
 
 
-def _backward(run: Run) -> int:
-    """A linear layer's, in forwards. A frozen one needs no gradient for its weight."""
+def _backward(run: RunSpec) -> int:
+    """Return a linear layer's backward cost, in forwards. A frozen one needs no gradient for its weight."""
     return 1 if run.lora_rank else 2
 
 
-def _compute(run: Run, flops: float) -> float:
+def _flop_seconds(run: RunSpec, flops: float) -> float:
     return flops / (run.rates.tflops * 1e12)
 
 
-def _link(run: Run, span: int, local_ranks: int = 1) -> float:
-    """Bytes a second within `span` consecutive ranks. A collective uses the network cards of all its local ranks."""
+def _bandwidth(run: RunSpec, span: int, local_ranks: int = 1) -> float:
+    """Return the bytes a second among `span` consecutive ranks. A collective uses all its local ranks' cards."""
     across = min(run.rates.node_gbytes, local_ranks * run.rates.network_gbytes)
     return 1e9 * (run.rates.node_gbytes if run.in_one_node(span) else across)
 
 
-def _decoder_seconds(run: Run, layout: Layout, work: Work, retention: Retention, forwards: int) -> float:
-    model, choice, layers = run.model, retention.choice, run.model.layers // layout.pp
+def _decoder_seconds(run: RunSpec, layout: RankLayout, work: RankWork, kept: Checkpoints, forwards: int) -> float:
+    model, choice, layers = run.model, kept.choice, run.model.layers // layout.pp
     selective = run.recompute == "selective" and run.trainer.on_megatron
     again = model.attending(layers if selective else choice.without_attention) / max(1, model.attending(layers))
-    runs = _Runs(forwards, forwards + choice.recomputed / layers, forwards + again)
-    mixers = model.attention_layers * _attention_seconds(run, layout, work, runs)
+    passes = _LayerPasses(forwards, forwards + choice.recomputed / layers, forwards + again)
+    mixers = model.attention_layers * _attention_seconds(run, layout, work, passes)
     if model.recurrent:
-        mixers += (model.layers - model.attention_layers) * _recurrence_seconds(run, layout, work, runs)
+        mixers += (model.layers - model.attention_layers) * _recurrence_seconds(run, layout, work, passes)
 
-    # The last layer makes only keys and values for the rows that nothing reads.
-    dead = 1 - live_share(run, work)
-    if dead:
+    # The last layer makes only keys and values for the tokens whose output nothing reads.
+    unread = 1 - last_layer_share(run, work)
+    if unread:
         prompt, tail = run.prompt.tokens, run.tail_tokens
-        pairs = prompt**2 / 2 + (work.samples * tail - work.scored) * (prompt + tail / 2)
-        skipped = 4 * model.q_width * pairs * (runs.attention + _ATTENTION_BACKWARD)
+        pairs = prompt**2 / 2 + (work.samples * tail - work.loss_tokens) * (prompt + tail / 2)
+        skipped = 4 * model.q_width * pairs * (passes.attention + _ATTENTION_BACKWARD)
         others = model.attention_parameters + model.width * (3 * model.active_mlp_width - 2 * model.kv_width)
-        skipped += 2 * others * dead * work.tokens * (runs.linear + _backward(run))
-        mixers -= _compute(run, skipped / layout.cp)
-    if retention.budget is None and tiles_of(run, layout, work) > 1:  # tiles run again, with a checkpoint or without
-        runs = runs._replace(linear=forwards + 1)
-    return mixers + model.layers * _mlp_seconds(run, layout, work, runs)
+        skipped += 2 * others * unread * work.tokens * (passes.linear + _backward(run))
+        mixers -= _flop_seconds(run, skipped / layout.cp)
+    if kept.budget is None and mlp_tile_count(run, layout, work) > 1:  # tiles run again, with a checkpoint or without
+        passes = passes._replace(linear=forwards + 1)
+    return mixers + model.layers * _mlp_seconds(run, layout, work, passes)
 
 
-def _linear_seconds(run: Run, layout: Layout, work: Work, active: float, held: float) -> float:
-    """Of one pass. With few tokens for each weight, reading the weights takes longer than their products."""
+def _linear_seconds(run: RunSpec, layout: RankLayout, work: RankWork, active: float, held: float) -> float:
+    """Time one pass. With few tokens for each weight, reading the weights takes longer than their products."""
     flops = 2 * active * work.tokens / (layout.tp * layout.cp)
-    return max(_compute(run, flops), BF16 * held / (run.rates.memory_gbytes * 1e9))
+    return max(_flop_seconds(run, flops), BF16 * held / (run.rates.memory_gbytes * 1e9))
 
 
-def _attention_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
+def _attention_seconds(run: RunSpec, layout: RankLayout, work: RankWork, passes: _LayerPasses) -> float:
     model, prompt, tail = run.model, run.prompt.tokens, run.tail_tokens
     ranks, tokens, weights = layout.tp * layout.cp, work.tokens / layout.cp, run.model.attention_parameters
-    linear = _linear_seconds(run, layout, work, weights, weights / layout.tp) * (runs.linear + _backward(run))
+    linear = _linear_seconds(run, layout, work, weights, weights / layout.tp) * (passes.linear + _backward(run))
     pairs = prompt**2 / 2 + work.samples * tail * (prompt + tail / 2)
-    attention = _compute(run, 4 * model.q_width * pairs / ranks) * (runs.attention + _ATTENTION_BACKWARD)
+    attention = _flop_seconds(run, 4 * model.q_width * pairs / ranks) * (passes.attention + _ATTENTION_BACKWARD)
 
     sent = heads_sent(layout.cp, model.heads // layout.tp, model.kv_heads // layout.tp, ulysses_size(run, layout))
     traded, passed_on = (BF16 * tokens * model.head_size * heads for heads in sent)
-    ring = passed_on * (runs.attention + 3) / _link(run, ranks)  # backward also passes on fp32 gradients
+    ring = passed_on * (passes.attention + 3) / _bandwidth(run, ranks)  # backward also passes on fp32 gradients
     gathered = 2 * BF16 * tokens * model.width * (layout.tp - 1) / layout.tp
-    return linear + max(attention, ring) + (traded + gathered) * (runs.linear + 1) / _link(run, 1)  # the ring overlaps
+    exposed = (traded + gathered) * (passes.linear + 1) / _bandwidth(run, 1)  # only the ring overlaps the compute
+    return linear + max(attention, ring) + exposed
 
 
-def _recurrence_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
-    """Under CP a rank runs all the rows of some heads."""
+def _recurrence_seconds(run: RunSpec, layout: RankLayout, work: RankWork, passes: _LayerPasses) -> float:
+    """Under CP a rank runs all the tokens of some heads."""
     net, weights = run.model.recurrent, run.model.recurrent_parameters
     assert net is not None
-    linear = _linear_seconds(run, layout, work, weights, weights) * (runs.linear + _backward(run))
+    linear = _linear_seconds(run, layout, work, weights, weights) * (passes.linear + _backward(run))
     per_head = 3 * net.key_size * net.value_size + _RULE_CHUNK * (3 * net.key_size + 2 * net.value_size)
-    rule = _compute(run, 2 * per_head * work.tokens * -(-net.value_heads // layout.cp)) * (runs.linear + 2)
+    rule = _flop_seconds(run, 2 * per_head * work.tokens * -(-net.value_heads // layout.cp)) * (passes.linear + 2)
     traded = BF16 * (net.channels + net.value_width) * work.tokens * (layout.cp - 1) / layout.cp**2
-    return linear + rule + traded * (runs.linear + 1) / _link(run, layout.cp)
+    return linear + rule + traded * (passes.linear + 1) / _bandwidth(run, layout.cp)
 
 
-def _mlp_seconds(run: Run, layout: Layout, work: Work, runs: _Runs) -> float:
+def _mlp_seconds(run: RunSpec, layout: RankLayout, work: RankWork, passes: _LayerPasses) -> float:
     model = run.model
     held = model.feed_forward_parameters / (layout.ep if model.experts else layout.tp)
     is_fused = run.packed and not run.trainer.on_megatron and not model.experts  # its second run needs no output
-    passes = runs.linear - is_fused * (runs.linear - runs.first) / 3 + _backward(run)
-    linear = _linear_seconds(run, layout, work, 3 * model.width * model.active_mlp_width, held) * passes
+    cost = passes.linear - is_fused * (passes.linear - passes.first) / 3 + _backward(run)
+    linear = _linear_seconds(run, layout, work, 3 * model.width * model.active_mlp_width, held) * cost
     copies = model.experts_per_token * (layout.ep - 1) / layout.ep if model.experts else layout.tp - 1
     sent = 2 * copies * BF16 * model.width * work.tokens / (layout.tp * layout.cp)
-    return linear + sent * (runs.linear + 1) / _link(run, 1)
+    return linear + sent * (passes.linear + 1) / _bandwidth(run, 1)
 
 
-def _tower_seconds(run: Run, layout: Layout, work: Work, forwards: int) -> float:
-    tower, media = run.prompt.tower, media_of(run, layout, work)
+def _tower_seconds(run: RunSpec, layout: RankLayout, work: RankWork, forwards: int) -> float:
+    tower, media = run.prompt.tower, media_count(run, layout, work)
     if tower is None:
         return 0.0
     patches = media.tokens * tower.merge**2
@@ -138,25 +139,25 @@ def _tower_seconds(run: Run, layout: Layout, work: Work, forwards: int) -> float
     passes = 1 if run.packed else forwards  # a frozen tower's features are kept for the later passes
     if run.train_tower:
         passes = forwards + (2 if run.packed else 1) + _backward(run)  # a chunk runs again, and each block inside it
-    return _compute(run, flops / (layout.tp if run.trainer.splits_tower else 1)) * passes
+    return _flop_seconds(run, flops / (layout.tp if run.trainer.splits_tower else 1)) * passes
 
 
-def _head_seconds(run: Run, layout: Layout, work: Work, forwards: int) -> float:
-    rows = work.tokens if run.trainer.all_logits and not run.packed else work.scored
-    flops = 2 * run.model.embedding_parameters * rows / (layout.tp * layout.cp)
-    return _compute(run, flops) * (forwards + run.packed + _backward(run))
+def _head_seconds(run: RunSpec, layout: RankLayout, work: RankWork, forwards: int) -> float:
+    head_tokens = work.tokens if run.trainer.all_logits and not run.packed else work.loss_tokens
+    flops = 2 * run.model.embedding_parameters * head_tokens / (layout.tp * layout.cp)
+    return _flop_seconds(run, flops) * (forwards + run.packed + _backward(run))
 
 
-def _update_seconds(run: Run, layout: Layout) -> float:
+def _update_seconds(run: RunSpec, layout: RankLayout) -> float:
     """Megatron reduces the gradients and gathers the weights once a step."""
-    share, span = megatron_share(run, layout, 0), run.gpus // layout.pp
-    sent = (FP32 + BF16) * (share.trained - share.optimized)
-    to_host = (FP32 + BF16) * share.optimized * run.offload
-    return sent / _link(run, span, max(1, run.gpus_per_node // layout.tp)) + to_host / (run.rates.cpu_gbytes * 1e9)
+    counts, span = megatron_parameters(run, layout, 0), run.gpus // layout.pp
+    sent = (FP32 + BF16) * (counts.trained - counts.optimized)
+    to_cpu = (FP32 + BF16) * counts.optimized * run.offload
+    return sent / _bandwidth(run, span, max(1, run.gpus_per_node // layout.tp)) + to_cpu / (run.rates.cpu_gbytes * 1e9)
 
 
-def _fsdp_seconds(run: Run, forwards: int) -> float:
+def _fsdp_seconds(run: RunSpec, forwards: int) -> float:
     """FSDP2 gathers every weight for each pass, while the layer before runs."""
     gradients = fsdp2_trained(run) * (FP32 if run.trainer.fp32_reduction and not run.lora_rank else BF16)
     sent = (BF16 * run.model.parameters * (forwards + 1) + gradients) * (run.gpus - 1) / run.gpus
-    return sent / _link(run, run.gpus, run.gpus_per_node)
+    return sent / _bandwidth(run, run.gpus, run.gpus_per_node)

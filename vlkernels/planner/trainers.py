@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TrainerSpec:
     name: str  # as --trainer takes it
     title: str
     on_megatron: bool = False  # or on Transformers and FSDP2
-    reference: bool = False  # whether a reference model scores each sample
+    reference: bool = False  # whether a reference model runs on each sample
     always_old_pass: bool = False  # without vlkernels, also on a step that is on-policy
     all_logits: bool = False  # without vlkernels, also for the prompt
     caps_packs: bool = False  # whether it reads VLKERNELS_PACK_SAMPLES
@@ -28,7 +28,7 @@ class Trainer:
     adam_copies: int = 0  # of the trained shards, during the optimizer's step
 
 
-SWIFT = Trainer(
+SWIFT = TrainerSpec(
     "megatron",
     "ms-swift on Megatron",
     on_megatron=True,
@@ -38,9 +38,10 @@ SWIFT = Trainer(
     caps_packs=True,
     holds_pixels=True,
 )
-FSDP2 = Trainer("fsdp2", "Your own loop on FSDP2", always_old_pass=True)
-TRL = Trainer("trl", "TRL on FSDP2", samples_itself=True, small_units=True, fp32_adapters=True, fp32_reduction=False)
-_VERL = Trainer("verl", "verl on FSDP2", always_old_pass=True, all_logits=True, caps_packs=True, always_colocated=True)
+FSDP2 = TrainerSpec("fsdp2", "Your own loop on FSDP2", always_old_pass=True)
+_TRL = TrainerSpec("trl", "TRL on FSDP2", samples_itself=True)
+TRL = replace(_TRL, small_units=True, fp32_adapters=True, fp32_reduction=False)
+_VERL = replace(FSDP2, name="verl", title="verl on FSDP2", all_logits=True, caps_packs=True, always_colocated=True)
 VERL = replace(_VERL, freezes_tower=False, small_units=True, reshards_head=True, adam_copies=1)
 VERL_MEGATRON = replace(_VERL, name="verl-megatron", title="verl on Megatron", on_megatron=True, splits_tower=True)
 

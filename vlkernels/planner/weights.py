@@ -2,26 +2,26 @@
 
 from typing import NamedTuple
 
-from vlkernels.planner.layouts import Layout
-from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout
+from vlkernels.planner.memory_use import BF16, FP32
+from vlkernels.planner.run import RunSpec
 
 
-class Share(NamedTuple):
-    held: float
+class ParameterCounts(NamedTuple):
+    held: float  # by one rank
     trained: float
     optimized: float  # its part of the distributed optimizer
 
 
-def tower_trained(run: Run) -> int:
+def tower_trained(run: RunSpec) -> int:
     tower = run.model.tower
     if tower is None or not run.train_tower:
         return 0
     return tower.adapter_parameters(run.model.width, run.lora_rank) if run.lora_rank else run.model.tower_parameters
 
 
-def megatron_share(run: Run, layout: Layout, stage: int) -> Share:
-    """The tower is on every rank of the first stage. Tied embeddings are held by both end stages."""
+def megatron_parameters(run: RunSpec, layout: RankLayout, stage: int) -> ParameterCounts:
+    """Count a rank's parameters. The first stage has the tower, and both end stages have tied embeddings."""
     model, rank, tp = run.model, run.lora_rank, layout.tp
     layers, first, last = model.layers // layout.pp, stage == 0, stage == layout.pp - 1
     tables = max(first, last) if model.tied else first + last
@@ -39,11 +39,11 @@ def megatron_share(run: Run, layout: Layout, stage: int) -> Share:
         held += dense + experts + tower * tower_trained(run)
     dense += tower * tower_trained(run)
     replicas = layout.cp * layout.dp
-    return Share(held, dense + experts, dense / replicas + experts / (replicas * tp / layout.ep))
+    return ParameterCounts(held, dense + experts, dense / replicas + experts / (replicas * tp / layout.ep))
 
 
-def fsdp2_layer_trained(run: Run, attends: bool = True) -> int:
-    """Each projection has an adapter of its own. A MoE's experts have none: they are no linear modules."""
+def fsdp2_layer_trained(run: RunSpec, attends: bool = True) -> int:
+    """Count a layer's trained parameters. Each projection has an adapter, but a MoE's experts have none."""
     model, net = run.model, None if attends else run.model.recurrent
     if not run.lora_rank:
         return (model.recurrent_parameters if net else model.attention_parameters) + model.feed_forward_parameters
@@ -52,17 +52,17 @@ def fsdp2_layer_trained(run: Run, attends: bool = True) -> int:
     return run.lora_rank * (mixer + (0 if model.experts else 3 * (model.width + model.mlp_width)))
 
 
-def fsdp2_decoder_trained(run: Run, layers: int) -> int:
-    """In the first so many layers."""
+def fsdp2_decoder_trained(run: RunSpec, layers: int) -> int:
+    """Count the trained parameters of the first `layers`."""
     attending = run.model.attending(layers)
     return attending * fsdp2_layer_trained(run) + (layers - attending) * fsdp2_layer_trained(run, attends=False)
 
 
-def fsdp2_trained(run: Run) -> int:
+def fsdp2_trained(run: RunSpec) -> int:
     tables = 0 if run.lora_rank else (2 - run.model.tied) * run.model.embedding_parameters
     return fsdp2_decoder_trained(run, run.model.layers) + tables + tower_trained(run)
 
 
-def fsdp2_trained_element(run: Run) -> int:
-    """The bytes in which a trained weight is stored, and its gradient and each of its moments."""
+def fsdp2_trained_itemsize(run: RunSpec) -> int:
+    """Return the bytes of a trained weight, which its gradient and each of its moments have too."""
     return FP32 if run.trainer.fp32_adapters or not run.lora_rank else BF16

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from vlkernels.memory.policy import AUTO
-from vlkernels.planner.run import GIB, Run
+from vlkernels.planner.run import GIB, RunSpec
 
 REWARDS = "vlkernels.integrations.rewards"
 
@@ -18,31 +18,31 @@ def exports(variables: Mapping[str, object]) -> list[str]:
 
 
 def words(flags: Mapping[str, object]) -> list[str]:
-    """A list is a flag's several values, or none."""
+    """Quote each flag with its value. A list stands for several values, or for none."""
     listed = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
     return [shlex.join([f"--{name}", *map(str, values)]) for name, values in listed.items()]
 
 
-def our_variables(run: Run) -> dict[str, object]:
+def our_variables(run: RunSpec) -> dict[str, object]:
     if not run.packed:
         return {}
     cap = {"VLKERNELS_PACK_SAMPLES": run.pack_samples} if run.pack_samples and run.trainer.caps_packs else {}
     return {"VLKERNELS_ENABLE": 1} | cap | budget_variable(run)
 
 
-def budget_variable(run: Run) -> dict[str, object]:
+def budget_variable(run: RunSpec) -> dict[str, object]:
     budget = run.budget
     if isinstance(budget, int) and int(float(size := f"{budget / GIB:g}") * GIB) == budget:
         budget = f"{size}GiB"
     return {"VLKERNELS_ACTIVATION_BUDGET": budget} if run.packed and budget != AUTO else {}
 
 
-def lora_targets(run: Run) -> Iterator[str]:
-    """By Transformers' names."""
+def lora_targets(run: RunSpec) -> Iterator[str]:
+    """Yield the linear modules that get adapters, by Transformers' names."""
     yield from ("q_proj", "k_proj", "v_proj", "o_proj")
     if run.model.recurrent:
-        yield from ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+        yield from run.model.recurrent.linear_modules
     if not run.model.experts:
         yield from ("gate_proj", "up_proj", "down_proj")
-    if run.train_tower:
-        yield from ("qkv", "attn.proj", "linear_fc1", "linear_fc2")
+    if run.train_tower and run.model.tower:
+        yield from run.model.tower.linear_modules

@@ -4,16 +4,16 @@ import json
 from math import ceil
 
 from vlkernels.planner.commands.shell import exports, our_variables, script, words
-from vlkernels.planner.engine import context_length, engine_size
-from vlkernels.planner.layouts import Layout
-from vlkernels.planner.prompts import FPS, Prompt, frame_token_budget, image_token_budget
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout
+from vlkernels.planner.prompt_size import PromptSize, frame_token_budget, image_token_budget
+from vlkernels.planner.rollout_memory import command_engine_tp, context_length
+from vlkernels.planner.run import RunSpec
 
-# qwen_vl_utils, through which ms-swift reads a video: its least tokens a frame, and its tokens a clip.
-_SWIFT_LEAST_TOKENS, _SWIFT_LEAST_FRAMES, _SWIFT_CLIP_TOKENS, _SWIFT_CLIP_SHARE = 128, 4, 128_000, 0.9
+# The defaults of ms-swift's video reader. Its minimum of tokens is for a frame, and its maximum for a clip.
+_SWIFT_FPS, _SWIFT_MIN_FRAMES, _SWIFT_MIN_TOKENS, _SWIFT_MAX_TOKENS, _SWIFT_CLIP_SHARE = 2.0, 4, 128, 128_000, 0.9
 
 
-def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
+def swift_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
     flags: dict[str, object] = {"rlhf_type": "grpo", "model": run.model.name, "torch_dtype": "bfloat16"}
     flags |= {"tuner_type": "lora" if run.lora_rank else "full"}
     if run.lora_rank:
@@ -55,20 +55,20 @@ def swift_flags(run: Run, layout: Layout) -> dict[str, object]:
     return flags | _engine_flags(run) | {"sleep_level": 2, "offload_model": "true", "offload_optimizer": "true"}
 
 
-def _engine_flags(run: Run) -> dict[str, object]:
+def _engine_flags(run: RunSpec) -> dict[str, object]:
     flags: dict[str, object] = {
-        "vllm_tensor_parallel_size": engine_size(run),
+        "vllm_tensor_parallel_size": command_engine_tp(run),
         "vllm_max_model_len": context_length(run),
     }
     if run.prompt.frames and (tower := run.prompt.tower):  # vLLM sizes its encoder cache by this budget
         pixels = run.prompt.pairs * tower.pair * frame_token_budget(run.prompt) * tower.token_side**2
-        budget = {"size": {"shortest_edge": 4096, "longest_edge": pixels}, "cap_pixels_per_frame": True}
-        engine = {"mm_processor_kwargs": {"videos_kwargs": budget}}
+        size = {"shortest_edge": tower.processor.min_clip_pixels, "longest_edge": pixels}
+        engine = {"mm_processor_kwargs": {"videos_kwargs": {"size": size, "cap_pixels_per_frame": True}}}
         flags["vllm_engine_kwargs"] = json.dumps(engine, separators=(",", ":"))
     return flags
 
 
-def swift_environment(run: Run) -> dict[str, object]:
+def swift_environment(run: RunSpec) -> dict[str, object]:
     variables: dict[str, object] = {"NPROC_PER_NODE": min(run.gpus, run.gpus_per_node)}
     if run.nodes > 1:
         variables["NNODES"] = run.nodes
@@ -80,22 +80,22 @@ def swift_environment(run: Run) -> dict[str, object]:
     return variables | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
-def _video_variables(prompt: Prompt) -> dict[str, object]:
+def _video_variables(prompt: PromptSize) -> dict[str, object]:
     assert prompt.tower is not None
     frames, tokens = prompt.pairs * prompt.tower.pair, frame_token_budget(prompt)
     variables: dict[str, object] = {"FPS_MAX_FRAMES": frames, "VIDEO_MAX_TOKEN_NUM": tokens}
-    if prompt.sample_fps not in (None, FPS):
+    if prompt.sample_fps not in (None, _SWIFT_FPS):
         variables["FPS"] = f"{prompt.sample_fps:g}"
-    if frames < _SWIFT_LEAST_FRAMES:
+    if frames < _SWIFT_MIN_FRAMES:
         variables["FPS_MIN_FRAMES"] = frames
-    if min(prompt.pair_tokens, tokens / 1.05) < _SWIFT_LEAST_TOKENS:  # or it would enlarge the frames
+    if min(prompt.pair_tokens, tokens / 1.05) < _SWIFT_MIN_TOKENS:  # or it would enlarge the frames
         variables["VIDEO_MIN_TOKEN_NUM"] = 1
-    if (clip_tokens := ceil(prompt.pairs * tokens / _SWIFT_CLIP_SHARE)) > _SWIFT_CLIP_TOKENS:  # or shrink them
+    if (clip_tokens := ceil(prompt.pairs * tokens / _SWIFT_CLIP_SHARE)) > _SWIFT_MAX_TOKENS:  # or shrink them
         variables["MODEL_SEQ_LEN"] = clip_tokens
     return variables
 
 
-def swift_command(run: Run, layout: Layout, dataset: str | None) -> str:
+def swift_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     lines = exports(swift_environment(run))
     if run.nodes > 1:
         lines.append("# On each node, also export NODE_RANK and MASTER_ADDR.")

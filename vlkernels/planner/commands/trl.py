@@ -1,13 +1,13 @@
 """The command of TRL's own GRPO script, with our trainer in it or without."""
 
 from vlkernels.planner.commands.shell import REWARDS, budget_variable, exports, lora_targets, script, words
-from vlkernels.planner.engine import context_length, engine_size
-from vlkernels.planner.layouts import Layout
-from vlkernels.planner.prompts import frame_token_budget, image_token_budget
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout
+from vlkernels.planner.prompt_size import frame_token_budget, image_token_budget
+from vlkernels.planner.rollout_memory import command_engine_tp, context_length
+from vlkernels.planner.run import RunSpec
 
 
-def trl_flags(run: Run, layout: Layout) -> dict[str, object]:
+def trl_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
     steps = run.global_batch // run.gpus  # every rank has rows of its own, also under CP
     flags: dict[str, object] = {
         "dtype": "bfloat16",
@@ -27,12 +27,12 @@ def trl_flags(run: Run, layout: Layout) -> dict[str, object]:
         flags |= {"activation_checkpointing": "false"}
     if run.engine_share:
         flags |= {"use_vllm": "true", "vllm_mode": "colocate", "vllm_gpu_memory_utilization": run.engine_share}
-        flags |= {"vllm_tensor_parallel_size": engine_size(run), "vllm_max_model_length": context_length(run)}
+        flags |= {"vllm_tensor_parallel_size": command_engine_tp(run), "vllm_max_model_length": context_length(run)}
         flags |= {"vllm_enable_sleep_mode": str(run.engine_sleeps).lower()}
     return flags | (_our_flags(run, layout) if run.packed else {})
 
 
-def _our_flags(run: Run, layout: Layout) -> dict[str, object]:
+def _our_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
     prompt, flags = run.prompt, dict[str, object](cp_size=layout.cp)
     if prompt.tower and run.has_media:
         tokens = frame_token_budget(prompt) if prompt.frames else image_token_budget(prompt)
@@ -48,17 +48,17 @@ def _our_flags(run: Run, layout: Layout) -> dict[str, object]:
     return flags
 
 
-def trl_command(run: Run, layout: Layout, dataset: str | None) -> str:
+def trl_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     nodes = f'--nnodes {run.nodes} --rdzv-backend c10d --rdzv-endpoint "$MASTER_ADDR"'
     ranks = f"{nodes if run.nodes > 1 else '--standalone'} --nproc-per-node {min(run.gpus, run.gpus_per_node)}"
     launch = f"torchrun {ranks} -m {'vlkernels.integrations.trl' if run.packed else 'trl.scripts.grpo'}"
     inputs = {"model_name_or_path": run.model.name, "dataset_name": dataset or "data", "output_dir": "output"}
     inputs["reward_funcs"] = f"{REWARDS}.answer_reward"
-    rows = "# The folder has train.jsonl, with each row's prompt, any video or images, and the solution for the reward."
-    return script([*exports(budget_variable(run)), rows], [launch, *words(inputs | trl_flags(run, layout))])
+    note = "# The folder has train.jsonl, with each row's prompt, any video or images, and the solution for the reward."
+    return script([*exports(budget_variable(run)), note], [launch, *words(inputs | trl_flags(run, layout))])
 
 
-def trl_objection(run: Run) -> str | None:
+def trl_objection(run: RunSpec) -> str | None:
     if run.turns > 1:
         return "TRL takes several turns only from a rollout_func, which its command line cannot name"
     if run.prompt.frames and not run.packed:

@@ -3,26 +3,25 @@
 import json
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+from vlkernels.models.sizes import Size
 from vlkernels.planner.commands.shell import REWARDS, exports, lora_targets, our_variables, script
-from vlkernels.planner.engine import context_length, engine_size
-from vlkernels.planner.layouts import Layout
-from vlkernels.planner.prompts import Size
-from vlkernels.planner.run import Run
+from vlkernels.planner.layouts import RankLayout
+from vlkernels.planner.rollout_memory import command_engine_tp, context_length
+from vlkernels.planner.run import RunSpec
 
 _MEGATRON_TARGETS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
 
 
-def verl_overrides(run: Run, layout: Layout, dataset: str | None) -> list[str]:
+def verl_overrides(run: RunSpec, layout: RankLayout, dataset: str | None) -> list[str]:
     prompts, files = run.global_batch // run.group, dataset or "train.parquet"
-    data: dict[str, Any] = {"train_files": files, "val_files": files}
+    data: dict[str, object] = {"train_files": files, "val_files": files}
     data |= {"train_batch_size": prompts * run.steps_per_generation}
     data |= {"max_prompt_length": context_length(run) - run.tail_tokens, "max_response_length": run.tail_tokens}
     if run.prompt.tower and run.has_media:  # the rows give the sizes, which the processor must leave as they are
         data |= {"image_patch_size": run.prompt.tower.patch, "+mm_processor_kwargs.do_resize": False}
-    rollout: dict[str, Any] = {"name": "vllm", "n": run.group, "max_model_len": context_length(run)}
-    rollout |= {"tensor_model_parallel_size": engine_size(run), "gpu_memory_utilization": run.engine_share}
+    rollout: dict[str, object] = {"name": "vllm", "n": run.group, "max_model_len": context_length(run)}
+    rollout |= {"tensor_model_parallel_size": command_engine_tp(run), "gpu_memory_utilization": run.engine_share}
     rollout |= {"free_cache_engine": run.engine_sleeps, "log_prob_micro_batch_size_per_gpu": 1}
     if run.lora_rank:
         rollout["load_format"] = "safetensors"
@@ -42,9 +41,9 @@ def verl_overrides(run: Run, layout: Layout, dataset: str | None) -> list[str]:
     return [*["model_engine=megatron"] * run.trainer.on_megatron, *_overrides(settings)]
 
 
-def _on_fsdp2(run: Run, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
-    model: dict[str, Any] = {"enable_gradient_checkpointing": run.recompute == "full"}
-    engine: dict[str, Any] = {"ulysses_sequence_parallel_size": layout.cp}
+def _on_fsdp2(run: RunSpec, layout: RankLayout) -> tuple[dict[str, object], dict[str, object]]:
+    model: dict[str, object] = {"enable_gradient_checkpointing": run.recompute == "full"}
+    engine: dict[str, object] = {"ulysses_sequence_parallel_size": layout.cp}
     if run.offloads_checkpoints:
         model["enable_activation_offload"] = True
     if run.lora_rank:
@@ -53,29 +52,28 @@ def _on_fsdp2(run: Run, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]
     return model, {"strategy": "fsdp2", "fsdp_config": engine}
 
 
-def _on_megatron(run: Run, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
-    engine: dict[str, Any] = {"tensor_model_parallel_size": layout.tp, "sequence_parallel": layout.tp > 1}
+def _on_megatron(run: RunSpec, layout: RankLayout) -> tuple[dict[str, object], dict[str, object]]:
+    engine: dict[str, object] = {"tensor_model_parallel_size": layout.tp, "sequence_parallel": layout.tp > 1}
     engine |= {"pipeline_model_parallel_size": layout.pp, "context_parallel_size": layout.cp}
     if run.model.experts:
         engine |= {"expert_model_parallel_size": layout.ep, "expert_tensor_parallel_size": 1}
-    config: dict[str, Any] = {} if run.recompute == "none" else {"recompute_granularity": run.recompute}
+    config: dict[str, object] = {} if run.recompute == "none" else {"recompute_granularity": run.recompute}
     if run.recompute == "full":
         config |= {"recompute_method": "uniform", "recompute_num_layers": 1}
     frozen = run.model.tower is not None and not run.train_tower
     if run.model.tower:  # Megatron-Bridge's defaults for a MoE would freeze its decoder
         config |= {"+freeze_language_model": False, "+freeze_vision_model": frozen, "+freeze_vision_projection": frozen}
-    actor = {"megatron": engine | {"override_transformer_config": config}}
+    actor: dict[str, object] = {"megatron": engine | {"override_transformer_config": config}}
     if run.offload:
-        switches = ("optimizer_cpu_offload", "use_precision_aware_optimizer")
-        actor["optim.override_optimizer_config"] = {f"+{name}": True for name in switches}
-        actor["optim.override_optimizer_config"]["+optimizer_offload_fraction"] = 1
+        switches = {"+optimizer_cpu_offload": True, "+use_precision_aware_optimizer": True}
+        actor["optim.override_optimizer_config"] = switches | {"+optimizer_offload_fraction": 1}
     targets = [f"*language_model.*.{name}" if frozen else name for name in _MEGATRON_TARGETS]
     lora = {"rank": run.lora_rank, "alpha": run.lora_rank, "target_modules": targets}
     return {"lora": lora} if run.lora_rank else {}, actor
 
 
-def _overrides(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """A name with a + is not among verl's defaults."""
+def _overrides(settings: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    """Flatten nested settings. A name that starts with + is not among verl's defaults."""
     for name, value in settings.items():
         path = f"+{prefix}{name[1:]}" if name.startswith("+") else f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -87,8 +85,8 @@ def _overrides(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{path}={value if is_plain else json.dumps(value, ensure_ascii=False)}"
 
 
-def media_entries(run: Run) -> dict[str, dict[str, object]]:
-    """verl has no flag for these: each row of the dataset gives them."""
+def media_entries(run: RunSpec) -> dict[str, dict[str, object]]:
+    """Return the sizes that each row of the dataset must give, since verl has no flag for them."""
 
     def sized(size: Size | None) -> dict[str, object]:
         return {"resized_height": size[0], "resized_width": size[1]} if size else {}
@@ -103,7 +101,7 @@ def media_entries(run: Run) -> dict[str, dict[str, object]]:
     return entries
 
 
-def verl_command(run: Run, layout: Layout, dataset: str | None) -> str:
+def verl_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     lines = exports(our_variables(run))
     if run.nodes > 1:
         lines.append("# Run it once, on a Ray cluster of all the nodes.")

@@ -3,45 +3,44 @@
 from math import ceil
 
 from vlkernels.layout.rules import divisors
-from vlkernels.planner.parts import BF16, FP32
-from vlkernels.planner.run import Run
+from vlkernels.planner.memory_use import BF16, FP32
+from vlkernels.planner.run import RunSpec
 
 _LENGTH_STEP = 1024
 _SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens
 
 
-def context_length(run: Run) -> int:
+def context_length(run: RunSpec) -> int:
     rounded = ceil((run.sample_tokens + _SPARE_TOKENS) / _LENGTH_STEP) * _LENGTH_STEP
     return max(run.sample_tokens, min(rounded, run.model.context))
 
 
-def engine_needs(run: Run, tp: int) -> float:
-    """On each of its GPUs: the weights, the KV cache of one full context, and a video's features."""
+def engine_min_bytes(run: RunSpec, tp: int) -> float:
+    """Size what an engine needs on each GPU: the weights, the KV cache of one full context, and a video's features."""
     model = run.model
     cache = 2 * model.attention_layers * context_length(run) * model.head_size * max(1, model.kv_heads // tp)
     features = (1 + model.tower.deepstack) * run.prompt.video_tokens * model.width if model.tower else 0
     return BF16 * (model.parameters / tp + cache + features)
 
 
-def group_cache_bytes(run: Run, samples: int) -> float:
-    """What `sample_group` holds on every rank: the prompt's keys and values once, and each sample's own."""
+def group_cache_bytes(run: RunSpec, samples: int) -> float:
+    """Size what `sample_group` holds on every rank: the prompt's keys and values once, and each sample's own."""
     model, net = run.model, run.model.recurrent
     cache = 2 * BF16 * model.attention_layers * model.kv_width * (run.prompt.tokens + samples * run.tail_tokens)
     states = FP32 * (model.layers - model.attention_layers) * net.value_width * net.key_size if net else 0
     return cache + samples * states
 
 
-def engine_sizes(run: Run) -> list[int]:
-    """The tensor-parallel sizes that stay inside a node."""
+def engine_tp_sizes(run: RunSpec) -> list[int]:
+    """List the tensor-parallel sizes that stay inside a node."""
     return [size for size in divisors(min(run.gpus, run.gpus_per_node)) if run.model.heads % size == 0]
 
 
-def engine_size(run: Run) -> int:
-    """The tensor-parallel size for a command."""
-    return engine_tp(run) or engine_sizes(run)[-1]
+def command_engine_tp(run: RunSpec) -> int:
+    return engine_tp(run) or engine_tp_sizes(run)[-1]  # the largest, if none is enough
 
 
-def engine_tp(run: Run) -> int | None:
-    """The smallest at which it fits its share, or a whole GPU if it is not colocated, with the margin to spare."""
+def engine_tp(run: RunSpec) -> int | None:
+    """Return the smallest TP size at which the engine fits its share, or a whole GPU if it is not colocated."""
     room = (run.engine_share or 1) * run.usable_bytes
-    return next((size for size in engine_sizes(run) if engine_needs(run, size) <= room), None)
+    return next((size for size in engine_tp_sizes(run) if engine_min_bytes(run, size) <= room), None)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 BF16, FP32 = 2, 4  # bytes
 
 
-class Parts(NamedTuple):
-    """Bytes of live tensors at one moment of a step."""
+class MemoryUse(NamedTuple):
+    """The bytes of the live tensors at one moment of a step."""
 
     weights: float = 0.0  # with a reference model's, and FSDP2's gathered copies
     optimizer: float = 0.0  # gradients, fp32 master weights and Adam's moments

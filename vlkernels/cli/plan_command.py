@@ -7,10 +7,10 @@ from typing import Any
 
 from vlkernels.cli.plan_options import given_sizes, run_of
 from vlkernels.cli.plan_overruled import overruled_flags
-from vlkernels.planner.engine import context_length, engine_tp
 from vlkernels.planner.layouts import ulysses_size, work_of
-from vlkernels.planner.plan import Entry, Plan, make_plan
-from vlkernels.planner.run import GIB, Run
+from vlkernels.planner.report import LayoutEntry, PlanReport, make_plan
+from vlkernels.planner.rollout_memory import context_length, engine_tp
+from vlkernels.planner.run import GIB, RunSpec
 from vlkernels.planner.search import Estimate, Peak
 
 _JSON_FORMAT = 1
@@ -29,13 +29,13 @@ def run_plan(options: Namespace) -> int:
 
 
 def _as_json(report: dict[str, Any]) -> str:
-    """A line for each field and each layout. Indenting all of a thousand layouts would take a third of the time."""
+    """Write a line for each field and each layout. Indenting a thousand layouts would take a third of the time."""
     fields = {name: json.dumps(value) for name, value in report.items() if name != "layouts"}
     fields["layouts"] = "[\n" + ",\n".join(f"    {json.dumps(layout)}" for layout in report["layouts"]) + "\n  ]"
     return "{\n" + ",\n".join(f'  "{name}": {text}' for name, text in fields.items()) + "\n}"
 
 
-def _report(plan: Plan) -> dict[str, Any]:
+def _report(plan: PlanReport) -> dict[str, Any]:
     run, prompt = plan.run, plan.run.prompt
     height, width = prompt.size or (None, None)
     return {
@@ -68,7 +68,7 @@ def _report(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _entry(run: Run, entry: Entry) -> dict[str, Any]:
+def _entry(run: RunSpec, entry: LayoutEntry) -> dict[str, Any]:
     packed, stock = (side and _estimate(side) for side in (entry.packed, entry.stock))
     return {
         **vars(entry.layout),
@@ -86,19 +86,19 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         "peak_gib": round(sum(estimate.parts) / GIB, 3),
         "fits": estimate.fits,
         "parts_gib": {name: round(size / GIB, 3) for name, size in estimate.parts._asdict().items()},
-        "most_frames": estimate.most_frames,
+        "most_frames": estimate.max_frames,
         "estimated_step_seconds": round(estimate.seconds, 3),
         "activation_budget": _budget(estimate.used),
     }
 
 
 def _budget(used: Peak) -> dict[str, Any] | None:
-    choice, budget, least, _ = used.retention
+    choice, budget, min_budget, _ = used.checkpoints
     if budget is None:
         return None
     return {
         "gib": round(budget / GIB, 3),
-        "least_gib": round(least / GIB, 3),
+        "least_gib": round(min_budget / GIB, 3),
         "peak_gib": round(sum(used.parts) / GIB, 3),
         "layers_recomputed": choice.recomputed,
         "layers_without_attention": choice.without_attention,
