@@ -26,6 +26,7 @@ from vlkernels.backends.transformers.loading import (
 from vlkernels.cli.workload import QUESTION, GrpoGroup, patched_update, random_group, stock_update, write_sample_video
 from vlkernels.doctor.measure import peak_bytes, timed
 from vlkernels.models.processors import keeps_frames
+from vlkernels.models import family_of
 from vlkernels.models.small import small_model, small_processor
 from vlkernels.ops.choice import served
 
@@ -103,7 +104,7 @@ def _prepare(
             "lower --frames or --max-pixels"
         )
     report = {
-        "model": options.model or f"small {model.config.model_type}",
+        "model": options.model or f"small {family_of(model.config).name}",
         "random_weights": not options.model,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "dtype": str(model.dtype).removeprefix("torch."),
