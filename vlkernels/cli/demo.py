@@ -25,8 +25,8 @@ from vlkernels.backends.transformers.loading import (
 )
 from vlkernels.cli.workload import QUESTION, GrpoGroup, patched_update, random_group, stock_update, write_sample_video
 from vlkernels.doctor.measure import peak_bytes, timed
-from vlkernels.models.processors import keeps_frames
 from vlkernels.models import family_of
+from vlkernels.models.processors import keeps_frames
 from vlkernels.models.small import small_model, small_processor
 from vlkernels.ops.choice import served
 

@@ -9,23 +9,16 @@ from vlkernels.planner.trainers import TRAINERS
 
 def overruled_flags(options: Namespace, run: RunSpec) -> Iterator[str]:
     trainer, is_one_turn = run.trainer, run.turns == 1
+    no_cap, is_text = run.packed and not trainer.caps_packs, options.prompt_tokens and not run.prompt.frames
     capping = ", ".join(name for name, other in TRAINERS.items() if other.caps_packs)
     idle = [
         ("--pack-samples", options.pack_samples and not run.packed, "with --stock, which makes no packs"),
-        (
-            "--pack-samples",
-            options.pack_samples and run.packed and not trainer.caps_packs,
-            f"with --trainer {trainer.name}; it applies to {capping}",
-        ),
+        ("--pack-samples", options.pack_samples and no_cap, f"with --trainer {trainer.name}; it applies to {capping}"),
         ("--activation-budget", options.activation_budget and not run.packed, "with --stock"),
         ("--recompute", options.recompute != run.recompute, "beside --activation-budget, which decides what is kept"),
         ("--turn-tokens", options.turn_tokens is not None and is_one_turn, "with one turn; pass --turns"),
         ("--turn-images", options.turn_images and is_one_turn, "with one turn; pass --turns"),
-        (
-            "--text-tokens",
-            options.text_tokens is not None and options.prompt_tokens and not run.prompt.frames,
-            "beside --prompt-tokens, as all of this prompt is text",
-        ),
+        ("--text-tokens", options.text_tokens is not None and is_text, "beside --prompt-tokens, which are all text"),
     ]
     yield from (f"{flag} does nothing {reason}." for flag, is_idle, reason in idle if is_idle)
     if options.fps and not (options.duration or options.video):

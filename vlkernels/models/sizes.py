@@ -168,11 +168,6 @@ class ModelSizes:
         return max(self.attention_parameters, self.recurrent_parameters) + self.feed_forward_parameters
 
     @cached_property
-    def decoder_parameters(self) -> int:
-        others = (self.layers - self.attention_layers) * self.recurrent_parameters
-        return self.attention_layers * self.attention_parameters + others + self.layers * self.feed_forward_parameters
-
-    @cached_property
     def embedding_parameters(self) -> int:
         return self.vocabulary * self.width
 
@@ -182,7 +177,10 @@ class ModelSizes:
 
     @cached_property
     def parameters(self) -> int:
-        return self.decoder_parameters + (2 - self.tied) * self.embedding_parameters + self.tower_parameters
+        mixers = self.attention_layers * self.attention_parameters
+        mixers += (self.layers - self.attention_layers) * self.recurrent_parameters
+        decoder = mixers + self.layers * self.feed_forward_parameters
+        return decoder + (2 - self.tied) * self.embedding_parameters + self.tower_parameters
 
 
 class Published(NamedTuple):

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES, MAX_LAST_LAYER_SHARE, head_calls, mlp_tiles
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size
-from vlkernels.planner.memory_use import BF16, FP32
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, FP32, RunSpec
 
 
-class TowerBytes(NamedTuple):
+class TowerActivations(NamedTuple):
     pixels: float = 0.0  # in bf16, while the tower runs
     level: float = 0.0  # of features, for all the frames that this rank encodes
     forward: float = 0.0  # the most at once, with the levels
@@ -40,10 +39,10 @@ def media_count(run: RunSpec, layout: RankLayout, work: RankWork) -> MediaCount:
     return MediaCount(ceil(count / ranks), mean, max(prompt.pair_tokens, bool(images) * prompt.image_tokens))
 
 
-def tower_bytes(run: RunSpec, layout: RankLayout, work: RankWork, checkpointed: bool = True) -> TowerBytes:
+def tower_activations(run: RunSpec, layout: RankLayout, work: RankWork, checkpointed: bool = True) -> TowerActivations:
     tower, (pairs, tokens, max_tokens) = run.prompt.tower, media_count(run, layout, work)
     if tower is None or not pairs:
-        return TowerBytes()
+        return TowerActivations()
     merged = tower.merge**2
     at_once = min(pairs, max(1, DEFAULT_CHUNK_PATCHES // (merged * tokens))) if run.packed else pairs
     patches, levels = merged * max(at_once * tokens, max_tokens), feature_levels(run)
@@ -54,11 +53,11 @@ def tower_bytes(run: RunSpec, layout: RankLayout, work: RankWork, checkpointed: 
     working = 5 * hidden + 2 * wide if run.packed else 19 * hidden
     forward = working + (levels if run.packed else levels - 1) * level
     if not run.train_tower:
-        return TowerBytes(pixels, level, forward)
+        return TowerActivations(pixels, level, forward)
     block = 11 * hidden + 2 * wide  # what one saves for backward
     saved = pixels + 3 * levels * hidden + tower.depth * (hidden if checkpointed or run.packed else block)
     kept = 0 if at_once < pairs else saved  # one of several chunks is run again in backward
-    return TowerBytes(pixels, level, kept + forward, kept, saved + block + 2 * wide + levels * level)
+    return TowerActivations(pixels, level, kept + forward, kept, saved + block + 2 * wide + levels * level)
 
 
 def last_layer_share(run: RunSpec, work: RankWork) -> float:
@@ -75,14 +74,10 @@ def mlp_tile_count(run: RunSpec, layout: RankLayout, work: RankWork) -> int:
     return mlp_tiles(work.tokens / layout.cp, widest) if run.packed and not run.trainer.on_megatron else 1
 
 
-def head_chunk_bytes(tokens: float, vocabulary: float) -> float:
-    """Size one chunk's logits and their gradient."""
-    return 2 * BF16 * vocabulary * tokens / head_calls(tokens, vocabulary)
-
-
-def head_gradient_copies(tokens: float, vocabulary: float) -> int:
-    """A pack sums its chunks' gradients out of place."""
-    return 3 if head_calls(tokens, vocabulary) > 1 else 1
+def chunked_head(tokens: float, vocabulary: float, gradient_bytes: float) -> tuple[float, float]:
+    """Size one chunk's logits with their gradient, and the weight's gradient as the chunks sum it out of place."""
+    calls = head_calls(tokens, vocabulary)
+    return 2 * BF16 * vocabulary * tokens / calls, gradient_bytes * (3 if calls > 1 else 1)
 
 
 def attention_backward_bytes(run: RunSpec, layout: RankLayout, tokens: float) -> float:

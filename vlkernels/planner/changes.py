@@ -124,14 +124,10 @@ def _shorter_completions(run: RunSpec, layouts: list[RankLayout]) -> Iterator[st
 
 def _more_gpus(run: RunSpec) -> Iterator[str]:
     gpus = run.gpus
-    while (gpus := 2 * gpus if 2 * gpus <= run.gpus_per_node else _whole_nodes(run, 2 * gpus)) <= MAX_RANKS:
+    while (gpus := 2 * gpus // run.gpus_per_node * run.gpus_per_node or 2 * gpus) <= MAX_RANKS:  # in whole nodes
         if best := best_fit(replace(run, gpus=gpus), {}):
             yield f"--gpus {gpus}, as {best}"
             return
-
-
-def _whole_nodes(run: RunSpec, gpus: int) -> int:
-    return gpus - gpus % run.gpus_per_node
 
 
 def _larger_gpus(run: RunSpec, layouts: list[RankLayout]) -> Iterator[str]:

@@ -10,8 +10,7 @@ from vlkernels.memory.footprint import LayerSizes, Setup, Sizing
 from vlkernels.memory.policy import IN_TRANSIT, Choice, PackBytes
 from vlkernels.models.sizes import ModelSizes
 from vlkernels.planner.layouts import RankLayout, RankWork
-from vlkernels.planner.memory_use import BF16
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, RunSpec
 from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_itemsize
 
 

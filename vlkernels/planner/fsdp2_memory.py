@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vlkernels.layout.rules import head_calls
-from vlkernels.planner.activations import feature_levels, head_chunk_bytes, head_gradient_copies, tower_bytes
+from vlkernels.planner.activations import chunked_head, feature_levels, tower_activations
 from vlkernels.planner.checkpointing import Checkpoints
 from vlkernels.planner.layouts import RankLayout, RankWork
-from vlkernels.planner.memory_use import BF16, FP32, MemoryUse
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.memory_use import MemoryUse
+from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.transformers_layers import LayerActivations
 from vlkernels.planner.weights import (
     fsdp2_decoder_trained,
@@ -43,7 +43,7 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     shards, states, *_ = resident(run, layout, work, stage)
     (layer, table, root), gradients = _units(run)
     gathered, buffered, layers = shards + root, run.gpus > 1, LayerActivations(run, layout, work, kept)
-    tower = tower_bytes(run, layout, work, run.recompute == "full")
+    tower = tower_activations(run, layout, work, run.recompute == "full")
     pixels = 0 if run.packed else 2 * tower.pixels  # the processor's, in fp32
 
     def moment(weights: float, optimizer: float, features: float, decoder: float = 0, logits: float = 0) -> MemoryUse:
@@ -63,8 +63,11 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     regathers = trainer.reshards_head and run.packed and head_calls(head_tokens, model.vocabulary) > 1
     head, decoder, head_gradient = gathered + table, layers.kept_in_all(), tunes_all * BF16 * model.embedding_parameters
     yield moment(head + (table + max(layer, regathers * table)) * buffered, states, tower.kept, decoder)
-    summing = run.packed * head_gradient * head_gradient_copies(head_tokens, model.vocabulary)
-    yield moment(head + layer * buffered, states + summing, tower.kept, decoder, _logits_bytes(run, head_tokens))
+    if run.packed:
+        logits, summing = chunked_head(head_tokens, model.vocabulary, head_gradient)
+    else:  # verl has logits around the temperature, and a gradient; others a log-softmax in fp32, with gradients
+        logits, summing = (3 * BF16 if trainer.all_logits else BF16 + 3 * FP32) * head_tokens * model.vocabulary, 0
+    yield moment(head + layer * buffered, states + summing, tower.kept, decoder, logits)
 
     # In backward the next unit is on its way, and the gradients of the one before wait in a buffer to be reduced.
     reducing = FP32 / BF16 if tunes_all and trainer.fp32_reduction else 1  # that buffer, over the gradients' size
@@ -106,10 +109,3 @@ def _units(run: RunSpec) -> tuple[_Units, _Units]:
     in_root = tower_trained(run) + tunes_all * (tables - run.train_tower * blocks)
     trained = fsdp2_layer_trained(run), tunes_all * table, in_root
     return _Units(*(BF16 * count for count in weights)), _Units(*(BF16 * count for count in trained))
-
-
-def _logits_bytes(run: RunSpec, head_tokens: float) -> float:
-    if run.packed:
-        return head_chunk_bytes(head_tokens, run.model.vocabulary)
-    # verl has them before and after the temperature, and a gradient. Others add a log-softmax in fp32, with gradients.
-    return (3 * BF16 if run.trainer.all_logits else BF16 + 3 * FP32) * head_tokens * run.model.vocabulary

@@ -4,26 +4,19 @@ The terms count the tensors that are alive, with sequence parallelism and a fuse
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from vlkernels.planner.activations import (
-    TowerBytes,
+    TowerActivations,
     attention_backward_bytes,
+    chunked_head,
     feature_levels,
-    head_chunk_bytes,
-    head_gradient_copies,
-    tower_bytes,
+    tower_activations,
 )
 from vlkernels.planner.checkpointing import Checkpoints, KeptBytes, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import RankLayout, RankWork
-from vlkernels.planner.memory_use import BF16, FP32, MemoryUse
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.memory_use import MemoryUse
+from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.weights import megatron_parameters, tower_trained
-
-
-class _MegatronLayer(NamedTuple):
-    saved: float  # for backward
-    working: float  # the most on top of that, in backward
 
 
 def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> MemoryUse:
@@ -37,14 +30,14 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     model, tunes_all, choice = run.model, not run.lora_rank, kept.choice
     weights, optimizer, *_ = resident(run, layout, work, stage)
     tokens, layers = work.tokens / layout.cp, model.layers // layout.pp
-    hidden, layer = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
-    sizes = KeptBytes(hidden, hidden * model.q_width / model.width, layer.saved)
+    hidden, (saved, working) = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
+    sizes = KeptBytes(hidden, hidden * model.q_width / model.width, saved)
     in_flight = min(work.per_step, layout.pp - stage)  # packs between their forward and their backward
     per_pack = kept_bytes(model, choice, sizes, layers) + hidden
     # Megatron gathers a layer's input into one buffer that it never frees.
     decoder = in_flight * per_pack + (layout.tp > 1 and tunes_all) * layout.tp * hidden
 
-    tower = tower_bytes(run, layout, work) if stage == 0 or not run.packed else TowerBytes()
+    tower = tower_activations(run, layout, work) if stage == 0 or not run.packed else TowerActivations()
     # Stock ms-swift keeps each sample of a generation on the device, with its own pixels in fp32.
     sample_pixels = 0 if run.packed else FP32 / BF16 * tower.pixels
     held = run.global_batch * run.steps_per_generation / layout.dp if run.trainer.holds_pixels else in_flight
@@ -64,25 +57,22 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     lingering = bool(model.experts) * choice.recomputed * hidden
     for index in {layers - 1, choice.recomputed - 1} - {-1}:
         own = kept_bytes(model, choice, sizes, index + 1) + fetched_bytes(choice, sizes, index) + hidden
-        again = layer.saved + (index < choice.offloaded) * hidden if index < choice.recomputed else 0
-        activations = decoder - per_pack + own + again + lingering + layer.working
-        yield MemoryUse(weights, optimizer, pixels, features, activations)
+        again = saved + (index < choice.offloaded) * hidden if index < choice.recomputed else 0
+        yield MemoryUse(weights, optimizer, pixels, features, decoder - per_pack + own + again + lingering + working)
 
     if stage == layout.pp - 1:
         vocabulary = model.vocabulary / layout.tp
         gradient = tunes_all * BF16 * vocabulary * model.width
         if run.packed:
-            head_tokens = work.loss_tokens / layout.cp
-            summing = gradient * head_gradient_copies(head_tokens, vocabulary)
-            logits = head_chunk_bytes(head_tokens, vocabulary) / 2
-            yield MemoryUse(weights, optimizer + summing, pixels, features, decoder, logits)
+            logits, summing = chunked_head(work.loss_tokens / layout.cp, vocabulary, gradient)
+            yield MemoryUse(weights, optimizer + summing, pixels, features, decoder, logits / 2)
         else:
             yield MemoryUse(weights, optimizer, pixels, features, decoder, (BF16 + FP32) * tokens * vocabulary)
 
 
-def _layer(run: RunSpec, layout: RankLayout, tokens: float) -> _MegatronLayer:
-    """`tokens` are a CP rank's. TP splits the rows of the narrow tensors, and the columns of the wide ones."""
-    model, column = run.model, BF16 * tokens / layout.tp
+def _layer(run: RunSpec, layout: RankLayout, tokens: float) -> tuple[float, float]:
+    """Size what a layer saves for a CP rank's `tokens`, and the most on top of that in its backward."""
+    model, column = run.model, BF16 * tokens / layout.tp  # TP splits narrow tensors by rows, and wide ones by columns
     routed, wide = model.experts_per_token * model.width, model.experts_per_token * model.mlp_width
     # Both norms' inputs and outputs; q, k and v, then q and k before and after rotation; the attention's output.
     attention = 4 * model.width + 4 * model.q_width + 3 * model.kv_width
@@ -91,4 +81,4 @@ def _layer(run: RunSpec, layout: RankLayout, tokens: float) -> _MegatronLayer:
     # The sorted copies of the routed tokens; an adapter's output beside gate and up; or their gradients.
     working = column * (2 * wide + 4 * routed if model.experts else (3 if run.lora_rank else 2) * wide + model.width)
     attending = attention_backward_bytes(run, layout, tokens) - column * mlp  # the MLP's are gone by then
-    return _MegatronLayer(column * (attention + rotary + mlp), max(working, attending))
+    return column * (attention + rotary + mlp), max(working, attending)

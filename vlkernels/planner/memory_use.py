@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-BF16, FP32 = 2, 4  # bytes
-
 
 class MemoryUse(NamedTuple):
     """The bytes of the live tensors at one moment of a step."""

@@ -3,8 +3,7 @@
 from math import ceil
 
 from vlkernels.layout.rules import divisors
-from vlkernels.planner.memory_use import BF16, FP32
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, FP32, RunSpec
 
 _LENGTH_STEP = 1024
 _SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens

@@ -8,7 +8,7 @@ from vlkernels.models.sizes import ModelSizes
 from vlkernels.planner.prompt_size import PromptSize
 from vlkernels.planner.trainers import TrainerSpec
 
-GIB = 2**30
+BF16, FP32, GIB = 2, 4, 2**30  # in bytes
 
 
 @dataclass(frozen=True)

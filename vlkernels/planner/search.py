@@ -12,9 +12,9 @@ from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
 from vlkernels.planner.checkpointing import Checkpoints, checkpoints_by_flags, checkpoints_within
 from vlkernels.planner.layouts import RankLayout, RankWork, valid_layouts, work_of
-from vlkernels.planner.memory_use import BF16, MemoryUse
+from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.rollout_memory import group_cache_bytes
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, RunSpec
 from vlkernels.planner.step_time import step_seconds
 
 _MAX_SECANTS = 6

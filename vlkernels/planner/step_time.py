@@ -9,8 +9,7 @@ from vlkernels.layout.rules import heads_sent
 from vlkernels.planner.activations import last_layer_share, media_count, mlp_tile_count
 from vlkernels.planner.checkpointing import Checkpoints
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size, work_of
-from vlkernels.planner.memory_use import BF16, FP32
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.trainers import TRL
 from vlkernels.planner.weights import fsdp2_trained, megatron_parameters
 

@@ -28,16 +28,8 @@ class TrainerSpec:
     adam_copies: int = 0  # of the trained shards, during the optimizer's step
 
 
-SWIFT = TrainerSpec(
-    "megatron",
-    "ms-swift on Megatron",
-    on_megatron=True,
-    reference=True,
-    always_old_pass=True,
-    all_logits=True,
-    caps_packs=True,
-    holds_pixels=True,
-)
+_SWIFT = TrainerSpec("megatron", "ms-swift on Megatron", on_megatron=True, holds_pixels=True)
+SWIFT = replace(_SWIFT, reference=True, always_old_pass=True, all_logits=True, caps_packs=True)
 FSDP2 = TrainerSpec("fsdp2", "Your own loop on FSDP2", always_old_pass=True)
 _TRL = TrainerSpec("trl", "TRL on FSDP2", samples_itself=True)
 TRL = replace(_TRL, small_units=True, fp32_adapters=True, fp32_reduction=False)

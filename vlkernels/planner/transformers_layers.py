@@ -5,8 +5,7 @@ from typing import NamedTuple
 from vlkernels.planner.activations import attention_backward_bytes, last_layer_share, mlp_tile_count
 from vlkernels.planner.checkpointing import Checkpoints, KeptBytes, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size
-from vlkernels.planner.memory_use import BF16
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, RunSpec
 
 
 class _Sublayer(NamedTuple):

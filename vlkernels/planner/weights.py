@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from vlkernels.planner.layouts import RankLayout
-from vlkernels.planner.memory_use import BF16, FP32
-from vlkernels.planner.run import RunSpec
+from vlkernels.planner.run import BF16, FP32, RunSpec
 
 
 class ParameterCounts(NamedTuple):
