@@ -31,7 +31,7 @@ def install(device="cpu"):
     _device_constructors()  # cached, so that `with torch.device(...)` still knows the real functions
     for name in _FACTORIES:
         setattr(torch, name, placed(getattr(torch, name)))
-        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # the hosts use TorchScript
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # the frameworks use TorchScript
     for kind in (torch.Tensor, torch.nn.Module):
         kind.to = _moving(placed(kind.to), device)
         kind.cuda = lambda self, *_, **__: self.to(device)

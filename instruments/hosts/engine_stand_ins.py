@@ -227,7 +227,7 @@ def install():
     vars(specs).update(HAVE_TE=True, TESpecProvider=provider.TESpecProvider, TENorm=Norm)
     block.LayerNormImpl = Norm
 
-    # The hosts import these, and use nothing of them without FP8.
+    # The frameworks import these, and use nothing of them without FP8.
     for name in ("", ".pytorch", ".pytorch.attention", ".pytorch.tensor", ".pytorch.tensor.float8_tensor"):
         name = f"transformer_engine{name}"
         sys.modules[name] = MagicMock(__spec__=ModuleSpec(name, None), __version__="2.21.0")

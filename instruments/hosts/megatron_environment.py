@@ -1,4 +1,4 @@
-"""Imported before any host, in the test process and in the server that forks the ranks."""
+"""Imported before any framework, in the test process and in the server that forks the ranks."""
 
 import os
 

@@ -27,10 +27,6 @@ class Check:
         return self.status in ("missing", "unfit")
 
     @property
-    def cure(self) -> str:
-        return self.fix
-
-    @property
     def fault(self) -> str:
         if self.status == "missing":
             return f"{self.name} is missing"

@@ -125,4 +125,4 @@ def require_packages(framework: str, optional: Collection[str] = ()) -> None:
         raise ImportError(f"vlkernels: {describe_faults(framework, checks)}")
 
 
-faults_of, require_stack, TRANSFORMERS = describe_faults, require_packages, _TRANSFORMERS
+require_stack, TRANSFORMERS = require_packages, _TRANSFORMERS

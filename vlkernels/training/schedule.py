@@ -3,6 +3,7 @@
 A row is one sequence of the trainer's batch, known by its index.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,12 @@ def dispatch(batch: Sequence[RowInfo], ranks: int, equal_rows: bool = False) -> 
     """Return each rank's rows, one step after another. No row leaves its step, or its micro-batch if it names one."""
     assigned: list[Rows] = [[] for _ in range(ranks)]
     for rows in rows_by_key([info.step for info in batch]):
-        _, groups, prompt_lengths, lengths, micro_batches = zip(*(batch[row] for row in rows), strict=True)
+        step = [batch[row] for row in rows]
+        _, groups, prompt_lengths, lengths, micro_batches = zip(*step, strict=True)
         if micro_batches[0] is None:
             shares = assign_groups(groups, prompt_lengths, lengths, ranks, equal_rows)
         else:
-            shares = _assign_micro_batches(rows_by_key(micro_batches), groups, prompt_lengths, lengths, ranks)
+            shares = _assign_micro_batches(step, ranks)
         for mine, share in zip(assigned, shares, strict=True):
             mine += [rows[index] for index in share]
     return assigned
@@ -108,25 +110,17 @@ def assign_groups(
     return [[row for piece in sorted(mine) for row in piece] for mine in assigned]
 
 
-def _assign_micro_batches(
-    micro_batches: Sequence[Sequence[int]],
-    groups: Sequence[Hashable],
-    prompt_lengths: Sequence[int],
-    lengths: Sequence[int],
-    ranks: int,
-) -> list[Rows]:
-    """Do as `assign_groups` does, but give every rank equally many whole micro-batches.
-
-    Each follows the group that has the most prompt tokens in it.
-    """
-    leaders, shared, whole = [], [], []
+def _assign_micro_batches(batch: Sequence[RowInfo], ranks: int) -> list[Rows]:
+    """Give every rank equally many whole micro-batches. Each follows the group with the most prompt tokens in it."""
+    micro_batches = rows_by_key([info.micro_batch for info in batch])
+    leaders, lengths = [], []
     for rows in micro_batches:
-        leader = max(rows, key=lambda row: prompt_lengths[row] * sum(groups[other] == groups[row] for other in rows))
-        prompts = {groups[row]: prompt_lengths[row] for row in rows}
-        leaders.append(groups[leader])
-        shared.append(prompt_lengths[leader])
-        whole.append(sum(prompts.values()) + sum(lengths[row] - prompt_lengths[row] for row in rows))
-    assigned = assign_groups(leaders, shared, whole, ranks, equal_rows=True)
+        members = [batch[row] for row in rows]
+        counts, prompts = Counter(one.group for one in members), {one.group: one.prompt_length for one in members}
+        leaders.append(max(members, key=lambda one: one.prompt_length * counts[one.group]))
+        lengths.append(sum(prompts.values()) + sum(one.length - one.prompt_length for one in members))
+    groups, prompt_lengths = [one.group for one in leaders], [one.prompt_length for one in leaders]
+    assigned = assign_groups(groups, prompt_lengths, lengths, ranks, equal_rows=True)
     return [[row for index in indexes for row in micro_batches[index]] for indexes in assigned]
 
 

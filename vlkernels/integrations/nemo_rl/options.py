@@ -25,4 +25,4 @@ def _unsupported(policy: Mapping[str, Any]) -> Iterator[str]:
         yield f"policy.generation.vllm_cfg.kv_cache_dtype={cache}, whose scales are measured on the stock forward"
     for name, neutral in (("top_k", (None, 0, -1)), ("top_p", (None, 1))):
         if generation.get(name) not in neutral:
-            yield f"policy.generation.{name}={generation[name]}, since a pack scores over the whole vocabulary"
+            yield f"policy.generation.{name}={generation[name]}, since a pack normalises over the whole vocabulary"

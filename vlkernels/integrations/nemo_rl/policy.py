@@ -12,8 +12,7 @@ from vlkernels.frameworks.hooks import NEMO_RL_DRIVER_HOOKS, NEMO_RL_WORKER
 from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
-from vlkernels.models import architecture_of, family_of
-from vlkernels.packing.architecture import FULL_ATTENTION
+from vlkernels.models import architecture_of, megatron_refusal
 from vlkernels.training.payloads import MediaPayloads
 from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.store import SampleStore
@@ -41,10 +40,9 @@ class Policy(lm_policy.Policy):
         check_options(config)
         overrides = config.get("hf_config_overrides") or {}
         model = AutoConfig.from_pretrained(config["model_name"], trust_remote_code=True, **overrides)
-        family_of(model)  # the generic path runs only under Transformers
+        if refusal := megatron_refusal(model):
+            raise ValueError(f"a pack cannot run under NeMo-RL: {refusal}")
         self._architecture = architecture_of(model)
-        if set(self._architecture.layers) != {FULL_ATTENTION}:
-            raise ValueError(f"under NeMo-RL a pack runs on Qwen3 and Qwen3-VL, and not on {model.model_type}")
         ACTOR_ENVIRONMENT_REGISTRY[_WORKER] = ACTOR_ENVIRONMENT_REGISTRY[f"{NEMO_RL_WORKER}.MegatronPolicyWorker"]
         worker = kwargs.pop("worker_extension_cls_fqn", None) or _WORKER
         super().__init__(cluster, config, *args, worker_extension_cls_fqn=worker, **kwargs)

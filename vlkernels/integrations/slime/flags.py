@@ -14,6 +14,6 @@ def unsupported_flags(args: Namespace, replays_top_p: bool) -> Iterator[str]:
     if args.loss_type not in ("policy_loss", "sft_loss"):
         yield f"--loss-type {args.loss_type}, since a pack gives log-probs and no logits"
     if replays_top_p and args.rollout_top_p != 1:
-        yield f"--rollout-top-p {args.rollout_top_p}, since a pack scores over the whole vocabulary"
+        yield f"--rollout-top-p {args.rollout_top_p}, since a pack normalises over the whole vocabulary"
     if getattr(args, "qkv_format", "thd") != "thd":
         yield f"--qkv-format {args.qkv_format}, since a pack has no padding"

@@ -25,8 +25,7 @@ from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.slime import exchange
 from vlkernels.integrations.slime.flags import unsupported_flags
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
-from vlkernels.models import architecture_of, family_of
-from vlkernels.packing.architecture import FULL_ATTENTION
+from vlkernels.models import architecture_of, megatron_refusal
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
@@ -86,12 +85,10 @@ class _Adapter:
         self._model: Any = None
         self._chunk, self._max_sequences = environment.vision_chunk(), environment.pack_samples()
         config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
-        family_of(config)  # the generic path runs only under Transformers
-        architecture = architecture_of(config)
-        if set(architecture.layers) != {FULL_ATTENTION}:
-            raise ValueError(f"under slime a pack runs on Qwen3 and Qwen3-VL, and not on {config.model_type}")
+        if refusal := megatron_refusal(config):
+            raise ValueError(f"a pack cannot run under slime: {refusal}")
         self._by_bridge = getattr(args, "megatron_to_hf_mode", None) == "bridge"
-        self._has_tower = architecture.geometry is not None
+        self._has_tower = architecture_of(config).geometry is not None
         if self._has_tower and not self._by_bridge:
             raise ValueError(
                 f"slime builds {config.model_type}'s tower only through Megatron-Bridge, which it dropped after "
@@ -177,7 +174,7 @@ class _Adapter:
     def forward_only(
         self,
         stock: Function,
-        f: Function,
+        read: Function,
         args: Namespace,
         chunks: object,
         iterators: list["DataIterator"],
@@ -190,7 +187,7 @@ class _Adapter:
         can_size = "rollout_log_probs" in iterators[0].rollout_data  # the advantages take their shape from these
         if is_old and can_size and not needs_old_pass(self._model, len(counts), read_early):
             return {}
-        return stock(f, args, chunks, iterators, counts, **options)
+        return stock(read, args, chunks, iterators, counts, **options)
 
 
 def _micro_batches(args: Namespace, rows: list[exchange.Row]) -> list[list[int]]:

@@ -10,7 +10,7 @@ from vlkernels.packing.pack import Pack
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
     from swift.megatron.arguments import MegatronRLHFArguments
-    from transformers import PretrainedConfig
+    from transformers import PreTrainedConfig
 
 _TEACHERS = ("teacher_model", "teacher_model_server", "_teacher_use_disable_adapter")
 
@@ -23,7 +23,7 @@ def settings_of(args: "MegatronRLHFArguments") -> dict[str, Any]:
     return vars(args) | implied | (args.megatron_extra_kwargs or {})
 
 
-def reasons_not_to_pack(args: "MegatronRLHFArguments", hf_config: "PretrainedConfig") -> list[str]:
+def reasons_not_to_pack(args: "MegatronRLHFArguments", hf_config: "PreTrainedConfig") -> list[str]:
     settings = settings_of(args)
     reasons = [f"--{flag.lstrip('_')} is set" for flag in _TEACHERS if settings.get(flag)]
     reasons += megatron.reasons_not_to_pack(settings, joined=True)

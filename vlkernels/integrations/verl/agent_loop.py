@@ -16,10 +16,9 @@ from tensordict import TensorDict
 
 from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.verl.stored_media import StoredMedia
-from vlkernels.models import family_of
+from vlkernels.models import find_family
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig
     from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, AgentLoopWorker
 
 _IS_STOCK = "vlkernels_is_stock"  # in the config that the agent loops' workers get
@@ -73,7 +72,8 @@ def install_in_manager(manager_class: type) -> None:
 def install(loop_class: type, worker_class: type) -> None:
     @around(worker_class, "_run_agent_loop")
     async def run(stock: Function, worker: "AgentLoopWorker", /, *args: object, **row: Any) -> "AgentLoopOutput":
-        if "uid" not in row or _IS_STOCK in worker.config or not _has_our_tower(worker.model_config.hf_config):
+        family = find_family(worker.model_config.hf_config)
+        if "uid" not in row or _IS_STOCK in worker.config or family is None or family.tower is None:
             return await stock(worker, *args, **row)
         # Only the trainer that has sessions has the queue. A sampler of the user's own may clear part of a group.
         stores_once = "session_id" in row and not worker.config.trainer.v1.sampler.custom_sampler.get("path")
@@ -140,13 +140,6 @@ def _install_in_queue() -> None:
         if args or not (group and group.stored) or fields is None or "multi_modal_inputs" not in fields:
             return await stock(keys, partition_id, fields, *args, **options)
         return await group.stored.put(stock, keys, partition_id, fields, **options)
-
-
-def _has_our_tower(config: "PretrainedConfig") -> bool:
-    try:
-        return family_of(config).tower is not None
-    except TypeError:
-        return False
 
 
 def _frozen(value: object) -> object:

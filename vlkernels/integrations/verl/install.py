@@ -79,18 +79,19 @@ def _workers(module: ModuleType) -> None:
 
 
 def _trainer(module: ModuleType) -> None:
-    from vlkernels.integrations.verl import agent_loop, on_policy, regrouping
+    from vlkernels.integrations.verl import agent_loop, on_policy
+    from vlkernels.training.verl_engine.balance import regroup_queued_batch
 
-    around(module.PPOTrainer, "_balance_batch")(regrouping.balance_queued_batch)
-    on_policy.install_in_trainer(module.PPOTrainer, regrouping.mini_batch_rows)
+    around(module.PPOTrainer, "_balance_batch")(regroup_queued_batch)
+    on_policy.install_in_trainer(module.PPOTrainer)
     agent_loop.install_in_trainer(module.PPOTrainer)
 
 
 def _legacy_trainer(module: ModuleType) -> None:
-    from vlkernels.integrations.verl import agent_loop, regrouping
-    from vlkernels.training.verl_engine.balance import regroup_padded_batches
+    from vlkernels.integrations.verl import agent_loop
+    from vlkernels.training.verl_engine.balance import Update, regroup_padded_batches
 
-    regroup_padded_batches(module.RayPPOTrainer, regrouping.update_of)
+    regroup_padded_batches(module.RayPPOTrainer, Update.of_verl)
     agent_loop.install_in_trainer(module.RayPPOTrainer)
 
 

@@ -4,7 +4,6 @@ The driver defers that pass until after the update, and the workers then answer 
 still stores `old_log_probs` and computes every metric that needs them.
 """
 
-from collections.abc import Callable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -31,15 +30,14 @@ _ESTIMATORS = (
 )
 
 
-def install_in_trainer(trainer_class: "type[PPOTrainer]", mini_batch_rows: Callable[["PPOTrainer"], int]) -> None:
+def install_in_trainer(trainer_class: "type[PPOTrainer]") -> None:
     stock_old_pass, stock_advantage = trainer_class._compute_old_log_prob, trainer_class._compute_advantage
     trainer_class.vlkernels_defers_old_pass = False
 
     @around(trainer_class, "_compute_old_log_prob")
     def old_pass(stock: Function, trainer: "PPOTrainer", batch: "KVBatchMeta", metrics: object) -> "KVBatchMeta":
         is_overridden = any(getattr(type(trainer), ours.__name__) is not ours for ours in (old_pass, advantage, update))
-        mini_batches, leftover = divmod(len(batch), mini_batch_rows(trainer))
-        trainer.vlkernels_defers_old_pass = not (leftover or is_overridden) and _is_on_policy(trainer, mini_batches)
+        trainer.vlkernels_defers_old_pass = not is_overridden and _is_on_policy(trainer, len(batch))
         return batch if trainer.vlkernels_defers_old_pass else stock(trainer, batch, metrics)
 
     @around(trainer_class, "_compute_advantage")
@@ -68,10 +66,11 @@ def install_in_trainer(trainer_class: "type[PPOTrainer]", mini_batch_rows: Calla
         return batch
 
 
-def _is_on_policy(trainer: "PPOTrainer", mini_batches: int) -> bool:
+def _is_on_policy(trainer: "PPOTrainer", rows: int) -> bool:
     config, options = trainer.config, trainer.config.actor_rollout_ref.actor
+    mini_batches, leftover = divmod(rows, options.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n)
     actor = trainer.actor_rollout_wg.execute_func_rank_zero(sharing_actor)
-    if actor is None or options.shuffle or trainer.global_steps < config.trainer.critic_warmup:
+    if actor is None or leftover or options.shuffle or trainer.global_steps < config.trainer.critic_warmup:
         return False
     correction = config.algorithm.get("rollout_correction") or {}
     read_early = (

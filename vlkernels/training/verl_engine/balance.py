@@ -9,19 +9,24 @@ from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
+from verl.trainer.ppo.utils import need_teacher_policy
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
 from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.verl_engine.engine import Actor, sharing_actor
+from vlkernels.training.verl_engine.losses import config_sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, origins_of
 from vlkernels.training.verl_engine.trainer import logger
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from transfer_queue import KVBatchMeta
     from verl import DataProto
     from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 Metrics = dict[str, object]
 
@@ -33,9 +38,15 @@ class Update(NamedTuple):
     mini_batch: int  # in rows, over all ranks
     sums_rows: bool  # whether a row has the same weight in any micro-batch
 
+    @classmethod
+    def of_verl(cls, trainer: "PPOTrainer | RayPPOTrainer") -> "Update":
+        config = trainer.config.actor_rollout_ref
+        sums_rows = config_sums_rows(config.actor) and not need_teacher_policy(trainer.config)
+        return cls(config.actor, config.actor.ppo_mini_batch_size * config.rollout.n, sums_rows)
 
-def regroup(
-    trainer: "RayPPOTrainer",
+
+def _regroup(
+    trainer: "PPOTrainer | RayPPOTrainer",
     update: Update,
     uids: Sequence[Hashable],
     prompt_lengths: Sequence[int],
@@ -64,6 +75,23 @@ def regroup(
     return order, origins_of(order, ranks)
 
 
+def regroup_queued_batch(
+    stock: Function, trainer: "PPOTrainer", batch: "KVBatchMeta", metrics: Metrics, *args: object, **kwargs: object
+) -> "KVBatchMeta":
+    """Extend the `_balance_batch` of verl's default trainer, whose batch holds the keys of rows in TransferQueue."""
+    import transfer_queue
+
+    batch = stock(trainer, batch, metrics, *args, **kwargs)  # which also pads it
+    uids = [key.rsplit("_", 2)[0] for key in batch.keys]
+    prompt_lengths, lengths = ([tag.get(name, 0) for tag in batch.tags] for name in ("prompt_len", "seq_len"))
+    if regrouped := _regroup(trainer, Update.of_verl(trainer), uids, prompt_lengths, lengths, metrics):
+        order, origins = regrouped
+        batch.reorder(order)
+        fields = TensorDict({ORIGINS: origins}, len(uids))
+        transfer_queue.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
+    return batch
+
+
 def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrainer"], Update]) -> None:
     """Extend the `_balance_batch` of a trainer that reorders a `DataProto` in place. It has no hook there."""
 
@@ -76,7 +104,7 @@ def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrai
             return
         mask, width = batch.batch["attention_mask"], batch.batch["responses"].shape[1]
         uids, prompt_lengths = batch.non_tensor_batch["uid"].tolist(), mask[:, :-width].sum(1).tolist()
-        if regrouped := regroup(trainer, update_of(trainer), uids, prompt_lengths, mask.sum(1).tolist(), metrics):
+        if regrouped := _regroup(trainer, update_of(trainer), uids, prompt_lengths, mask.sum(1).tolist(), metrics):
             order, origins = regrouped
             batch.reorder(torch.tensor(order))
             batch.batch[ORIGINS] = origins

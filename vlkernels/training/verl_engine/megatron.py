@@ -15,7 +15,7 @@ from vlkernels.backends.megatron.attention import check_config
 from vlkernels.backends.megatron.bridge import patch_provider
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.wrapping import Function
-from vlkernels.models import family_of
+from vlkernels.models import megatron_refusal
 from vlkernels.training.plan import RowPack
 from vlkernels.training.verl_engine.engine import SharedEngine
 from vlkernels.training.verl_engine.passes import Pass, Result
@@ -42,18 +42,14 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
 
     def _build_tf_config(self) -> None:
         super()._build_tf_config()
-        try:
-            family_of(self.model_config.hf_config)
-        except TypeError as error:
-            self.stop_sharing(f"{error} under Megatron; for other models, {self.trainer.use_fsdp2}")
-        if self.provider is None:
+        if refusal := megatron_refusal(self.model_config.hf_config):
+            self.stop_sharing(f"under Megatron, {refusal}; {self.trainer.use_fsdp2}")
+        elif self.provider is None:
             self.stop_sharing(f"the model comes from mbridge; {self.trainer.use_bridge}")
         elif self.engine_config.dynamic_context_parallel:
             self.stop_sharing("dynamic_context_parallel is set")
         elif getattr(self, "enable_routing_replay", False):
             self.stop_sharing("router_replay.mode is set")
-        elif getattr(self.provider, "experimental_attention_variant", None):
-            self.stop_sharing(f"linear attention runs on a pack only under Transformers; {self.trainer.use_fsdp2}")
         elif self.shares:
             settings = vars(self.provider) | {"use_megatron_fsdp": self.engine_config.use_megatron_fsdp}
             try:
