@@ -34,8 +34,21 @@ def rows_in(folder, name, text):
         "\n,,,\n" + CSV.replace("\n", "\n\n,,,\n"),
         CSV.replace("\n", ",,\n"),
         CSV.replace("NA,\n", "NA"),
+        "sep=;\n" + CSV.replace(",", ";").replace("moves;", "moves,"),
     ],
-    ids=["plain", "Excel", "CR", "semicolons", "tabs", "spaces", "header", "empty rows", "empty columns", "short row"],
+    ids=[
+        "plain",
+        "Excel",
+        "CR",
+        "semicolons",
+        "tabs",
+        "spaces",
+        "header",
+        "empty rows",
+        "empty columns",
+        "short",
+        "sep",
+    ],
 )
 def test_a_table(text, tmp_path):
     assert rows_in(tmp_path, "metadata.csv", text) == ROWS

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from numbers import Real
@@ -217,8 +218,9 @@ class RowReader:
             prompt = [{"role": "user", "content": prompt}] if is_trls else _question_turns(prompt, row)
         messages = turns.standard_turns(prompt)
         last_turn = messages.pop() if not is_trls and messages[-1]["role"] == "assistant" else None
-        if not messages:
-            raise ValueError(f"the column {column} has an answer, but no question before it")
+        asked = [message["content"] for message in messages if message["role"] != "system"]
+        if not is_trls and all(map(names.is_empty, asked)):
+            raise ValueError(f"the column {column} has no question; fill it, or remove the row")
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         return column, messages, last_turn
@@ -295,10 +297,7 @@ class RowReader:
             beside = {key: value for key, value in beside.items() if key not in WHICH_FRAMES}
         elif kind == "video" and cell(row, "fps") is not None:
             beside.setdefault("raw_fps", row["fps"])
-        for key, value in beside.items():
-            if isinstance(value, bool) or not isinstance(value, Real):
-                name = key if key in row else key.removeprefix("raw_")
-                raise ValueError(f"the column {name} must hold a plain number, such as 12.5, got {value!r}")
+        beside = without_none({key: _number(value, key) for key, value in beside.items()})
         return self.frame_settings.applied(beside | part, kind, self.processor)
 
     def _is_templated(self, text: str) -> bool:
@@ -320,6 +319,16 @@ def _question_turns(question: str, row: Row) -> list[Message]:
         raise ValueError(f"the column history must hold pairs of a question and its answer, got {str(history)[:80]}")
     texts = [*(text for pair in history for text in pair), question]
     return [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
+
+
+def _number(value: object, key: str) -> object:
+    """Return a key column's number, which may be written as text, or None for NaN."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(f"the column {key.removeprefix('raw_')} must hold a plain number, such as 12.5, got {value!r}")
+    return None if names.is_empty(value) else value
 
 
 def _opened(value: object) -> object:

@@ -94,7 +94,7 @@ def _csv_cells(file: TextIO) -> Placed:
     try:
         for cells in lines:
             place, start, cells = f"line {start}", lines.line_num + 1, [cell.strip() for cell in cells]
-            if not any(cells):
+            if not any(cells) or (not header and cells[0].startswith("sep=")):  # Excel's hint at the delimiter
                 continue
             if not header:
                 header = list(map(standard_name, cells))

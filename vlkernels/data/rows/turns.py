@@ -26,6 +26,8 @@ def standard_turns(turns: object) -> list[Message]:
         if not isinstance(message.get("role"), str):
             raise ValueError(f"a turn must have role and content, or from and value; got the keys {list(turn)}")
         role = message["role"].strip().lower()
+        if _ROLES.get(role, role) == "user" and "content" not in message:
+            raise ValueError("a user's turn has no content or value; fill it, or remove the row")
         message = {"content": ""} | message | {"role": _ROLES.get(role, role)}
         if isinstance(message["content"], int | float):
             message["content"] = str(message["content"])
