@@ -3,15 +3,14 @@
     torchrun --standalone --nproc-per-node 8 examples/sft_video.py --model MODEL --data chats.jsonl --cp_size 4 \
         --output_dir output --bf16
 
-Each line of the data is {"messages": [...]}, as `chat_prompt` takes them, and ends with the answer to learn. It may
-also have "tools" and "chat_template_kwargs".
+The data is any that `vlkernels.data.rows` reads, such as lines of {"messages": [...]} that end with the answer to
+learn. A row may also have "tools" and "chat_template_kwargs".
 """
 
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
-from mimetypes import guess_type
 from operator import eq
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,9 @@ from torch.utils.data import Sampler
 from transformers import AutoModelForImageTextToText, AutoProcessor, HfArgumentParser, Trainer, TrainingArguments
 
 import vlkernels as vlk
+from vlkernels.data.rows import Example, RowOptions, RowReader, place_of, read_splits
 
 Conversation = dict[str, Any]
-OTHER_FORMATS_KEYS = ("videos", "images", "system", "functions")
 
 
 class RepeatingSampler(Sampler[int]):
@@ -45,39 +44,33 @@ class RepeatingSampler(Sampler[int]):
         return iter(order.repeat_interleave(self.cp_size).tolist())
 
 
-def read_conversations(path: Path) -> list[Conversation]:
+def read_conversations(data: str | Path, reader: RowReader) -> list[Conversation]:
+    rows = reader.undecoded(read_splits(data)["train"])
+    reader.check(rows)
     conversations = []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
+    for index, row in enumerate(rows):
         try:
-            conversations += [checked(json.loads(line))] if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {number} is not one whole JSON object: {error.msg}") from error
+            conversations.append(conversation_of(reader.read(row)))
         except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from error
-    if not conversations:
-        raise ValueError(f"{path} holds no conversation")
+            raise ValueError(f"{place_of(row, index)}: {error}") from error
     return conversations
 
 
-def checked(conversation: Any) -> Conversation:
-    """Refuses a line that has no answer, or has a part of its prompt where it would not be read."""
-    messages = conversation.get("messages") if isinstance(conversation, dict) else None
-    if not isinstance(messages, list) or len(messages) < 2 or not all(isinstance(one, dict) for one in messages):
-        raise ValueError('a line must be {"messages": [...]}, with a question and an answer')
-    if messages[-1].get("role") != "assistant":
-        raise ValueError(f"a conversation must end with the role assistant, not {messages[-1].get('role')}")
-    if not (messages[-1].get("content") or messages[-1].get("tool_calls")):
+def conversation_of(example: Example) -> Conversation:
+    """Joins a row's prompt and its answer, and refuses a row that has no answer."""
+    if example.answer is None:
+        raise ValueError("there is no answer to learn; end with an assistant's turn, or name it in --solution_column")
+    if not (example.answer["content"] or example.answer.get("tool_calls")):
         raise ValueError("the answer is empty; give it content or tool_calls")
-    for place, role in enumerate(message.get("role") for message in messages):
-        if role not in ("user", "assistant", "tool") and (place, role) != (0, "system"):  # templates skip such a turn
-            raise ValueError(f"turn {place + 1} has the role {role!r}; use user, assistant, tool, or system at first")
-    for key, value in conversation.items():
-        names = [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]
-        media = [name for name in names if (guess_type(name)[0] or "").startswith(("video/", "image/"))]
-        if (value and key in OTHER_FORMATS_KEYS) or any(json.dumps(name) not in json.dumps(messages) for name in media):
-            raise ValueError(f"the model would not see {key}; move it into messages or tools, or remove it")
-    tools = conversation.get("tools") or None
-    return conversation | {"tools": json.loads(tools) if isinstance(tools, str) else tools}
+    if example.row.get("functions"):
+        raise ValueError("the model would not see functions; rename it to tools, or remove it")
+    prompt = [{"role": "user", "content": example.chat}] if isinstance(example.chat, str) else example.chat
+    tools = example.row.get("tools") or None
+    return {
+        "messages": [*prompt, example.answer],
+        "tools": json.loads(tools) if isinstance(tools, str) else tools,
+        "chat_template_kwargs": example.row.get("chat_template_kwargs"),
+    }
 
 
 def answer_ids(prompt_of: Callable[..., Any], messages: list[dict[str, Any]]) -> list[int]:
@@ -121,17 +114,18 @@ def video_trainer(model: Any, processor: Any, conversations: list[Conversation],
 
 
 def main() -> None:
-    parser = HfArgumentParser(TrainingArguments)
+    parser = HfArgumentParser((TrainingArguments, RowOptions))
     parser.add_argument("--model", required=True, help="a hub name or a folder")
-    parser.add_argument("--data", required=True, type=Path)
+    parser.add_argument("--data", required=True, help="a data file, a folder or a hub name")
     parser.add_argument("--cp_size", type=int, default=1, help="ranks that share one conversation")
     parser.set_defaults(per_device_train_batch_size=1, gradient_checkpointing=True)
-    args, options = parser.parse_args_into_dataclasses()
+    args, row_options, options = parser.parse_args_into_dataclasses()
 
-    conversations = read_conversations(options.data)
+    reader = RowReader(row_options, AutoProcessor.from_pretrained(options.model))
+    conversations = read_conversations(options.data, reader)
     model = AutoModelForImageTextToText.from_pretrained(options.model, dtype="bfloat16" if args.bf16 else "float32")
     model = get_peft_model(model, LoraConfig(r=32, target_modules=r".*language_model.*_proj(_\w+)?"))
-    trainer = video_trainer(model, AutoProcessor.from_pretrained(options.model), conversations, args, options.cp_size)
+    trainer = video_trainer(model, reader.processor_to_save(), conversations, args, options.cp_size)
     trainer.train()
     trainer.save_model()
 

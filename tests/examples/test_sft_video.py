@@ -15,11 +15,13 @@ from safetensors.torch import load_file
 from examples import sft_video
 from tests.integrations.trainers.comparing import differences
 from tests.support.models import new_model, processor
+from tests.support.public_rows import OPTIONS, rows_of, write_clip
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
 from vlkernels.backends.transformers.loading import stock_prompt
 from vlkernels.backends.transformers.reference import sample_inputs
 from vlkernels.cli.workload import write_sample_video
+from vlkernels.data.rows import RowReader
 
 CASES = [(6, "A cat."), (2, "Nothing happens at all."), (4, "Rain."), (3, "No")]
 
@@ -106,7 +108,7 @@ def given_and_learned(folder, line, template=None):
     using = copy.copy(processor())
     using.chat_template = template or using.chat_template
     (folder / "chats.jsonl").write_text(f"\n{json.dumps(line)}\n")
-    batch = sft_video.labelled(using, sft_video.read_conversations(folder / "chats.jsonl"))
+    batch = sft_video.labelled(using, sft_video.read_conversations(folder / "chats.jsonl", RowReader(None, using)))
     ids, learned = batch["input_ids"], batch["labels"] >= 0
     assert torch.equal(batch["labels"][learned], ids[learned])
     return using.tokenizer.decode(ids[~learned]), using.tokenizer.decode(ids[learned])
@@ -144,19 +146,30 @@ def test_what_the_generation_prompt_supplies_is_not_learned(thought, thinking, l
     assert given_and_learned(tmp_path, line, THINKING_TEMPLATE)[1] == f"{learned}<|im_end|>\n"
 
 
+@pytest.mark.parametrize(
+    ("shape", "answer"),
+    [("llava_video", OPTIONS[0]), ("longvideo_reason", "<think>It ends white.</think>\n<answer>A</answer>")],
+)
+def test_a_public_sets_row(shape, answer, tmp_path):
+    write_clip(tmp_path / "clips/0.mp4")
+    given, learned = given_and_learned(tmp_path, next(rows_of(shape)) | {"system": "Be brief."})
+    assert given.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n")
+    assert given.count("<|video_pad|>") == 8 and "<image>" not in given
+    assert learned == f"{answer}<|im_end|>\n"
+
+
 TEXT = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "No."}]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (TEXT, "line 2: a line must be"),
-        ({"messages": TEXT[::-1]}, "line 2: a conversation must end with the role assistant, not user"),
-        ({"messages": [TEXT[0] | {"role": "User"}, TEXT[1]]}, "line 2: turn 1 has the role 'User'"),
+        (TEXT, "item 1: each row needs a prompt"),
+        ({"messages": TEXT[::-1]}, "line 2: there is no answer to learn"),
         ({"messages": [TEXT[0], TEXT[1] | {"content": None}]}, "line 2: the answer is empty"),
-        ({"messages": TEXT, "videos": ["frames/1"]}, "line 2: the model would not see videos"),
-        ({"messages": TEXT, "clip": "a.mp4"}, "line 2: the model would not see clip"),
-        ({"messages": TEXT, "system": "Be brief."}, "line 2: the model would not see system"),
+        ({"messages": TEXT, "videos": ["frames/1"]}, "files are missing(.|\n)*frames/1"),
+        ({"messages": TEXT, "clip": "a.mp4"}, "line 2: the column clip holds a.mp4, which the model would not see"),
+        ({"messages": TEXT, "functions": TOOLS}, "line 2: the model would not see functions"),
         ({"messages": [*TEXT, TEXT[1]]}, "rewrites earlier turns"),
     ],
 )
