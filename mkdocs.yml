@@ -61,6 +61,7 @@ nav:
   - In Python:
       - models.md
       - video.md
+      - datasets.md
       - rollouts.md
       - context-parallelism.md
       - qwen3.5.md

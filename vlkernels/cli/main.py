@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import vlkernels
+from vlkernels.cli.check_options import add_check_options
 from vlkernels.cli.errors import one_line
 from vlkernels.cli.plan_command import run_plan
 from vlkernels.cli.plan_options import add_plan_options
@@ -55,6 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--host", choices=FRAMEWORKS, help="check a trainer's or an engine's packages instead")
     doctor.add_argument("--json", action="store_true", help="print only JSON on stdout")
 
+    summary = "read a dataset as the trainer would, and list its bad rows and files"
+    add_check_options(command("check", _check, summary))
+
     add_plan_options(command("plan", run_plan, "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"))
 
     summary = "print the path of a trainer's plugin, for ms-swift's --external_plugins or Trinity-RFT's --plugin-dir"
@@ -68,6 +72,12 @@ def _plugin_path(options: argparse.Namespace) -> int:
     if options.host == "swift" and SWIFT.version and (faults := describe_faults("swift", check_requirements("swift"))):
         print(f"vlkernels: warning: {faults}", file=sys.stderr)
     return 0
+
+
+def _check(options: argparse.Namespace) -> int:
+    from vlkernels.cli.check import run_check
+
+    return run_check(options)
 
 
 def _doctor(options: argparse.Namespace) -> int:
