@@ -14,6 +14,7 @@ import transformers
 from instruments.reference_workload import config_of, reference_group
 from vlkernels.models.sizes import ModelSizes
 from vlkernels.packing.clips import Clip
+from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.sample import Sample
 from vlkernels.planner.run import RunSpec
 from vlkernels.runtime.checkpoint_policy import Budget
@@ -66,7 +67,8 @@ def planned_samples(run: RunSpec, samples: int) -> list[Sample]:
         ids = np.array(start + (turn + between) * (run.turns - 1) + turn)
         scored = len(start) + np.flatnonzero(ids[len(start) :] == turn[0])
         types = _IMAGE * (ids == config.image_token_id) + _VIDEO * (ids == config.video_token_id)
-        return Sample(ids, types, scored, shown + [clip(1, prompt.image_size) for _ in range(run.tail_images)], videos)
+        images = shown + [clip(1, prompt.image_size) for _ in range(run.tail_images)]
+        return Sample(Prompt(ids, types, images, videos), scored=scored)
 
     return [sample(index) for index in range(samples)]
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from vlkernels.backends import encoding, logprobs
+from vlkernels.backends.protocol import Backend, LogprobOptions
 from vlkernels.data.video.video import Video
 from vlkernels.generation.samples import Samples
 
@@ -207,6 +209,12 @@ def chat_prompt(
     return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size, template)
 
 
+def _backend(model: nn.Module, caller: str) -> Backend:
+    from vlkernels.backends.transformers.backend import TransformersBackend
+
+    return TransformersBackend(model, caller)
+
+
 def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
     """Run a frozen tower now. The result goes wherever a prompt goes, and the tower does not run for it again.
 
@@ -227,9 +235,7 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
         model: a patched model, as the trainer holds it.
         prompt: one processor output, `video_prompt` or `chat_prompt`. It is left as it is.
     """
-    from vlkernels.backends.transformers import encoding
-
-    return encoding.encode_prompt(model, prompt)
+    return encoding.encode_prompt(_backend(model, "encode_prompt"), prompt)
 
 
 def completion_logprobs(
@@ -259,9 +265,8 @@ def completion_logprobs(
         float32 [all completions, longest], in order, with zeros past each end. It may be edited in place. With either
         flag, a tuple of the log-probs, then the entropy, then the loss.
     """
-    from vlkernels.backends.transformers import logprobs
-
-    return logprobs.completion_logprobs(model, prompts, completions, temperature, return_entropy, return_aux_loss)
+    options = LogprobOptions(temperature, return_entropy, return_aux_loss)
+    return logprobs.completion_logprobs(_backend(model, "completion_logprobs"), prompts, completions, options)
 
 
 def trajectory_logprobs(
@@ -297,9 +302,8 @@ def trajectory_logprobs(
         float32 [trajectories, most scored tokens], in order, with zeros past each end. With either flag, a tuple of
         the log-probs, then the entropy, then the loss.
     """
-    from vlkernels.backends.transformers import logprobs
-
-    return logprobs.trajectory_logprobs(model, trajectories, loss_masks, temperature, return_entropy, return_aux_loss)
+    options = LogprobOptions(temperature, return_entropy, return_aux_loss)
+    return logprobs.trajectory_logprobs(_backend(model, "trajectory_logprobs"), trajectories, loss_masks, options)
 
 
 def sample_group(

@@ -5,6 +5,8 @@ Run: .venv-hosts/swift/bin/python -m benchmarks.trace.swift [--layouts]
 
 import os
 
+from vlkernels.packing.prompt import Prompt
+
 os.environ.update(STAND_IN_DEVICE="meta", LOG_LEVEL="ERROR")
 
 import argparse
@@ -60,11 +62,8 @@ def trace(config: Any, group: GrpoGroup, flags: dict[str, Any], rank: int = 0, r
 def samples_of(group: GrpoGroup) -> list[Sample]:
     prompt, types = (group.prompt[name][0].numpy() for name in ("input_ids", "mm_token_type_ids"))
     video = Clip(tuple(group.prompt["video_grid_thw"][0].tolist()), torch.zeros(1), b"")
-    tails = [completion.cpu().numpy() for completion in group.completions]
-    return [
-        Sample(np.append(prompt, tail), np.append(types, 0 * tail), len(prompt) + np.arange(len(tail)), [], [video])
-        for tail in tails
-    ]
+    shared = Prompt(prompt, types, [], [video])
+    return [Sample.of_completion(shared, completion.cpu().numpy()) for completion in group.completions]
 
 
 def build_pipeline(config: Any, flags: dict[str, Any], rank: int, ranks: int, plugin: bool = True) -> Any:

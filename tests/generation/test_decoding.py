@@ -144,7 +144,7 @@ def test_a_step_on_a_gpu_moves_nothing_between_the_devices(build, monkeypatch):
         with rules:
             raise Stepped(decoder.step())
 
-    monkeypatch.setattr(sampling, "pack_completions", unset_fake_temporarily()(sampling.pack_completions))
+    monkeypatch.setattr(sampling, "read_prompts", unset_fake_temporarily()(sampling.read_prompts))
     monkeypatch.setattr(sampling.Rollout, "run", one_step)
     with fake_h100():
         with torch.device("cuda"):

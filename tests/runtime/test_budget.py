@@ -18,11 +18,11 @@ from tests.support.calls import Calls
 from tests.support.fake_gpu import fake_memory
 from tests.support.models import assert_same, stock_group_logprobs, values_and_gradients, weighted_sum, with_lora
 from tests.support.ranks import run_ranks
+from vlkernels.backends.selection import backend_of
 from vlkernels.layout import rules
 from vlkernels.memory.policy import LayerBytes, PackBytes, read_budget
 from vlkernels.runtime import offload
 from vlkernels.runtime.checkpoint_policy import Budget
-from vlkernels.training.drivers import driver_of
 
 LAYERS, GIB = 4, 2**30
 KINDS = {
@@ -154,13 +154,13 @@ def test_a_budget_that_cannot_be_met_is_refused_with_the_least_that_can():
 
 def test_most_rows_is_where_refusals_begin():
     model = vlk.patch(models.new_text_model(), activation_budget="4MiB")
-    rows = driver_of(model).max_tokens()
+    rows = backend_of(model).max_tokens()
     ids = torch.ones(1, 2 * rows, dtype=torch.int64, device=model.device)
     model(input_ids=ids[:, :rows], labels=ids[:, :rows]).loss.backward()
     model.zero_grad()
     with pytest.raises(ValueError, match="this pack needs"):
         model(input_ids=ids[:, : rows + 2], labels=ids[:, : rows + 2])
-    assert driver_of(vlk.patch(model, activation_budget="off")).max_tokens() is None
+    assert backend_of(vlk.patch(model, activation_budget="off")).max_tokens() is None
 
 
 @pytest.mark.parametrize("value", [36 * GIB, 36.0 * GIB, "36GiB", " 36 gb ", "36G", "36,864 MiB", "38_654_705_664"])

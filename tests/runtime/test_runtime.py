@@ -16,6 +16,7 @@ from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.integrations.hf import chunked_tower
 from vlkernels.models import architecture_of
 from vlkernels.packing.clips import read_media
+from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.sample import Sample, pack_samples
 from vlkernels.runtime.job import Job, Request
 from vlkernels.runtime.planning import plan_job
@@ -24,10 +25,8 @@ from vlkernels.runtime.settings import Settings
 
 def samples_of(architecture):
     for prompt, group in zip(*mixed_groups(), strict=True):
-        ids = prompt["input_ids"][0].numpy()
-        for tail in group:
-            scored = len(ids) + np.arange(len(tail))
-            yield Sample(np.append(ids, tail), None, scored, *read_media(prompt, architecture.geometry))
+        shared = Prompt(prompt["input_ids"][0].numpy(), None, *read_media(prompt, architecture.geometry))
+        yield from (Sample.of_completion(shared, tail.numpy()) for tail in group)
 
 
 def drive(parallelism):
@@ -93,7 +92,7 @@ def test_two_by_two_ranks_give_one_ranks_scores_and_gradients(sequence_parallel)
 def test_a_pack_knows_each_segments_parent():
     root, branch, first, second, third, other = (ids.numpy() for ids in completions(20, 18, 3, 4, 5, 6))
     paths = [root, branch, first], [root, third], [root, branch, second], [other]
-    samples = [Sample(np.concatenate(path), None, np.array([1])) for path in paths]
+    samples = [Sample(Prompt(np.concatenate(path))) for path in paths]
     pack = pack_samples(samples, architecture_of(new_model(device="cpu").config)).pack
     assert np.diff(pack.segments).ravel().tolist() == [20, 18, 3, 4, 5, 6]
     assert pack.parents.tolist() == [-1, 0, 1, 1, 0, -1]

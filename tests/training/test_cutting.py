@@ -7,8 +7,8 @@ import torch
 
 import vlkernels as vlk
 from tests.support.models import new_text_model
+from vlkernels.backends.transformers.backend import TransformersBackend
 from vlkernels.integrations import regroup
-from vlkernels.training.drivers import TransformersDriver
 
 PROMPT, GROUP = 2000, 8
 
@@ -27,7 +27,7 @@ def group(completion, token=1):
 @pytest.fixture
 def cut(monkeypatch):
     def packs(tokens, samples, batches=None, budget="auto", **options):
-        monkeypatch.setattr(TransformersDriver, "max_tokens", lambda _: tokens)
+        monkeypatch.setattr(TransformersBackend, "max_tokens", lambda _: tokens)
         return [sorted(pack.rows) for pack in regroup.cut_packs(model(budget), samples, batches, **options).packs]
 
     return packs

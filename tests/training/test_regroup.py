@@ -17,9 +17,9 @@ import vlkernels as vlk
 from tests.support import models
 from tests.support.models import assert_same, completions, gradients, new_model, prompt, video
 from tests.support.ranks import run_ranks
+from vlkernels.backends.selection import backend_of
 from vlkernels.backends.transformers.reference import sample_inputs, stock_logprobs
 from vlkernels.integrations import regroup
-from vlkernels.training.drivers import driver_of
 
 SCATTERED = [[0, 3, 6], [1, 4], [2, 5, 7], [8]]
 
@@ -106,10 +106,10 @@ def test_the_store_holds_a_clip_once_and_reads_padded_rows():
     pad = torch.nn.functional.pad
     padded = store.read(pad(ids, (3, 2)), [1] * 5 + [0] * 2, copied, attention_mask=pad(torch.ones(length), (3, 2)))
     assert padded.videos[0] is plain.videos[0]
-    assert all((getattr(padded, name) == getattr(plain, name)).all() for name in ("ids", "types", "scored"))
+    assert padded.prompt is plain.prompt and (padded.ids == plain.ids).all() and (padded.scored == plain.scored).all()
     media = {name: value for name, value in asked.items() if name != "mm_token_type_ids"}
     echo = store.read(torch.cat([ids[:-5], ids[:-5]]), torch.ones(length - 5), media)
-    assert not echo.types[length - 5 :].any() and (echo.types[: length - 5] == plain.types[:-5]).all()
+    assert echo.prompt is plain.prompt and (echo.continuation == plain.prompt.ids).all()
     with pytest.raises(ValueError, match=r"loss_masks.* has shape"):
         store.read(ids, torch.ones(length + 1), whole)
 
@@ -162,7 +162,7 @@ def test_long_completions_are_cut_to_the_activation_budget():
     assert len(regroup.cut_packs(model, samples).packs) == 1
 
     def holds(size):
-        return driver_of(vlk.patch(model, activation_budget=size)).max_tokens() >= 800
+        return backend_of(vlk.patch(model, activation_budget=size)).max_tokens() >= 800
 
     sizes = range(2**20, 2**30, 2**12)
     vlk.patch(model, activation_budget=sizes[bisect_left(sizes, True, key=holds)])

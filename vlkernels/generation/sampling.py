@@ -25,7 +25,8 @@ from vlkernels.generation.samples import Samples
 from vlkernels.layout.limits import check_token_count, whole_number
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.attention import checked_inputs
-from vlkernels.runtime.inputs import pack_completions
+from vlkernels.packing.reading import read_prompts
+from vlkernels.packing.sample import Sample, pack_samples
 from vlkernels.runtime.job import Request
 from vlkernels.runtime.recurrence import DeltaInputs
 
@@ -55,7 +56,8 @@ def sample_group(model: nn.Module, prompt: Any, options: SamplingOptions) -> Sam
                 f"prompt must be one processor output or video_prompt, got {type(prompt).__name__}; "
                 "call sample_group once for each prompt"
             )
-        pack, _, _ = pack_completions([prompt], [[[]]], parts.architecture, settings.cp_size, settings.warn_once)
+        (read,) = read_prompts([prompt], parts.architecture, settings.warn_once)
+        pack = pack_samples([Sample(read)], parts.architecture, settings.cp_size).pack
         # A pack shorter than the group of ranks has spare rows, which no sequence uses.
         return Rollout(Request(pack, np.flatnonzero(pack.uses)[-1:]), parts, settings, lm, options)
 

@@ -47,6 +47,12 @@ class Clip:
         return place_of(self.pixels)
 
     @property
+    def form(self) -> tuple[object, ...]:
+        """All that two clips must have in common, beside their pixels' values, to be one."""
+        pixels, origin = self.pixels, self.features and self.features.origin
+        return self.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None)), origin
+
+    @property
     def pair_patches(self) -> int:
         return self.grid[1] * self.grid[2]
 
@@ -64,7 +70,7 @@ class Clip:
         mine, theirs = self.pixels, other.pixels
         if self.grid != other.grid or (mine.dtype, mine.device) != (theirs.dtype, theirs.device):
             return False
-        if mine.requires_grad or theirs.requires_grad:  # each copy is owed a gradient of its own
+        if mine.requires_grad or theirs.requires_grad:  # each copy needs a gradient of its own
             return False
         if self.place == other.place:
             return True
@@ -81,18 +87,21 @@ class ClipSet:
         self._features = 0
         self._by_place: dict[tuple[Any, ...], Clip] = {}
         self._by_digest: dict[tuple[Any, ...], Clip] = {}
-        self._first_features: dict[Clip, int] = {}
+        self.first_features: dict[Clip, int] = {}
 
-    def first_like(self, clip: Clip) -> Clip:
-        """The earliest clip with these pixels. Pixels that are given again in the same memory are not read again."""
-        pixels = clip.pixels
-        if pixels.requires_grad:  # each copy is owed a gradient of its own
+    def first_like(self, clip: Clip, guess: Clip | None = None) -> Clip:
+        """Return the earliest clip with these pixels. Pixels that come again in the same memory are not read again.
+
+        `guess` is an earlier result that is compared first, which saves the digest if it is right.
+        """
+        if clip.pixels.requires_grad:  # each copy needs a gradient of its own
             return clip
-        origin = clip.features and clip.features.origin
-        form = clip.grid, pixels.dtype, pixels.device, repr(getattr(pixels, "normalisation", None)), origin
+        form = clip.form
         place = form, clip.place
         if place in self._by_place:
             return self._by_place[place]
+        if guess and not clip.features and guess.form == form and clip.same_as(guess):  # an encoded clip has no pixels
+            return guess
         known = self._by_digest.setdefault((form, clip.fingerprint), clip)
         if known is not clip and clip.same_as(known):
             return known
@@ -102,11 +111,11 @@ class ClipSet:
     def add(self, clip: Clip) -> int:
         """The number of the clip's first feature."""
         clip = self.first_like(clip)
-        if clip not in self._first_features:
-            self._first_features[clip] = self._features
+        if clip not in self.first_features:
+            self.first_features[clip] = self._features
             self.clips.append(clip)
             self._features += clip.grid[0] * clip.pair_patches // self.merge**2
-        return self._first_features[clip]
+        return self.first_features[clip]
 
 
 def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: str, grids_name: str) -> list[Clip]:
@@ -220,6 +229,12 @@ def _checked_grids(grids: Ints, geometry: Geometry, name: str) -> Ints:
             raise ValueError(f"{name} holds {2 * grid[0]:,} frames, over the limit of {MAX_FRAMES:,}; sample fewer")
     check_token_count(sum(map(prod, grids.tolist())) // geometry.merge**2)
     return grids
+
+
+def kept_pixels(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast float pixels as the tower would, and make them fit for autograd: a trainer may read in inference mode."""
+    with torch.inference_mode(False):
+        return pixels.to(dtype, copy=pixels.is_inference())
 
 
 def place_of(tensor: Tensor) -> tuple[Any, ...]:

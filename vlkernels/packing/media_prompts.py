@@ -4,7 +4,7 @@ Nothing is known of how such a model lays out its pixels, so only its own forwar
 for the whole prompt. To packing, that prompt is one clip, with a feature for each of its placeholders.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import Tensor
 
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_numpy
-from vlkernels.packing.clips import Clip, ClipSet, place_of, read_integers
+from vlkernels.packing.architecture import Vocabulary
+from vlkernels.packing.clips import Clip, ClipSet, place_of
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.encoded import EncodedPixels
-from vlkernels.packing.placeholders import Vocabulary
 from vlkernels.packing.tokens import FEATURE, POSITION, text_tokens
 
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
@@ -41,7 +41,12 @@ class MediaPrompt(Clip):
     """
 
     def __init__(
-        self, ids: Ints, placeholders: Ints, types: Mapping[str, Ints], positions: Ints | None, media: Mapping[str, Any]
+        self,
+        ids: Ints,
+        placeholders: Ints,
+        types: Mapping[str, Ints],
+        positions: Ints | None,
+        media: Mapping[str, object],
     ) -> None:
         self.ids, self.placeholders, self.types, self.positions = ids, placeholders, types, positions
         self.media = {name: _as_tensors(media[name]) for name in sorted(media)}
@@ -82,22 +87,25 @@ class MediaPrompt(Clip):
 
 def read_media_prompt(
     name: str,
-    inputs: Mapping[str, Any],
-    real: Ints,
+    ids: Ints,
+    length: int,
     scored: Ints,
+    types: Mapping[str, Ints],
     positions: Ints | None,
+    inputs: Mapping[str, object],
     vocabulary: Vocabulary,
 ) -> list[Clip]:
-    """The media prompt that a sequence starts with, or nothing if it is all text.
+    """Return the media prompt that a sequence starts with, or nothing if it is all text.
 
     Args:
         name: what errors call the sequence.
-        inputs: a processor's output for one sequence, which may be padded.
-        real: the places of `input_ids` that are not padding.
-        scored: the places, among those, of the tokens that the policy sampled. They are always text.
-        positions: [real tokens, 3], if the caller gave any.
+        ids: [tokens], without padding.
+        length: how many of them are the prompt.
+        scored: the indexes of the tokens that the policy sampled. They are always text.
+        types: the processor's token types by name, [tokens] each.
+        positions: [tokens, 3], if the caller gave any.
+        inputs: the processor's output, for what it says of the media.
     """
-    ids = read_integers(inputs["input_ids"], "input_ids").ravel()[real]
     is_sampled = np.isin(np.arange(len(ids)), scored)
     placeholders = np.flatnonzero(np.isin(ids, [vocabulary.image, vocabulary.video]) & ~is_sampled)
     media = media_in(inputs)
@@ -118,28 +126,27 @@ def read_media_prompt(
         )
         raise ValueError(f"{name} has {', '.join(media)}, but {cause}")
 
-    length = int(min(scored[scored > placeholders[-1]], default=len(ids)))
-    given = {key: read_integers(inputs[key], key).ravel()[real] for key in TOKEN_TYPES if inputs.get(key) is not None}
-    types = {key: np.where(is_sampled, 0, values)[:length] for key, values in given.items()}
+    types = {key: np.where(is_sampled, 0, values)[:length] for key, values in types.items()}
     prompt = MediaPrompt(ids[:length], placeholders, types, _with_next(positions, length, name), media)
     if isinstance(prompt.pixels, EncodedPixels):
         return [_encoded(prompt, name)]
     return [prompt]
 
 
-def media_in(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """What a processor's output says of its media. That is nothing unless it has pixels."""
+def media_in(inputs: Mapping[str, object]) -> dict[str, Any]:
+    """Return what a processor's output says of its media. That is nothing unless it has pixels."""
     media = {key: value for key, value in inputs.items() if value is not None and key not in _NOT_MEDIA}
     tensors = [(key, tensor) for key, value in media.items() for tensor in _tensors_in(_as_tensors(value))]
     return media if any("pixel" in key or (t.is_floating_point() and t.ndim > 1) for key, t in tensors) else {}
 
 
 def describe_generic(
-    name: str, ids: Ints, prompts: Any, positions: Ints | None, vocabulary: Vocabulary, clips: ClipSet
+    name: str, ids: Ints, prompts: Sequence[Clip], positions: Ints | None, vocabulary: Vocabulary, clips: ClipSet
 ) -> Ints:
-    """As `describe_tokens`. After media, a token's position is its index, until the model has given its own."""
+    """Do as `describe_tokens`. After media, a token's position is its index, until the model has given its own."""
     tokens, is_text = text_tokens(ids, 0), np.ones(len(ids), dtype=bool)
     for prompt in prompts:
+        assert isinstance(prompt, MediaPrompt)
         tokens[prompt.placeholders, FEATURE] = clips.add(prompt) + np.arange(len(prompt.placeholders))
         is_text[prompt.placeholders] = False
     vocabulary.check(ids[is_text], name)
@@ -148,27 +155,27 @@ def describe_generic(
     return tokens
 
 
-def mapped(value: Any, function: Any) -> Any:
-    """A processor's output, with the function applied to each tensor in it."""
+def mapped(value: object, function: Callable[[Tensor], object]) -> Any:
+    """Apply the function to each tensor in one of a processor's outputs."""
     if isinstance(value, list | tuple):
         return type(value)(mapped(part, function) for part in value)
     return function(value) if isinstance(value, Tensor) else value
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: object) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(value, found.append)
     return found
 
 
-def _as_tensors(value: Any) -> Any:
+def _as_tensors(value: object) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(_as_tensors, value))
     return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
 
 
 def _with_next(positions: Ints | None, length: int, name: str) -> Ints | None:
-    """The prompt's given positions, and those of the token after it."""
+    """Return the prompt's given positions, and those of the token after it."""
     if positions is None:
         return None
     if (np.diff(positions[length:], axis=0) != 1).any():
@@ -178,7 +185,7 @@ def _with_next(positions: Ints | None, length: int, name: str) -> Ints | None:
 
 
 def _encoded(given: MediaPrompt, name: str) -> MediaPrompt:
-    """A prompt from `encode_prompt`, whose features also hold the ids that they were made with."""
+    """Read a prompt from `encode_prompt`, whose features also hold the ids that they were made with."""
     (features,) = given.pixels.clips  # type: ignore[attr-defined]
     ids = to_numpy(features.levels[-1])[:, 0]
     if not np.array_equal(given.ids[: len(ids)], ids) or given.grid != features.grid:

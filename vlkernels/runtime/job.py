@@ -17,7 +17,7 @@ schedules. Each pipeline stage plans its own job from the same pack, and takes o
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,8 @@ class Request:
     """What a call wants from a pack. For `PackedSamples`, `rows` and `targets` are its predictors and targets."""
 
     pack: Pack
-    rows: Ints  # the pack rows whose hidden states are wanted, in the shape of the answer, with NO_ROW at padding
+    # The pack's tokens whose hidden states are wanted, in the shape of the answer, with NO_ROW at padding.
+    rows: Ints = field(default_factory=lambda: np.empty((0, 0), dtype=np.int64))
     targets: Ints | None = None  # the token to score at each; None where logits or hidden states are wanted
     temperature: float = 1.0
     entropy: bool = False

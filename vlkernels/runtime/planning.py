@@ -9,13 +9,10 @@ import torch.distributed as dist
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks, nodes_of
 from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.packing.batches import NeedsStockPath
 from vlkernels.runtime.job import Job
 
 AnyJob = TypeVar("AnyJob", bound=Job)
-
-
-class NeedsStockPath(ValueError):
-    """A valid call that the packed path cannot serve."""
 
 
 @dataclass(frozen=True)

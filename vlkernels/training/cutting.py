@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from vlkernels.backends.selection import backend_of
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.job import is_distributed
-from vlkernels.training.drivers import driver_of
 from vlkernels.training.plan import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
 from vlkernels.training.schedule import Rows
@@ -106,19 +106,19 @@ def cut_packs(
         most_rows, most_samples: other names for `max_tokens` and `max_sequences`.
     """
     max_tokens = most_rows if max_tokens is None else max_tokens
-    driver = driver_of(model)
+    backend = backend_of(model)
     if in_step is None:
         comms = [Communicator(None)] if is_distributed() else []
     else:
-        comms = [*(driver.pack_groups() if max_tokens is None else []), *map(Communicator, in_step)]
+        comms = [*(backend.pack_groups() if max_tokens is None else []), *map(Communicator, in_step)]
 
     report: RankReport | Exception
     try:
         with torch.enable_grad():  # a plan may be cut in a pass without gradients, and used for the update too
-            bound = driver.max_tokens() if max_tokens is None else max_tokens
+            bound = backend.max_tokens() if max_tokens is None else max_tokens
         batches = _checked(micro_batches, len(samples))
-        prefixes = Prefixes(samples, driver.architecture, groups)
-        is_strict = max_tokens is None and driver.has_given_budget()
+        prefixes = Prefixes(samples, backend.architecture, groups)
+        is_strict = max_tokens is None and backend.has_given_budget()
         # The ranks get each count's maximum, so those whose minimum is wanted are negated.
         report = RankReport(counts=[-(sys.maxsize if bound is None else bound), -len(batches), len(batches), is_strict])
     except Exception as error:
@@ -141,9 +141,9 @@ def cut_packs(
         )
 
     def pack(cut: _Cut) -> RowPack:
-        return RowPack.of(plan, cut.rows, cut.micro_batches, driver.architecture, driver.ranks)
+        return RowPack.of(plan, cut.rows, cut.micro_batches, backend.architecture, backend.ranks)
 
-    plan = Plan(samples, batches, prefixes.groups, driver.cp_size)
+    plan = Plan(samples, batches, prefixes.groups, backend.cp_size)
     plan.packs = [pack(cut) for cut in cuts]
     plan.ahead = [one for one in plan.packs if not one.micro_batches]
     if not same_cuts:

@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from vlkernels.backends.selection import backend_of
 from vlkernels.frameworks import environment
 from vlkernels.runtime.reuse import FeatureStore
 from vlkernels.runtime.tower_state import is_frozen
-from vlkernels.training.drivers import driver_of
 
 _DEFAULT_BYTES = 8 * 2**30  # six 180-frame videos of the 8B model, times the ranks that share each
 
@@ -28,6 +28,6 @@ class EncodedFrames(FeatureStore):
 
     def serving(self, *models: Any) -> AbstractContextManager[None]:
         """Inside, every packed call uses and fills the store, unless one of `models` trains its tower."""
-        towers = [driver_of(model).tower for model in models if model is not None]
+        towers = [backend_of(model).tower for model in models if model is not None]
         is_of_use = self.most_bytes and all(tower is not None and is_frozen(tower) for tower in towers)
         return self.active() if is_of_use else nullcontext()

@@ -10,9 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
-from vlkernels.packing.pack import Pack
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
-from vlkernels.runtime.inputs import Warn
 from vlkernels.training.gradient_cache import GradientCache
 
 
@@ -63,10 +61,6 @@ class Plan:
     ahead: list["RowPack"] = field(default_factory=list)  # those that `score_ahead` also runs, for gradient caching
     cache: GradientCache = field(default_factory=GradientCache)
 
-    @property
-    def known(self) -> dict[int, Tensor]:
-        return self.cache._values
-
 
 class RowPack:
     """`rows` of a plan's samples, which run as one pack, and the `micro_batches` whose losses are computed with it.
@@ -87,9 +81,6 @@ class RowPack:
     def weight(self) -> float:
         """The factor that turns Megatron's mean over packs into the mean over micro-batches."""
         return len(self.plan.packs) / max(len(self.plan.micro_batches), 1)
-
-    def packer(self, architecture: Architecture, ranks: int, warn: Warn) -> tuple[Pack, Ints, Ints]:
-        return self.packed.pack, self.packed.predictors, self.packed.targets
 
     def uses(self, tokens: int) -> Ints:
         """Count how often each micro-batch uses each token of the padded pack, as [micro-batches, tokens]."""

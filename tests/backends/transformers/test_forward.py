@@ -1,10 +1,7 @@
 """The patched `model(**batch)` against the same call on the unpatched model."""
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import vlkernels as vlk
@@ -21,8 +18,6 @@ from tests.support.models import (
     video,
 )
 from vlkernels.backends.transformers.tuned import forward
-from vlkernels.layout.mask import spans_of
-from vlkernels.layout.prefix_tree import share_prefixes
 
 
 def group_batch(side="right"):
@@ -241,24 +236,3 @@ def test_device_reads_do_not_grow_with_the_frames():
 
     model = vlk.patch(new_model())
     assert 0 < reads(4) == reads(60)
-
-
-@given(
-    st.lists(
-        st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 20])), min_size=1, max_size=4),
-        min_size=1,
-        max_size=6,
-    )
-)
-def test_each_token_of_a_prefix_tree_sees_exactly_its_own_past(specs):
-    sequences = [np.concatenate([np.full((length, 1), value) for value, length in spec]) for spec in specs]
-    tails = [[np.full((2, 1), 9)] * (index % 3) for index in range(len(specs))]
-    tree = share_prefixes(sequences, tails)
-    visible = np.zeros((len(tree.tokens),) * 2, dtype=bool)
-    for k_start, k_stop, _, q_stop, _ in spans_of(tree.mask):
-        for key in range(k_start, k_stop):
-            visible[key:q_stop, key] = True
-    for sequence, rows, own_tails in zip(sequences, tree.rows, tree.tail_rows, strict=True):
-        assert np.array_equal(tree.tokens[rows], sequence)
-        for path in (rows, *(np.concatenate([rows, tail]) for tail in own_tails)):
-            assert all(np.array_equal(np.flatnonzero(visible[row]), path[: at + 1]) for at, row in enumerate(path))

@@ -20,12 +20,12 @@ import vlkernels as vlk
 from instruments.hosts.text_models import small_text_model
 from instruments.hosts.trl_run import QUIET, StockWithVideo, save_clip, save_model
 from tests.integrations.trainers.comparing import differences
+from vlkernels.backends.transformers.backend import TransformersBackend
 from vlkernels.backends.transformers.loading import stock_prompt
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.trl import GRPOTrainer
 from vlkernels.models.small import small_processor
 from vlkernels.packing.tokens import FEATURE, TEXT
-from vlkernels.training.drivers import TransformersDriver
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 # Plain SGD with large steps, so that a second iteration is clipped and differs from the reference.
@@ -131,7 +131,7 @@ def stock_replaying(
 
 def packs_of(max_tokens):
     """Packs are cut as under a budget that allows so many tokens."""
-    return patch.object(TransformersDriver, "max_tokens", lambda *_: max_tokens)
+    return patch.object(TransformersBackend, "max_tokens", lambda *_: max_tokens)
 
 
 def tower_of(model):

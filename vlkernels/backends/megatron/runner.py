@@ -158,13 +158,18 @@ class Runner:
         return logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= real, _PADDING_LOGIT)
 
 
-def runner_of(model: Any) -> Runner:
-    """`model` is bare, or in Megatron's wrappers."""
+def find_runner(model: object) -> Runner | None:
+    """Return the runner of a Megatron model that is bare or in Megatron's wrappers, if it has one."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return next(filter(None, (vars(module).get("vlk_runner") for module in modules)), None)
+
+
+def runner_of(model: object) -> Runner:
+    """Do as `find_runner`, but raise if there is none."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a Megatron model, got {type(model).__name__}; of a list of chunks, pass one")
-    for module in model.modules():
-        if isinstance(runner := vars(module).get("vlk_runner"), Runner):
-            return runner
+    if runner := find_runner(model):
+        return runner
     raise ValueError(f"this {type(model).__name__} cannot run packs; build it from patch_provider(provider)")
 
 

@@ -1,5 +1,7 @@
 """`patch` and `unpatch`: checking that the model is supported, and replacing its forwards."""
 
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -7,7 +9,7 @@ from vlkernels.backends.transformers.parts import find_lm, parts_of, path_of
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement, settings_of
 from vlkernels.backends.transformers.wrappers import check_wrappers
 from vlkernels.distributed.all_to_all import check_ulysses_size
-from vlkernels.distributed.communicator import Communicator
+from vlkernels.distributed.communicator import Communicator, GroupOrMesh
 from vlkernels.frameworks.transformers_releases import check_transformers, turn_off_hub_kernels, untested_warning
 from vlkernels.layout.limits import whole_number
 from vlkernels.memory.policy import read_budget
@@ -15,7 +17,7 @@ from vlkernels.ops.choice import check_backend_name
 from vlkernels.packing.architecture import Architecture
 
 
-def patch(model: nn.Module, cp_group: object, **options: object) -> None:
+def patch(model: nn.Module, cp_group: GroupOrMesh | None, **options: object) -> None:
     check_transformers()
     lm = find_lm(model)
     parts, settings = parts_of(lm), settings_of(lm) or PatchSettings()
@@ -76,10 +78,10 @@ def _restore_hub_kernels(lm: PreTrainedModel, settings: PatchSettings) -> None:
 
 
 def _checked_options(
-    architecture: Architecture, settings: PatchSettings, cp_group: object, options: dict[str, object]
+    architecture: Architecture, settings: PatchSettings, cp_group: GroupOrMesh | None, options: dict[str, object]
 ) -> dict[str, object]:
     """Return the settings that the call changes."""
-    changes = {name: value for name, value in options.items() if value is not None}
+    changes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if "vision_chunk" in changes:
         changes["vision_chunk"] = whole_number(changes["vision_chunk"], "vision_chunk", least=1)
     if "activation_budget" in changes:

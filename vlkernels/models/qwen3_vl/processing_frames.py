@@ -8,8 +8,8 @@ import torch
 from transformers import ProcessorMixin
 
 from vlkernels.models.processors import keeps_frames
+from vlkernels.packing.clips import kept_pixels
 from vlkernels.packing.frames import Frames
-from vlkernels.packing.processors import kept_pixels
 
 # With any other keyword, or unusual settings, the processor makes the patch rows itself.
 _PLAIN_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "video_metadata"}

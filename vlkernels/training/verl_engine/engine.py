@@ -20,6 +20,7 @@ from torch import nn
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine.utils import postprocess_batch_func, prepare_micro_batches
 
+from vlkernels.backends.selection import backend_of
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.frameworks import environment
@@ -27,7 +28,6 @@ from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import architecture_of
 from vlkernels.runtime.tower_state import is_frozen
 from vlkernels.training.cutting import cut_packs
-from vlkernels.training.drivers import driver_of
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import has_dropout
@@ -91,7 +91,7 @@ class SharedEngine:
         super().initialize()  # type: ignore[misc]
         if self.shares:
             stages = all_gather_objects(has_dropout(self.model), Communicator(None))  # all must cut the same packs
-            tower = driver_of(self.model).tower  # asked now, since switching adapters off also freezes them
+            tower = backend_of(self.model).tower  # asked now, since switching adapters off also freezes them
             self.has_dropout, self.freezes_tower = any(stages), tower is not None and is_frozen(tower)
 
     def score_ahead(self, current: Pass) -> None:

@@ -25,10 +25,11 @@ from vlkernels.backends.transformers.generic.stock import head_output, logits_of
 from vlkernels.backends.transformers.generic.structure import Observed, Structure, interface_forward
 from vlkernels.backends.transformers.wrappers import compute_device
 from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.layout.mask import Mask
 from vlkernels.layout.transfers import to_device
 from vlkernels.ops.attention import attention
 from vlkernels.packing.clips import ClipSet
-from vlkernels.packing.pack import pack_groups
+from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Shard
 from vlkernels.packing.tokens import ID, POSITION, text_tokens
 from vlkernels.runtime.balance import balance_loss
@@ -59,7 +60,9 @@ class _Check:
         self._parts, self.device = parts, compute_device(parts.decoder)
         self.refusal: UnsupportedModel | None = None
         prompt, sibling, twin = np.split(text_ids(parts.architecture.vocabulary, 18), [_PROMPT, _PROMPT + _SIBLING])
-        self._pack, _, _ = pack_groups([text_tokens(prompt, 0)], [[sibling, twin, twin]], ClipSet(None), 1)
+        tokens = np.concatenate([text_tokens(prompt, 0), *(text_tokens(ids, _PROMPT) for ids in (sibling, twin, twin))])
+        mask = Mask.shared_prefix([(_PROMPT, [_SIBLING, _TWIN, _TWIN])])  # `pack_samples` would merge the twins
+        self._pack = Pack(tokens, mask, ClipSet(None), np.ones(len(tokens), dtype=np.int64))
         self._ids = to_device(self._pack.tokens[:, ID], self.device)
         self._positions = to_device(self._pack.tokens[:, POSITION].T[:1], self.device)
         rows = torch.arange(len(self._ids), device=self.device).split([_PROMPT, _SIBLING, _TWIN, _TWIN])
@@ -173,8 +176,8 @@ class _Check:
         ]
         made_up = [x.to(self.device) for x in made_up]
         own = getattr(head_output(self._parts, hidden, made_up), "aux_loss", None)
-        shard, once = Shard(self._pack, Parallelism(), self.device, "torch"), np.ones(len(hidden), dtype=np.int64)
-        ours = balance_loss(made_up, self._parts.architecture.experts_per_token, shard, once)
+        shard = Shard(self._pack, Parallelism(), self.device, "torch")
+        ours = balance_loss(made_up, self._parts.architecture.experts_per_token, shard)
         return isinstance(own, Tensor) and bool((own - ours).abs() <= 1e-4 * ours)
 
 

@@ -24,13 +24,13 @@ from vlkernels.backends.transformers.wrappers import per_sequence_method
 from vlkernels.frameworks.transformers_releases import adds_balance_loss, loss_options
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
+from vlkernels.packing.batches import NeedsStockPath
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.pack import NO_ROW
+from vlkernels.packing.reading import PackedBatch, pack_batch
 from vlkernels.packing.shard import Selection
 from vlkernels.packing.tokens import POSITION
-from vlkernels.runtime.inputs import PackedBatch, pack_batch
 from vlkernels.runtime.job import Request
-from vlkernels.runtime.planning import NeedsStockPath
 
 _HUGE_LOGITS = 8 * 2**30
 
