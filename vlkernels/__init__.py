@@ -1,4 +1,4 @@
-"""Kernels and drop-in modules for long-video reinforcement learning with Qwen3-VL."""
+"""Kernels and drop-in modules that share a video prompt among the completions of a GRPO group."""
 
 import sys
 from importlib import import_module

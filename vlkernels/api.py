@@ -1,21 +1,26 @@
 """The model-level API. Transformers is imported on first use."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
 from vlkernels.backends import encoding, logprobs
-from vlkernels.backends.protocol import Backend, LogprobOptions
+from vlkernels.backends.protocol import LogprobOptions, ModelBackend
 from vlkernels.data.video.video import Video
+from vlkernels.distributed.communicator import GroupOrMesh
 from vlkernels.generation.samples import Samples
+
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 
 AnyModel = TypeVar("AnyModel", bound=nn.Module)
 
 
 def patch(
     model: AnyModel,
-    cp_group: Any = None,
+    cp_group: GroupOrMesh | None = None,
     vision_chunk: int | None = None,
     *,
     backend: str | None = None,
@@ -46,8 +51,8 @@ def patch(
 
     **How a batch is packed**, by `model(**batch)` and `model.model(**batch)`
 
-    - Rows share work as far as their leading tokens, positions and pixels are equal. A common run shorter than 16
-      tokens is not shared, unless it is at least half of what is left of a row.
+    - Sequences share work as far as their leading tokens, positions and pixels are equal. A common run shorter than 16
+      tokens is not shared, unless it is at least half of what is left of a sequence.
     - Equal clips are found by an XXH3 digest of all their pixels, and then compared exactly. Pixels on a GPU stay
       there: the digest is of a 64-bit checksum of each row. A clip wholly under a zero `attention_mask`, such as a
       collator's dummy image, is encoded but not seen, and gives the tower zero gradients.
@@ -56,7 +61,7 @@ def patch(
       and the sequences see each other, as in the stock model.
     - A placeholder id that the policy sampled is plain text, where the stock model raises. A whole vision span of
       4 or more placeholders without pixels is refused; `trajectory_logprobs` can score one that the policy sampled.
-    - A shared prompt gets one dropout mask. Asking for over 8 GiB of logits gets a warning. Without `use_cache=True`,
+    - Shared tokens get one dropout mask. Asking for over 8 GiB of logits gets a warning. Without `use_cache=True`,
       the cache's place holds an object that raises when it is used.
 
     **What takes the stock decoder**, with the chunked tower. Each reason is warned about once, except for decoding from
@@ -65,7 +70,7 @@ def patch(
     - A cache, `use_cache=True`, `inputs_embeds`, `output_hidden_states` or `output_attentions`.
     - An attention mask that is not 2-D or hides a part of a clip, fractional positions, PEFT's `adapter_names`, or an
       argument that vlkernels does not know.
-    - Labels predicted from a padding position. With left padding, set each row's first real label to -100 too.
+    - Labels predicted from a padding position. With left padding, set each sequence's first real label to -100 too.
     - Attention dropout, NEFTune in training, PEFT's prompt learning and activated LoRA, and code that was overridden
       after the patch, which also takes the stock tower. `completion_logprobs`, `trajectory_logprobs` and
       `sample_group` refuse these.
@@ -88,7 +93,7 @@ def patch(
     **What is refused**
 
     - Transformers before 5.5.
-    - `dynamic` and `longrope` rotary scaling, which depend on the padded length; `yarn` is served.
+    - `dynamic` and `longrope` rotary scaling, which depend on the padded length; `yarn` is supported.
     - Sliding-window layers, and pixels given to a text model.
     - A `device_map` over several devices, FSDP1 and DeepSpeed ZeRO-3.
     - A model, layer, attention or tower block whose `forward` has been overridden, on the instance or on its class,
@@ -109,8 +114,8 @@ def patch(
             `eval()` without gradients, up to 8 GiB, with `logits_to_keep`, or if the model has its own `loss_function`.
         tile_mlp: run the decoder's MLPs in tiles of tokens (5,461 for the 8B), and again in backward; on by default.
             That costs no FLOPs under a non-reentrant checkpoint, and otherwise one more MLP forward on a long pack.
-            Not tiled are a layer that the budget keeps whole, an MLP that is its own FSDP unit or has gradient hooks,
-            and all MLPs when router logits are wanted.
+            Not tiled are a layer that the budget does not checkpoint, an MLP that is its own FSDP unit or has
+            gradient hooks, and all MLPs when router logits are wanted.
         activation_budget: the bytes that a pack may use beyond the weights, on each rank, as a number or as in
             "36GiB"; by default, or with "auto", the device's free memory, less a margin. "off" leaves it all to
             the model's own checkpointing.
@@ -139,8 +144,8 @@ def unpatch(model: AnyModel) -> AnyModel:
     return model
 
 
-def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = False) -> Any:
-    """What the processor gives for one text and one video. With Qwen3-VL's, the pixels are left as uint8 frames.
+def video_prompt(processor: "ProcessorMixin", text: str, video: Video, *, keep_size: bool = False) -> Any:
+    """Return what the processor gives for one text and one video. Qwen3-VL's pixels are left as uint8 frames.
 
     Those take a quarter of the memory, and are not copied if their size stays. A patched model expands them on its
     device, a chunk at a time; on a GPU the copy has its own stream. An unpatched model expands them all at once, with
@@ -162,15 +167,15 @@ def video_prompt(processor: Any, text: str, video: Video, *, keep_size: bool = F
 
 
 def chat_prompt(
-    processor: Any,
+    processor: "ProcessorMixin",
     messages: Sequence[Mapping[str, Any]],
     add_generation_prompt: bool = True,
     keep_size: bool = False,
     *,
-    tools: Sequence[Any] | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[object] | None = None,
+    chat_template_kwargs: Mapping[str, object] | None = None,
 ) -> Any:
-    """What the processor gives for one conversation with any number of videos and images.
+    """Return what the processor gives for one conversation with any number of videos and images.
 
     With Qwen3-VL's processor the pixels are left as uint8. Any other processor, or a tokenizer, gives the output of its
     own `apply_chat_template`, with the videos decoded as by `load_video`. A turn that the template would leave out, as
@@ -209,13 +214,13 @@ def chat_prompt(
     return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size, template)
 
 
-def _backend(model: nn.Module, caller: str) -> Backend:
+def _backend(model: nn.Module, caller: str) -> ModelBackend:
     from vlkernels.backends.transformers.backend import TransformersBackend
 
     return TransformersBackend(model, caller)
 
 
-def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
+def encode_prompt(model: nn.Module, prompt: Mapping[str, object]) -> Any:
     """Run a frozen tower now. The result goes wherever a prompt goes, and the tower does not run for it again.
 
     It holds features on the model's device in place of pixels, and under context parallelism only this rank's part.
@@ -240,14 +245,14 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, Any]) -> Any:
 
 def completion_logprobs(
     model: nn.Module,
-    prompts: Sequence[Mapping[str, Any]],
+    prompts: Sequence[Mapping[str, object]],
     completions: Sequence[Sequence[Tensor]],
     temperature: float = 1.0,
     *,
     return_entropy: bool = False,
     return_aux_loss: bool = False,
 ) -> Any:
-    """The log-probability of every completion token, with each prompt run once.
+    """Compute the log-probability of every completion token, with each prompt run once.
 
     The head runs on completion tokens only, in chunks, in both directions. A placeholder id in a completion is text. A
     later image, such as a screenshot, needs `trajectory_logprobs` and its pixels: a whole vision span is refused here.
@@ -271,14 +276,14 @@ def completion_logprobs(
 
 def trajectory_logprobs(
     model: nn.Module,
-    trajectories: Sequence[Mapping[str, Any]],
+    trajectories: Sequence[Mapping[str, object]],
     loss_masks: Sequence[Tensor],
     temperature: float = 1.0,
     return_entropy: bool = False,
     *,
     return_aux_loss: bool = False,
 ) -> Any:
-    """The log-probability of the marked tokens of whole trajectories, with each prefix and each image run once.
+    """Compute the log-probability of the marked tokens of trajectories, with each prefix and each image run once.
 
     Only scored tokens reach the head, and one that several trajectories share does so once.
 

@@ -4,6 +4,7 @@ Run: .venv-hosts/swift/bin/python -m benchmarks.trace.swift [--layouts]
 """
 
 import os
+from math import lcm
 
 from vlkernels.packing.prompt import Prompt
 
@@ -33,7 +34,6 @@ from instruments.fake_cluster import join_fake_cluster
 from instruments.hosts.swift_run import pipeline_for, processor
 from instruments.meter import Meter
 from instruments.reference_workload import config_8b, reference_group
-from vlkernels.backends.megatron.micro_batches import pack_bounds
 from vlkernels.cli.workload import GrpoGroup
 from vlkernels.integrations import regroup
 from vlkernels.layout.limits import MAX_TOKENS
@@ -120,9 +120,7 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         model.train()
         # A pipeline stage has a pack in flight for itself and for each later stage, if the step has that many.
         stage = dist.get_rank(trainer.unwrapped_models[0].language_model.pg_collection.pp)
-        packs = len(
-            pack_bounds(trainer._per_step, trainer._per_step, args.num_generations, args.micro_batch_size, None)
-        )
+        packs = -(-trainer._per_step // lcm(args.num_generations, args.micro_batch_size))
         outputs = [forward() for _ in range(min(packs, args.pipeline_model_parallel_size - stage))]
         outputs[0].backward(torch.empty_like(outputs[0]))
         del outputs

@@ -85,7 +85,7 @@ def test_every_step_offloads_as_much_as_the_first(ranks, monkeypatch):
     monkeypatch.setattr(torch.cuda, "host_memory_stats", lambda: {"allocated_bytes.freed": machine.released})
     monkeypatch.setattr(offload, "_BLOCK_BYTES", GIB // 2)
     monkeypatch.setattr(offload, "has_values", lambda _: True)
-    monkeypatch.setattr(offload._Parked, "_copy", lambda *_: None)
+    monkeypatch.setattr(offload._Offloaded, "_copy", lambda *_: None)
     weight = torch.ones(1)
 
     def layers_to_offload():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlkernels.backends.protocol import Backend
+from vlkernels.backends.protocol import ModelBackend
 from vlkernels.packing.clips import Clip, ClipSet, read_media
 from vlkernels.packing.encoded import EncodedPixels, Features
 from vlkernels.packing.media_prompts import media_in
@@ -17,7 +17,7 @@ from vlkernels.runtime.tower_state import is_frozen
 
 
 @torch.no_grad()
-def encode_prompt(backend: Backend, prompt: Inputs) -> Inputs:
+def encode_prompt(backend: ModelBackend, prompt: Inputs) -> Inputs:
     tower = backend.tower
     if tower is None or not is_frozen(tower) or why_unrepeatable(tower, trust_new_hooks=True):
         _check_prompt(prompt)

@@ -5,28 +5,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vlkernels.backends.protocol import Backend, LogprobOptions
+from vlkernels.backends.protocol import LogprobOptions, ModelBackend
 from vlkernels.packing.arguments import read_completions, read_trajectories
 from vlkernels.packing.sample import Sample, pack_samples
 
 Logprobs = Tensor | tuple[Tensor, ...]  # alone, or followed by the entropies and the balance loss that were asked for
 
 
-def completion_logprobs(backend: Backend, prompts: object, completions: object, options: LogprobOptions) -> Logprobs:
+def completion_logprobs(
+    backend: ModelBackend, prompts: object, completions: object, options: LogprobOptions
+) -> Logprobs:
     def read() -> list[Sample]:
         return read_completions(prompts, completions, backend.architecture, backend.warn)
 
     return _logprobs(backend, read, "completion", options)
 
 
-def trajectory_logprobs(backend: Backend, trajectories: object, masks: object, options: LogprobOptions) -> Logprobs:
+def trajectory_logprobs(
+    backend: ModelBackend, trajectories: object, masks: object, options: LogprobOptions
+) -> Logprobs:
     def read() -> list[Sample]:
         return read_trajectories(trajectories, masks, backend.architecture)
 
     return _logprobs(backend, read, "trajectory", options)
 
 
-def _logprobs(backend: Backend, read: Callable[[], list[Sample]], noun: str, options: LogprobOptions) -> Logprobs:
+def _logprobs(backend: ModelBackend, read: Callable[[], list[Sample]], noun: str, options: LogprobOptions) -> Logprobs:
     # The job is planned before the model is called, so that bad input never leaves DDP or FSDP halfway through.
     job = backend.plan(lambda: pack_samples(read(), backend.architecture, backend.ranks, noun=noun), options)
     output = backend.read_output(backend.model(vlk_job=job))

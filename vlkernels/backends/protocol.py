@@ -55,7 +55,7 @@ class PackOutput(NamedTuple):
     aux_loss: Tensor | None = None
 
 
-class Backend(Protocol):
+class ModelBackend(Protocol):
     """A model, as the trainer holds it. `model(vlk_job=backend.plan(...))` runs a pack on it."""
 
     model: nn.Module

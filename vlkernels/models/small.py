@@ -25,8 +25,8 @@ _PATCHES = {
 }
 
 
-def small_processor() -> Any:
-    """One token per byte, and one for " seconds", so that timestamps are about as long as with Qwen's vocabulary."""
+def small_processor() -> transformers.ProcessorMixin:
+    """Build a processor with a token for each byte and one for " seconds", so that timestamps keep their length."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -48,9 +48,14 @@ def small_processor() -> Any:
 
 
 def small_model(
-    processor: Any, width: int = 128, experts: int = 0, seed: int = 0, recurrent: bool = False, **text_options: Any
-) -> Any:
-    """Four decoder layers of this width, and four tower blocks of half of it. MoE if there are experts.
+    processor: transformers.ProcessorMixin,
+    width: int = 128,
+    experts: int = 0,
+    seed: int = 0,
+    recurrent: bool = False,
+    **text_options: object,
+) -> transformers.PreTrainedModel:
+    """Build a model of four decoder layers of this width and four tower blocks of half of it; a MoE with `experts`.
 
     It is a Qwen3-VL or, if `recurrent`, a Qwen3.5, whose first three layers are gated delta nets.
     """

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from math import prod
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,8 +41,8 @@ class Clip:
         return self._digest if isinstance(self._digest, bytes) else self._digest()
 
     @property
-    def place(self) -> tuple[Any, ...]:
-        """Equal for clips that are known to be one without reading their pixels."""
+    def place(self) -> tuple[object, ...]:
+        """A value that is equal for clips that are known to be one without reading their pixels."""
         return place_of(self.pixels)
 
     @property
@@ -57,7 +56,7 @@ class Clip:
         return self.grid[1] * self.grid[2]
 
     def rows(self, first_pair: int, pairs: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """[patches, row width] of some frame pairs, moved to the device."""
+        """Return the pixels of some frame pairs, [patches, values], on the device."""
         if self.features:
             raise ValueError(NO_PIXELS)
         if _version_of(self.pixels) != self._version:
@@ -67,6 +66,7 @@ class Clip:
         return expand(part, dtype, self.pixels.normalisation) if isinstance(self.pixels, Frames) else part.to(dtype)
 
     def same_as(self, other: "Clip") -> bool:
+        """Compare all the pixels, unless they are in the same memory."""
         mine, theirs = self.pixels, other.pixels
         if self.grid != other.grid or (mine.dtype, mine.device) != (theirs.dtype, theirs.device):
             return False
@@ -85,8 +85,8 @@ class ClipSet:
         self.geometry, self.merge = geometry, geometry.merge if geometry else 1
         self.clips: list[Clip] = []
         self._features = 0
-        self._by_place: dict[tuple[Any, ...], Clip] = {}
-        self._by_digest: dict[tuple[Any, ...], Clip] = {}
+        self._by_place: dict[tuple[object, ...], Clip] = {}
+        self._by_digest: dict[tuple[object, ...], Clip] = {}
         self.first_features: dict[Clip, int] = {}
 
     def first_like(self, clip: Clip, guess: Clip | None = None) -> Clip:
@@ -100,7 +100,8 @@ class ClipSet:
         place = form, clip.place
         if place in self._by_place:
             return self._by_place[place]
-        if guess and not clip.features and guess.form == form and clip.same_as(guess):  # an encoded clip has no pixels
+        is_comparable = guess and guess.form == form and not (guess.features or guess.pixels.requires_grad)
+        if guess and is_comparable and clip.same_as(guess):
             return guess
         known = self._by_digest.setdefault((form, clip.fingerprint), clip)
         if known is not clip and clip.same_as(known):
@@ -109,7 +110,7 @@ class ClipSet:
         return clip
 
     def add(self, clip: Clip) -> int:
-        """The number of the clip's first feature."""
+        """Add the clip unless an equal one is there, and return the number of its first feature."""
         clip = self.first_like(clip)
         if clip not in self.first_features:
             self.first_features[clip] = self._features
@@ -118,22 +119,24 @@ class ClipSet:
         return self.first_features[clip]
 
 
-def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: str, grids_name: str) -> list[Clip]:
+def read_clips(
+    pixels: object, grid_values: object, geometry: Geometry | None, pixels_name: str, grids_name: str
+) -> list[Clip]:
     """Cut a processor's patch rows into clips. The device is read once for the grids, and once for all digests.
 
     `pixels` may also be a list with each clip's own.
     """
-    if pixels is None and grids is None:
+    if pixels is None and grid_values is None:
         return []
     if geometry is None:
         raise ValueError(
             f"{grids_name if pixels is None else pixels_name} was passed, but this model has no vision tower and reads "
             "only text; pass the tokenizer's output, or use a vision model"
         )
-    if pixels is None or grids is None:
+    if pixels is None or grid_values is None:
         given, missing = (grids_name, pixels_name) if pixels is None else (pixels_name, grids_name)
         raise ValueError(f"{given} was passed without {missing}; pass both, as the processor returns them")
-    grids = _checked_grids(read_integers(grids, grids_name), geometry, grids_name)
+    grids = _checked_grids(read_integers(grid_values, grids_name), geometry, grids_name)
     if isinstance(pixels, list | tuple) and len(pixels) == len(grids) and all(map(_is_clip, pixels)):
         names = pixels_name, grids_name
         return [read_clips(part, grid[None], geometry, *names)[0] for part, grid in zip(pixels, grids, strict=True)]
@@ -165,12 +168,12 @@ def read_clips(pixels: Any, grids: Any, geometry: Geometry | None, pixels_name: 
     return [Clip(tuple(grid), parts[index], partial(digests.of, index)) for index, grid in enumerate(grids.tolist())]
 
 
-def _is_clip(pixels: Any) -> bool:
+def _is_clip(pixels: object) -> bool:
     return isinstance(pixels, EncodedPixels) or (isinstance(pixels, Tensor) and pixels.ndim > 1)
 
 
-def read_media(inputs: Mapping[str, Any], geometry: Geometry | None) -> tuple[list[Clip], list[Clip]]:
-    """The images and the videos of a processor's output."""
+def read_media(inputs: Mapping[str, object], geometry: Geometry | None) -> tuple[list[Clip], list[Clip]]:
+    """Return the images and the videos of a processor's output."""
     names = ("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")
     images, videos = (read_clips(inputs.get(rows), inputs.get(grids), geometry, rows, grids) for rows, grids in names)
     return images, videos
@@ -194,8 +197,8 @@ def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: st
     )
 
 
-def count_tokens(values: Any) -> int:
-    """How many there are, without copying them. Of positions with 3 or 4 axes, those of one."""
+def count_tokens(values: object) -> int:
+    """Count the values without copying them. Positions with 3 or 4 axes count once for each token."""
     if hasattr(values, "shape"):
         return prod(values.shape) // (max(1, min(4, len(values))) if len(values.shape) > 2 else 1)
     if not isinstance(values, Sequence) or isinstance(values, str):
@@ -203,7 +206,8 @@ def count_tokens(values: Any) -> int:
     return len(values) if not values or isinstance(values[0], int) else sum(map(count_tokens, values))
 
 
-def read_integers(values: Any, name: str) -> Ints:
+def read_integers(values: object, name: str) -> Ints:
+    """Copy a tensor, an array or a list of whole numbers into an int64 array."""
     check_token_count(count_tokens(values))
     if isinstance(values, Tensor):
         if not has_values(values):
@@ -237,8 +241,8 @@ def kept_pixels(pixels: Tensor, dtype: torch.dtype) -> Tensor:
         return pixels.to(dtype, copy=pixels.is_inference())
 
 
-def place_of(tensor: Tensor) -> tuple[Any, ...]:
-    """The memory that a tensor views, and how often it has been written to."""
+def place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Identify the memory that a tensor views, and how often it has been written to."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), _version_of(tensor)
 
 

@@ -16,7 +16,7 @@ _BLOCK_BYTES = 2**25  # read at a time, which bounds the temporaries
 
 
 class Digests:
-    """Of the clips that lie end to end in one tensor, `lengths` rows each. Nothing is read until one is asked for."""
+    """Digests the clips that lie end to end in one tensor, `lengths` rows each, when one is first asked for."""
 
     def __init__(self, pixels: Tensor, lengths: Sequence[int], salt: bytes = b"") -> None:
         self._pixels, self._bounds, self._salt = pixels, offsets_of(np.array(lengths, dtype=np.int64)), salt
@@ -32,12 +32,12 @@ class Digests:
 
     @cached_property
     def _cpu_rows(self) -> Tensor:
-        """From a GPU, 8 bytes a row, in one read for all the clips."""
+        """The pixels or, from a GPU, 8 bytes for each row, in one read for all the clips."""
         return self._pixels.detach() if self._pixels.is_cpu else row_checksums(self._pixels.detach()).cpu()
 
 
 def row_checksums(pixels: Tensor) -> Tensor:
-    """int64 [rows]: each row's 32-bit words times random odd numbers, summed modulo 2^64.
+    """Return int64 [rows]: each row's 32-bit words times random odd numbers, summed modulo 2^64.
 
     Rows that differ in one word never collide, and others once in 2^32 at worst. `torch.hash_tensor` is an XOR of
     the values, which is blind to a mark that has moved.

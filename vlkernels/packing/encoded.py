@@ -1,6 +1,6 @@
 """Clips that a frozen tower has already encoded, and the tensor in which a prompt carries them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from vlkernels.layout.spans import Ints
 
 @dataclass(frozen=True)
 class Origin:
-    """What made some features, as it was then."""
+    """The tower that made some features, as it was then."""
 
     tower: bytes  # tells the module from every other, even from a copy
     state: bytes  # a digest of its weights, its adapters' switches and its modules' settings
@@ -22,7 +22,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Features:
-    """One rank's part of one clip's."""
+    """The part of one clip's features that one rank holds."""
 
     grid: tuple[int, int, int]
     fingerprint: bytes  # of the pixels
@@ -51,7 +51,9 @@ class EncodedPixels(Tensor):
         return encoded
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func in (torch.cat, torch.concat):
                 if not all(isinstance(part, cls) for part in args[0]):
@@ -67,13 +69,13 @@ class EncodedPixels(Tensor):
                 raise ValueError(NO_PIXELS)
             return func(*args, **(kwargs or {}))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()  # nothing writes to features
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return EncodedPixels.of, (self.clips, self.device)
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"EncodedPixels(grids={[clip.grid for clip in self.clips]})"
 
 

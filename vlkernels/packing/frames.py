@@ -57,11 +57,11 @@ class Frames(Tensor):
         return self.to(dtype) if isinstance(dtype, torch.dtype) else Tensor.type(self, dtype, *args, **kwargs)
 
     def split(self, sizes: Any, dim: int = 0) -> Any:
-        """`generate` may cut the pixels by their patch rows, to repeat them for several sequences."""
+        """Split as a tensor does, but by patches where `generate` cuts the pixels to repeat them."""
         by_rows = isinstance(sizes, list | tuple) and dim == 0 and sum(sizes) != len(self)
         return Tensor.split(self.to(torch.float32) if by_rows else self, sizes, dim)
 
-    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+    def cpu(self, *args: object, **kwargs: object) -> Tensor:
         return self.to("cpu")
 
     def cuda(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -76,7 +76,7 @@ class Frames(Tensor):
     def detach(self) -> Tensor:
         return self._like(Tensor.detach(self))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
     def _like(self, pixels: Tensor) -> "Frames":
@@ -87,6 +87,6 @@ class Frames(Tensor):
         return frames
 
 
-def expand(pixels: Tensor, dtype: torch.dtype, normalisation: dict[str, Any]) -> Tensor:
-    """Patch rows in any float dtype. The processor's are fp32, so wider ones are those, cast."""
+def expand(pixels: Tensor, dtype: torch.dtype, normalisation: dict[str, tuple[float, ...]]) -> Tensor:
+    """Turn uint8 frames into patches of any float dtype. The processor's are fp32, so wider ones are those, cast."""
     return pack_frames(pixels, torch.float32 if dtype == torch.float64 else dtype, **normalisation).to(dtype)

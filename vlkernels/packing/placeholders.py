@@ -47,7 +47,7 @@ class _Runs:
 
 
 def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, merge: int) -> Ints:
-    """Where the features of one kind go: a run for each frame pair. Ids that the policy sampled are left as text."""
+    """Return the indexes that take features of one kind, a run for each frame pair. Sampled ids are left as text."""
     token, media = vocabulary.placeholder(kind), sequences.media(kind)
     marked = sequences.ids == token
     if sequences.types is not None:
@@ -77,7 +77,7 @@ def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, m
 def masked_shares(
     padded: Sequences, real: NDArray[np.bool_], kind: str, vocabulary: Vocabulary, merge: int
 ) -> NDArray[np.float64]:
-    """[clips] how much of each lies under a zero mask. `padded` still has its padding, where types mean nothing."""
+    """Return the share of each clip that lies under a zero mask. Types mean nothing in the padding of `padded`."""
     media, marked = padded.media(kind), padded.ids == vocabulary.placeholder(kind)
     if padded.types is not None:
         marked &= (padded.types == _TYPES[kind]) | ~real
@@ -110,12 +110,13 @@ def refuse_vision_spans(
 
 
 def _pair_sizes(media: Sequence[Clip], merge: int) -> Ints:
+    """Return the number of features of each frame pair."""
     sizes = np.array([clip.pair_patches // merge**2 for clip in media], dtype=np.int64)
     return np.repeat(sizes, np.array([clip.grid[0] for clip in media], dtype=np.int64))
 
 
 def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
-    """Types that are absent, or read off the ids, mark sampled ids too. Those do not look like a frame's span."""
+    """Choose the runs that have these sizes. Types that are absent, or read off the ids, mark sampled ids too."""
     like_a_frame = runs.whole & ((runs.lengths >= SMALLEST_FRAME) | np.isin(runs.lengths, sizes))
     for chosen in (np.ones_like(runs.whole), like_a_frame, runs.opened):
         if np.array_equal(runs.lengths[chosen], sizes):
@@ -124,6 +125,7 @@ def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
 
 
 def _cause(sequences: Sequences, kind: str, token: int, runs: _Runs, sizes: Ints) -> str:
+    """Guess why there are more or fewer placeholders than the clips have features, and say what to do."""
     marked = runs.lengths.sum()
     if marked > sizes.sum():
         return (

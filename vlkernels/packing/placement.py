@@ -11,7 +11,7 @@ from vlkernels.packing.tokens import TEXT
 
 
 def place_pairs(patches: Ints, tower_width: int, world_size: int, homes: Ints | None = None) -> Ints:
-    """[pairs] the rank that encodes each: even in cost and, within that, the pair's home rank where possible.
+    """Choose the rank that encodes each pair: evenly in cost and, within that, the pair's home rank if possible.
 
     A pair's home is the rank that will use its features. Without `homes` all ranks will, and neighbours stay together.
     """
@@ -37,7 +37,7 @@ def place_pairs(patches: Ints, tower_width: int, world_size: int, homes: Ints | 
 
 
 def home_ranks(pair_features: Ints, features: Ints, owners: Ints) -> Ints:
-    """[pairs] the rank that holds each pair's middle token."""
+    """Return for each pair the rank that holds its middle token."""
     owner_of_feature = np.zeros(pair_features.sum(), dtype=np.int64)
     owner_of_feature[features[features != TEXT]] = owners[features != TEXT]
     return owner_of_feature[offsets_of(pair_features)[:-1] + pair_features // 2]
@@ -47,26 +47,26 @@ def home_ranks(pair_features: Ints, features: Ints, owners: Ints) -> Ints:
 class FeatureRoute:
     """One rank's part in moving each feature to the ranks whose tokens use it, and to no other."""
 
-    send: Ints  # the rank's encoded rows, in the order of their destinations
+    send: Ints  # the features that the rank encoded, in the order of their destinations
     send_counts: Sequence[int]
     receive_counts: Sequence[int]
-    place: Ints  # per token of the rank, its row among those received, or TEXT
+    place: Ints  # for each token of the rank, its feature among those received, or TEXT
 
 
 def route_features(encoders: Ints, features: Ints, owners: Ints, rank: int, world_size: int) -> FeatureRoute:
-    """`encoders` is the encoding rank of each feature; `features` and `owners` are per token of the pack."""
+    """Plan one rank's part. `encoders` has each feature's rank; `features` and `owners` are for each token."""
     count = max(len(encoders), 1)
     visual = features != TEXT
     destination, feature = np.divmod(np.unique(owners[visual] * count + features[visual]), count)
     outgoing = encoders[feature] == rank
-    encoded_row = np.cumsum(encoders == rank) - 1
+    encoded_index = np.cumsum(encoders == rank) - 1
 
     incoming = feature[destination == rank]
-    received_row = np.full(count + 1, TEXT)  # the extra entry is what TEXT, as an index, picks
-    received_row[incoming[np.argsort(encoders[incoming], kind="stable")]] = np.arange(len(incoming))
+    received_index = np.full(count + 1, TEXT)  # the extra entry is what TEXT, as an index, picks
+    received_index[incoming[np.argsort(encoders[incoming], kind="stable")]] = np.arange(len(incoming))
     return FeatureRoute(
-        send=encoded_row[feature[outgoing]],
+        send=encoded_index[feature[outgoing]],
         send_counts=np.bincount(destination[outgoing], minlength=world_size).tolist(),
         receive_counts=np.bincount(encoders[incoming], minlength=world_size).tolist(),
-        place=received_row[features[owners == rank]],
+        place=received_index[features[owners == rank]],
     )

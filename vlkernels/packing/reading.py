@@ -88,7 +88,7 @@ class SampleReader:
         left = min(real.start, missing)
         if left and np.isin(ids, [vocabulary.image, vocabulary.video]).argmax() == (types != 0).argmax():
             left = 0  # they already mark the first placeholder
-        return np.pad(types, (left, missing - left))
+        return np.concatenate([np.zeros(left, types.dtype), types, np.zeros(missing - left, types.dtype)])
 
     def _prompt_length(self, ids: Ints, scored: Ints, types: Ints | None, likely: Prompt | None) -> int:
         """Find where the prompt ends: at the first scored token after all that may be an image or a video."""
@@ -112,7 +112,7 @@ class SampleReader:
         prompt.images = self._distinct(prompt.images, likely.images if likely else ())
         prompt.videos = self._distinct(prompt.videos, likely.videos if likely else ())
         arrays = prompt.ids, prompt.types, prompt.positions
-        digests = (None if values is None else xxhash.xxh3_128_digest(values.tobytes()) for values in arrays)
+        digests = (None if values is None else xxhash.xxh3_128_digest(values.ravel().data) for values in arrays)
         return self._prompts.setdefault((*digests, tuple(prompt.images), tuple(prompt.videos)), prompt)
 
     def _distinct(self, clips: Sequence[Clip], likely: Sequence[Clip]) -> list[Clip]:

@@ -106,15 +106,18 @@ def token_sequences(
 ) -> list[TokenSequence]:
     """Check the samples, add their clips to `clips`, and return their tokens, with each prompt's in one array."""
     heads: dict[Prompt, Ints] = {}
-    sequences = []
+    strays: dict[Prompt, Ints] = {}  # the indexes of placeholders that take no feature
+    sequences, vocabulary = [], architecture.vocabulary
     for index, sample in enumerate(samples):
         name, prompt = f"{noun} {index}", sample.prompt
         if not len(prompt.ids):
             raise ValueError(f"{name} has no tokens; leave it out")
         if prompt not in heads:
             heads[prompt] = prompt.describe(name, architecture).renumbered(clips)
-        _check_scored(sample, heads[prompt], name, architecture.vocabulary)
-        architecture.vocabulary.check(sample.continuation, name)
+            is_placeholder = (prompt.ids == vocabulary.image) | (prompt.ids == vocabulary.video)
+            strays[prompt] = np.flatnonzero(is_placeholder & (heads[prompt][:, FEATURE] == TEXT))
+        _check_scored(sample, heads[prompt], strays[prompt], name, vocabulary)
+        vocabulary.check(sample.continuation, name)
         tail = text_tokens(sample.continuation, heads[prompt][-1, POSITION].max() + 1)
         if sample.positions is not None:
             tail[:, POSITION] = sample.positions
@@ -124,13 +127,15 @@ def token_sequences(
     return sequences
 
 
-def _check_scored(sample: Sample, prompt_tokens: Ints, name: str, vocabulary: Vocabulary) -> None:
+def _check_scored(sample: Sample, prompt_tokens: Ints, strays: Ints, name: str, vocabulary: Vocabulary) -> None:
     if not len(sample.scored):  # it has no gradient, as when a trainer masks a whole completion
         return
     prompt, in_prompt = sample.prompt, sample.scored[sample.scored < len(prompt_tokens)]
-    is_context = prompt_tokens[:, FEATURE] == TEXT  # the text that a scored token sees, and the policy did not sample
-    is_context[in_prompt] = is_context[sample.scored[-1] :] = False
-    refuse_vision_spans(prompt.ids, is_context, vocabulary, name, prompt.shortest_span)
+    if len(strays):  # suspect are those that a scored token sees, and that the policy did not sample
+        is_suspect = np.zeros(len(prompt_tokens), dtype=bool)
+        is_suspect[strays[strays < sample.scored[-1]]] = True
+        is_suspect[in_prompt] = False
+        refuse_vision_spans(prompt.ids, is_suspect, vocabulary, name, prompt.shortest_span)
     if sample.scored[0] == 0:
         raise ValueError(
             f"{name} scores the first of its {sample.length} tokens, which nothing predicts; "

@@ -15,9 +15,9 @@ from vlkernels.packing.tokens import FEATURE, ID, TEXT
 
 
 class Shard:
-    """A context-parallel rank attends for `rows` of the pack. They are cut into a slice per tensor-parallel rank.
+    """A context-parallel rank attends for the pack's tokens at `rows`, which have a slice per tensor-parallel rank.
 
-    `held` are the rows whose hidden states this rank has between layers: its slice under sequence parallelism, and
+    `held` are the tokens whose hidden states this rank has between layers: its slice under sequence parallelism, and
     otherwise all of `rows`. The slices then only say which rank receives which features from the tower.
     """
 
@@ -25,13 +25,13 @@ class Shard:
         assert pack.mask.tokens % parallelism.row_multiple == 0, "pad the pack to the parallelism's row_multiple"
         self.pack, self.parallelism, self.device, self.backend = pack, parallelism, device, backend
         self.partition = partition(pack.mask, parallelism.cp_size)
-        self.owners = owners_of(self.partition)  # [pack rows] the context-parallel rank of each
+        self.owners = owners_of(self.partition)  # [tokens] the context-parallel rank of each
         self.rows = np.flatnonzero(self.owners == parallelism.cp_rank)
         self.slices = np.array_split(self.rows, parallelism.tp_size)
         self.held = self.slices[parallelism.tp_rank] if parallelism.sequence_parallel else self.rows
 
     def slice_owners(self) -> Ints:
-        """[pack rows] the rank in TP x CP whose slice each is in."""
+        """Return for each token of the pack the rank in TP x CP whose slice it is in."""
         tp_size = self.parallelism.tp_size
         by_rank = np.argsort(self.owners, kind="stable")
         counts = np.bincount(self.owners, minlength=self.parallelism.cp_size)[:, None]
@@ -41,7 +41,7 @@ class Shard:
         return owners
 
     def text(self) -> tuple[Tensor, RowMap]:
-        """[1, length] ids to embed, and where this rank's part of their embeddings goes among `held`.
+        """Return the ids to embed, [1, length], and where this rank's part of their embeddings goes among `held`.
 
         Under sequence parallelism the embedding scatters equal blocks, so each slice's text is padded to one size.
         """
@@ -55,10 +55,10 @@ class Shard:
 
 
 class Selection:
-    """The pack rows that a caller asked about. Each distinct question is answered once, by the rank with the row."""
+    """The tokens that a caller asked about. Each distinct token and target is computed once, by the token's rank."""
 
     def __init__(self, shard: Shard, rows: Ints, targets: Ints | None = None) -> None:
-        """`rows` has any shape and NO_ROW at padding. `targets` is the token to score at each."""
+        """`rows` has any shape, with NO_ROW at padding. `targets` has the id whose log-prob is wanted at each."""
         self._shard, self.shape, parallelism = shard, rows.shape, shard.parallelism
         asked = rows.ravel() != NO_ROW
         asked_rows = rows.ravel()[asked]
@@ -83,13 +83,13 @@ class Selection:
         self._answers = RowMap(answers, len(distinct), shard.device)
 
     def take(self, per_token: Tensor) -> Tensor:
-        """[held, width] -> [count, width], the same on every tensor-parallel rank."""
+        """Take [held, width] to [count, width], the same on every tensor-parallel rank."""
         taken, parallelism = place_rows(per_token, self._held, self._shard.backend), self._shard.parallelism
         if parallelism.tp and parallelism.sequence_parallel:
             return gather_rows(taken, self._slice_counts, parallelism.tp)
         return taken
 
     def spread(self, answers: Tensor) -> Tensor:
-        """[count, width] -> [*shape, width] on every rank, with zeros at padding."""
+        """Take [count, width] to [*shape, width] on every rank, with zeros at padding."""
         answers = self._shard.parallelism.gather(answers, self._counts)
         return place_rows(answers, self._answers, self._shard.backend).unflatten(0, self.shape)

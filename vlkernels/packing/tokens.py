@@ -3,8 +3,9 @@
 import numpy as np
 
 from vlkernels.layout.spans import Ints, enumerate_runs
+from vlkernels.packing.architecture import Vocabulary
 from vlkernels.packing.clips import ClipSet
-from vlkernels.packing.placeholders import Sequences, Vocabulary, find_placeholders
+from vlkernels.packing.placeholders import Sequences, find_placeholders
 
 # A token is a row of five integers. Two sequences can share a token when all five are equal.
 ID, FEATURE, POSITION = 0, 1, slice(2, 5)
@@ -17,7 +18,7 @@ def text_tokens(ids: Ints, first_position: int) -> Ints:
 
 
 def describe_tokens(sequences: Sequences, vocabulary: Vocabulary, clips: ClipSet) -> Ints:
-    """[tokens, 5]. Adds the sequences' clips to `clips`.
+    """Return the table of the tokens, [tokens, 5], and add their clips to `clips`.
 
     A frame pair that starts at position p has positions (p, p + row, p + column), and text resumes at
     p + max(rows, columns). Text has one position three times, which is all that a model without M-RoPE needs.

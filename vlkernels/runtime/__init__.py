@@ -1,1 +1,1 @@
-"""The packed forward, which every driver runs: encode, embed, attend, score, and what to keep for backward."""
+"""The packed forward, which every backend runs: the tower, the embedding, attention, log-probs, and checkpoints."""

@@ -1,4 +1,4 @@
-"""What a job keeps for backward, chosen from its activation budget."""
+"""The activation budget, and the checkpoint policy that a job derives from it."""
 
 import os
 import warnings
@@ -17,18 +17,18 @@ from vlkernels.memory.policy import AUTO, OFF, Choice, PackBytes, default_budget
 from vlkernels.ops.attention.memo import Memo
 from vlkernels.runtime.offload import pinned_cache
 
-_warned: set[str] = set()
+_warned: set[str] = set()  # the warnings that this process has given
 
 
 @dataclass
 class CheckpointPolicy:
-    """Without `sizes` there is no budget, and the model's own checkpointing holds."""
+    """Which layers a job checkpoints. Without `sizes` there is no budget, and the model's own checkpointing holds."""
 
     sizes: PackBytes | None = None
-    level: int = 0  # on the ladder. `plan_job` raises it to the lowest that any rank needs.
+    level: int = 0  # higher levels keep less; `plan_job` raises it to the highest that any rank needs
     offload: bool = False
     first_layer: int = 0  # of this pipeline stage
-    reruns_attention: bool = False  # also in a layer that is kept whole
+    reruns_attention: bool = False  # also in a layer that is not checkpointed
     _memos: dict[int, Memo] = field(default_factory=dict)
 
     @property
@@ -36,6 +36,7 @@ class CheckpointPolicy:
         return Choice.at(self.level, len(self.sizes.layers), self.offload) if self.sizes else None
 
     def memo(self, layer: int) -> Memo | None:
+        """Return the place where a layer keeps its attention's output for its second run, if it does keep it."""
         if torch.compiler.is_compiling() or (choice := self.choice) is None:  # a compiled graph repeats itself
             return None
         index = layer - self.first_layer
@@ -54,7 +55,7 @@ class Budget:
 
     @classmethod
     def of(cls, setting: int | str | None, weight: Tensor, device: torch.device, packs: int = 1) -> "Budget | None":
-        """`packs` are alive at once, as in a pipeline. None if it is off, or if there is no memory to measure."""
+        """Return the budget of each of `packs` that are alive at once, or None if it is off or cannot be measured."""
         setting = setting or environment_budget()
         on_gpu = device.type == "cuda" and has_values(weight)
         available, idle = available_cpu_bytes(), pinned_cache.idle_bytes() if on_gpu else 0
@@ -69,25 +70,25 @@ class Budget:
             return cls(cpu_bytes, 0, False)
         return cls(default_budget(_free_bytes(device)) / packs, cpu_bytes, False, pinnable)
 
-    def level_for(self, sizes: PackBytes, offload: bool = False, start: int = 0) -> int:
-        """A budget that was given is met or refused. The default comes as near as it can, as the sizes are bounds."""
-        step = sizes.first_level_within(self.device_bytes, offload, start)
+    def level_for(self, sizes: PackBytes, offload: bool = False, min_level: int = 0) -> int:
+        """Choose the lowest level that fits. A given budget is met or refused; the default comes as near as it can."""
+        level = sizes.first_level_within(self.device_bytes, offload, min_level)
         if not self.is_given:
-            step = min(sizes.max_level if step is None else step, self._max_level(sizes))
-        elif step is None:
+            level = min(sizes.max_level if level is None else level, self._max_level(sizes))
+        elif level is None:
             raise ValueError(
                 f"activation_budget is {size_text(self.device_bytes)}, but this pack needs "
                 f"{size_text(sizes.peak(sizes.max_level))} on each rank, with every checkpoint in CPU memory; give it "
                 "that much, or use more context-parallel ranks, fewer frames or fewer samples in a call"
             )
         if self.pinnable_bytes is not None:
-            _check_cpu_memory(sizes.offloaded(step, offload), self.pinnable_bytes)
-            if (peak := sizes.peak(step, offload)) > self.device_bytes:
+            _check_cpu_memory(sizes.offloaded(level, offload), self.pinnable_bytes)
+            if (peak := sizes.peak(level, offload)) > self.device_bytes:
                 _warn_over_budget(peak, self.device_bytes)
-        return step
+        return level
 
     def max_tokens(self, sizing: Sizing) -> int:
-        """On this rank, at the lowest step that CPU memory allows."""
+        """Return the most tokens that fit on this rank, at the highest level that CPU memory allows."""
 
         def overflows(tokens: int) -> bool:
             sizes = sizing.of(tokens, tokens)
@@ -106,17 +107,17 @@ def environment_budget() -> int | str:
 
 
 def is_given(setting: int | str | None) -> bool:
-    """Whether the budget is a number of the user's, which no pack may exceed."""
+    """Tell whether the budget is a number of the user's, which no pack may exceed."""
     return isinstance(setting or environment_budget(), int)
 
 
 def may_choose() -> bool:
-    """Not under a checkpoint or an offload of the caller's: its second run would have to choose alike."""
+    """Tell whether a job may choose its checkpoints. Inside the caller's, a second run might choose otherwise."""
     return torch.is_grad_enabled() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
 def _check_cpu_memory(offloaded: float, pinnable: float) -> None:
-    """The system would end the process without a word."""
+    """Refuse to offload more than there is room for, since the system would end the process without a word."""
     if offloaded > pinnable:
         raise ValueError(
             f"this pack would offload {size_text(offloaded)}, but only {size_text(pinnable)} of CPU memory is "
@@ -136,7 +137,7 @@ def _warn_over_budget(peak: float, budget: float) -> None:
 
 
 def _free_bytes(device: torch.device) -> float:
-    """A sleeping engine's memory is free, yet still reserved and allocated. So only the difference of those counts."""
+    """Measure what PyTorch could allocate. A sleeping engine's memory is free, yet still reserved and allocated."""
     (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
     usable = free + torch.cuda.memory_reserved(device) - allocated
     fraction = torch.cuda.get_per_process_memory_fraction(device)
@@ -144,6 +145,6 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def _ranks_on_this_node() -> int:
-    """Under Ray a worker sees one GPU, and verl sets `LOCAL_WORLD_SIZE` to 1. The device files show them all."""
+    """Count the ranks that share CPU memory. Under Ray `LOCAL_WORLD_SIZE` is 1, but the device files show them all."""
     local, world = (int(os.environ.get(name) or 1) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
     return max(local, min(world, len(glob("/dev/nvidia[0-9]*"))))

@@ -1,6 +1,6 @@
-"""The packed forward, as the steps that a driver takes on its own library's modules.
+"""The packed forward, as the steps that a backend takes on its own library's modules.
 
-A driver packs its samples, says in a `Request` what it wants back, and has `plan_job` build a `Job` on every rank:
+A backend packs its samples, says in a `Request` what it wants back, and has `plan_job` build a `Job` on every rank:
 
     job = plan_job(lambda: Job(request, architecture, parallelism, settings, device, tower), parallelism)
     features = job.encode(run_my_tower)                    # the first pipeline stage
@@ -11,7 +11,7 @@ A driver packs its samples, says in a `Request` what it wants back, and has `pla
             hidden = job.add_deepstack(hidden, features[level])
     logprobs = job.score(my_head, job.select(hidden), head_module)    # the last stage
 
-The driver holds the loop because its modules must be entered by their own calls, for FSDP's hooks and Megatron's
+The backend holds the loop because its modules must be entered by their own calls, for FSDP's hooks and Megatron's
 schedules. Each pipeline stage plans its own job from the same pack, and takes only its own steps.
 """
 
@@ -41,8 +41,8 @@ from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Selection, Shard
 from vlkernels.packing.tokens import FEATURE, POSITION
 from vlkernels.runtime.checkpoint_policy import CheckpointPolicy
-from vlkernels.runtime.features import FeatureExchange
-from vlkernels.runtime.head import score_tokens
+from vlkernels.runtime.feature_exchange import FeatureExchange
+from vlkernels.runtime.head import chunked_logprobs
 from vlkernels.runtime.recurrence import DeltaInputs, Recurrence
 from vlkernels.runtime.reuse import Reuse
 from vlkernels.runtime.settings import Settings
@@ -56,7 +56,9 @@ class Request:
     pack: Pack
     # The pack's tokens whose hidden states are wanted, in the shape of the answer, with NO_ROW at padding.
     rows: Ints = field(default_factory=lambda: np.empty((0, 0), dtype=np.int64))
-    targets: Ints | None = None  # the token to score at each; None where logits or hidden states are wanted
+    targets: Ints | None = (
+        None  # the id whose log-prob is wanted at each; None where logits or hidden states are wanted
+    )
     temperature: float = 1.0
     entropy: bool = False
     router_logits: bool = False
@@ -65,8 +67,11 @@ class Request:
 class Job:
     """One rank's work for a request. It is no dataclass, so that DDP and FSDP pass it on untouched.
 
-    `tower` is None for a text model, and on a pipeline stage that has none. `shard` says which rows the rank has.
-    `tower_is_split` if its weights are tensor-parallel, so that those ranks must encode the same frames.
+    Its `shard` says which of the pack's tokens the rank attends for (`rows`) and holds between layers (`held`).
+
+    Args:
+        tower: None for a text model, and on a pipeline stage that has none.
+        tower_is_split: whether its weights are tensor-parallel, so that those ranks must encode the same frames.
     """
 
     def __init__(
@@ -98,12 +103,12 @@ class Job:
             is_awaited = (is_distributed() or bool(parallelism.tp)) and is_trained(tower)
             must_run = len(pack.clips.clips) > len(self._known) or is_awaited
             self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
-        self.checkpoint_policy = CheckpointPolicy()  # a driver that knows its layers' sizes sets one from the budget
-        self.needs_all_tokens = True  # in the last layer
+        self.checkpoint_policy = CheckpointPolicy()  # a backend that knows its layers' sizes sets one from the budget
+        self.needs_all_tokens = True  # whether the last layer must compute them all
         self._layer_states: dict[int, ModuleState] = {}
 
     def encode(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> tuple[Tensor, ...]:
-        """The features that this rank's tokens use, and then each DeepStack level's. Nothing without a tower's.
+        """Return the features that this rank's tokens use, and then each DeepStack level's, if there are any.
 
         `tower` does as `run_tower`. Every rank of TP x CP has the whole tower and other frames, so its gradients
         must be summed over TP, and reduced over CP as the other parameters' are. Of a split tower under
@@ -116,7 +121,7 @@ class Job:
         return tuple(levels)
 
     def encode_only(self, tower: Callable[[TowerWork], Sequence[Tensor]]) -> dict[Clip, Features]:
-        """In place of all the other steps: this rank's part of each clip's features, for later jobs."""
+        """Run the tower in place of all other steps, and return this rank's part of each clip's features."""
         levels = self._run_tower(tower, is_kept=True)
         if self._reuse is None or not self.request.pack.clips.clips:
             return {}
@@ -134,48 +139,48 @@ class Job:
         return levels
 
     def embed(self, embedding: Callable[[Tensor], Tensor], features: Sequence[Tensor]) -> Tensor:
-        """[held, width]. `embedding` takes [1, length] ids to [length, width], or to this rank's slice under SP."""
+        """Return [held, width]. `embedding` takes [1, length] ids to [length, width], or under SP to its slice."""
         assert features or not self.request.pack.clips.clips, "a pack with clips needs the tower's features"
         ids, rows = self.shard.text()
         text = embedding(ids)
         return self._features.add_features(text, features[0], rows) if features else text
 
     def add_deepstack(self, hidden: Tensor | None, level: Tensor) -> Tensor:
-        """[held, width]: `hidden` plus a level from `encode`. Without `hidden`, text tokens get zeros."""
+        """Add a level from `encode` to `hidden`, [held, width]. Without `hidden`, text tokens get zeros."""
         return self._features.add_features(hidden, level)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
-        """q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`, which is [axes, shard.rows]."""
+        """Attend over the pack. q, k and v are [shard.rows, this rank's heads, dim], rotated by `positions`."""
         backend = self.shard.backend
         return self._attention(*checked_inputs(q, k, v, scale, backend), backend, self.checkpoint_policy.memo(layer))
 
     def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
-        """[shard.rows, value heads, value dim]: what a recurrent layer has in place of `attend`."""
+        """Run a recurrent layer, in place of `attend`, and return [shard.rows, value heads, value dim]."""
         return self.recurrence(inputs)
 
     def select(self, hidden: Tensor) -> Tensor:
-        """[held, width] -> the requested rows that this context-parallel rank answers for."""
+        """Take from [held, width] the requested tokens that this context-parallel rank answers for."""
         return self.selection.take(hidden)
 
     def score(self, head: Callable[[Tensor], Tensor], selected: Tensor, *modules: nn.Module) -> Tensor:
-        """[*request.rows.shape, 1] log-probs on every rank, or [..., 2] with the entropy.
+        """Return the log-probs, [*request.rows.shape, 1], on every rank, or [..., 2] with the entropies.
 
-        `head` takes [rows, width] to logits through `modules`. Under TP it gives this rank's part of the vocabulary
-        and sums its input's gradient over the ranks; under SP it first gathers their rows.
+        `head` takes [tokens, width] to logits through `modules`. Under TP it gives this rank's part of the vocabulary
+        and sums its input's gradient over the ranks; under SP it first gathers their tokens.
         """
         request, shard, state = self.request, self.shard, ModuleState(*modules)
         options = request.temperature, request.entropy, self.head_calls, shard.parallelism, shard.backend
-        return self.selection.spread(score_tokens(head, state, selected, self.selection.targets, *options))
+        return self.selection.spread(chunked_logprobs(head, state, selected, self.selection.targets, *options))
 
     def remember(self, index: int, layer: nn.Module) -> None:
-        """Before a layer runs, so that a checkpoint can run it again inside `restored(index)`."""
+        """Note a layer's state before it runs, so that a checkpoint can run it again inside `restored(index)`."""
         self._layer_states[index] = ModuleState(layer)
 
     def restored(self, index: int) -> AbstractContextManager[None]:
         return self._layer_states[index].restored()
 
-    def must_match(self) -> dict[str, Any]:
-        """What the ranks of TP x CP must have in common, by the name that an error gives it."""
+    def must_match(self) -> dict[str, object]:
+        """Return what the ranks of TP x CP must have in common, by the name that an error gives it."""
         request, pack = self.request, self.request.pack
         pixels = [clip.pixels for clip in pack.clips.clips]
         return {
@@ -193,11 +198,11 @@ class Job:
         }
 
     def connect(self) -> None:
-        """`plan_job`'s last step, since it communicates."""
+        """Set attention up. This is `plan_job`'s last step, since it communicates."""
         self._attention = self.attention_of(None)
 
     def attention_of(self, queries: Ints | None) -> LocalAttention | ShardedAttention:
-        """In which only these rows of the pack attend, or all."""
+        """Build the attention in which only these tokens of the pack are queries, or all of them."""
         shard, tp_size = self.shard, self.shard.parallelism.tp_size
         heads = self.architecture.heads // tp_size, max(1, self.architecture.kv_heads // tp_size)
         all_to_all = self.settings.all_to_all

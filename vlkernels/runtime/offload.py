@@ -1,8 +1,7 @@
 """Checkpoints in CPU memory. They leave on a stream of their own, and each comes back one layer before it is needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 from weakref import finalize, ref
 
 import torch
@@ -13,6 +12,8 @@ from vlkernels.layout.transfers import copy_stream, has_values
 
 # PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
 _BLOCK_BYTES = 2**24
+
+_Saved = tuple["Tensor | _Offloaded", "_Offloaded | None"]  # a tensor, and the input to prefetch when it is needed
 
 
 class _PinnedCache:
@@ -40,47 +41,52 @@ pinned_cache = _PinnedCache()
 
 
 class Offload:
-    """Of one forward pass. The first `count` of the layers' inputs go; the others only time the way back."""
+    """Offloads the first `count` layer inputs of one forward pass. The next one's use starts the first prefetch."""
 
     def __init__(self, count: int) -> None:
         self._left = count
-        self._last: ref[_Parked] | None = None  # autograd keeps the hooks, and they must not keep a tensor
+        self._last: ref[_Offloaded] | None = None  # autograd keeps the hooks, and they must not keep a tensor
 
     def saving(self, is_input: Callable[[Tensor], bool]) -> saved_tensors_hooks:
-        def pack(tensor: Tensor) -> Any:
+        """Return the hooks to run one layer under. `is_input` picks its input among the tensors that it saves."""
+
+        def pack(tensor: Tensor) -> _Saved:
             if not is_input(tensor):
                 return tensor.detach(), None
             before = self.settle()
             if self._left == 0:
                 self._last = None
                 return tensor.detach(), before
-            parked, self._left = _Parked(tensor), self._left - 1
-            self._last = ref(parked)
-            return parked, before
+            offloaded, self._left = _Offloaded(tensor), self._left - 1
+            self._last = ref(offloaded)
+            return offloaded, before
 
         return saved_tensors_hooks(pack, _unpack)
 
-    def settle(self) -> "_Parked | None":
-        """Free the device's copy of the last input that went."""
-        if parked := self._last() if self._last else None:
-            parked.settle()
-        return parked
+    def settle(self) -> "_Offloaded | None":
+        """Free the device's copy of the input that was offloaded last, and return that input."""
+        if offloaded := self._last() if self._last else None:
+            offloaded.settle()
+        return offloaded
 
 
 def same_storage(tensor: Tensor) -> Callable[[Tensor], bool]:
+    """Return a test for views of the tensor, which does not keep it alive."""
     storage = ref(tensor.untyped_storage())
     return lambda other: other.untyped_storage() is storage()
 
 
-def _unpack(packed: tuple[Any, "_Parked | None"]) -> Tensor:
+def _unpack(packed: _Saved) -> Tensor:
     saved, before = packed
-    tensor = saved.take() if isinstance(saved, _Parked) else saved
+    tensor = saved.take() if isinstance(saved, _Offloaded) else saved
     if before is not None:
         before.fetch()
     return tensor
 
 
-class _Parked:
+class _Offloaded:
+    """A tensor in pinned CPU memory, and on the device too while it is on its way there or back."""
+
     _copied: torch.cuda.Event | None = None  # the end of its last copy
 
     def __init__(self, tensor: Tensor) -> None:
@@ -116,7 +122,7 @@ class _Parked:
         if self._on_device is not None:  # a pass was given up, and the memory must not be reused under a copy
             self._wait()
 
-    def _copy(self, targets: Any, sources: Any) -> None:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         with ExitStack() as stack:
             if self._is_cuda:
                 side = copy_stream(self._device)

@@ -1,8 +1,8 @@
-"""Planning a job with every rank's consent, before any kernel starts, so that no rank is left waiting."""
+"""Planning a job on all its ranks together, before any kernel starts, so that no rank is left waiting."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -19,48 +19,47 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 class Lockstep:
     """Ranks that may have other packs but must make the same calls, as those that FSDP shards a model over."""
 
-    groups: Sequence[Communicator]  # through which, asked in turn, news reaches all of them
+    groups: Sequence[Communicator]  # for `check_ranks`, which connect all of them
     tower: bool  # whether each call of it communicates
-    head: bool
+    head: bool  # likewise
 
 
 def plan_job(
     build: Callable[[], AnyJob],
     parallelism: Parallelism,
-    setup: Callable[[], Mapping[str, Any]] = dict,
+    setup: Callable[[], Mapping[str, object]] = dict,
     lockstep: Lockstep | None = None,
 ) -> AnyJob:
     """Build this rank's job, and check in one small collective that the ranks of TP x CP built the same.
 
     An error in `build` on one rank, or `NeedsStockPath`, is raised on all of them and on all in `lockstep`. So read
-    and pack the input inside `build`. `setup` gives named facts of the model that must be equal too.
+    and pack the input inside `build`. `setup` describes what must be equal in the model too.
     """
     comm = parallelism.tp_cp
-    job, failure, facts = None, None, dict[str, Any]()
-    fallback = NeedsStockPath("another rank's call cannot be served by the packed path")
+    groups = _groups_to_ask(comm, lockstep.groups if lockstep else [])
+    fallback = NeedsStockPath("the packed path does not support another rank's call")
     try:
-        facts = dict(setup()) if comm else {}
-        job = build()
-    except NeedsStockPath as reason:
-        fallback = reason
-    except Exception as error:
-        failure = error
-
-    counts = _counts(job) if job else [0, 0, 0, 0, 1]
-    for index, group in enumerate(_groups_to_ask(comm, lockstep.groups if lockstep else [])):
-        report = RankReport({}, counts)
-        if index == 0 and comm:
-            leader = dist.get_group_rank(group.group, dist.get_global_rank(comm.group, 0))
-            report = RankReport(facts | (job.must_match() if job else {"arguments": str(fallback)}), counts, leader)
+        must_match = dict(setup()) if comm else {}
         try:
-            counts = check_ranks(group, failure or report)
-        except Exception as error:
-            failure = error
-    tower_calls, head_calls, step, needs_all_tokens, any_falls_back = counts
-    if failure or any_falls_back or job is None:
-        raise failure or fallback
+            job = build()
+            counts = [job.tower_work.calls, job.head_calls, job.checkpoint_policy.level, job.needs_all_tokens, False]
+        except NeedsStockPath as reason:
+            job, counts, fallback = None, [0, 0, 0, 0, True], reason
+        report: RankReport | Exception = RankReport(counts=counts)
+        if comm:
+            leader = dist.get_group_rank(groups[0].group, dist.get_global_rank(comm.group, 0))
+            report = RankReport(
+                must_match | (job.must_match() if job else {"arguments": str(fallback)}), counts, leader
+            )
+    except Exception as error:
+        report = error
+    tower_calls, head_calls, level, needs_all_tokens, any_falls_back = check_ranks(
+        groups, report
+    )  # the largest of each
+    if any_falls_back or job is None:
+        raise fallback
 
-    job.checkpoint_policy.level, job.needs_all_tokens = step, bool(needs_all_tokens)
+    job.checkpoint_policy.level, job.needs_all_tokens = level, bool(needs_all_tokens)
     if lockstep and lockstep.tower:
         job.tower_work.calls = tower_calls
     if lockstep and lockstep.head:
@@ -71,13 +70,8 @@ def plan_job(
     return job
 
 
-def _counts(job: Job) -> list[int]:
-    """Every rank takes the largest of each."""
-    return [job.tower_work.calls, job.head_calls, job.checkpoint_policy.level, job.needs_all_tokens, 0]
-
-
 def _groups_to_ask(comm: Communicator | None, others: Sequence[Communicator]) -> Sequence[Communicator]:
-    """The first holds `comm`, and is usually the only one."""
+    """List the groups for `check_ranks`. The first holds all of `comm`, and is usually the only one."""
     if comm is None or (others and _ranks_of(comm) <= _ranks_of(others[0])):
         return others
     return [comm, *others]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from vlkernels.ops.module_state import ModuleState
@@ -20,7 +21,7 @@ def is_reentrant(checkpoint_function: object) -> bool:
 
 def recomputed(
     function: Callable[..., Result],
-    *inputs: Any,
+    *inputs: Tensor,
     state: ModuleState,
     using: Callable[..., Any] = NON_REENTRANT,
 ) -> Result:
@@ -32,7 +33,7 @@ def recomputed(
     if not torch.is_grad_enabled():
         return function(*inputs)
 
-    def run(*inputs: Any) -> Result:
+    def run(*inputs: Tensor) -> Result:
         with state.restored():
             return function(*inputs)
 

@@ -1,6 +1,6 @@
 """A gated delta net over a pack. Each segment goes on from its parent's final state and last convolution inputs.
 
-Under context parallelism a rank runs every row of some heads, so neither of those ever crosses ranks.
+Under context parallelism a rank runs every token of some heads, so neither of those ever crosses ranks.
 """
 
 from collections.abc import Sequence
@@ -23,9 +23,9 @@ from vlkernels.packing.shard import Shard
 
 
 class DeltaInputs(NamedTuple):
-    qkv: Tensor  # [rows, channels] before the convolution: all queries, all keys, all values
-    g: Tensor  # [rows, value heads] the log of the decay
-    beta: Tensor  # [rows, value heads]
+    qkv: Tensor  # [tokens, channels] before the convolution: all queries, all keys, all values
+    g: Tensor  # [tokens, value heads] the log of the decay
+    beta: Tensor  # [tokens, value heads]
     weight: Tensor  # [channels, kernel] the convolution's
 
 
@@ -33,7 +33,7 @@ class DeltaState(NamedTuple):
     """All that a layer remembers of some sequences."""
 
     matrix: Tensor  # [sequences, value heads, key dim, value dim] in fp32
-    history: Tensor  # [sequences, kernel - 1, channels] the last rows of `qkv`
+    history: Tensor  # [sequences, kernel - 1, channels] the last tokens' `qkv`
 
 
 class Recurrence:
@@ -48,6 +48,7 @@ class Recurrence:
         self._reorder = None
         if comm is None and (levels.rows != np.arange(rows)).any():
             self._reorder = RowMap(levels.rows, rows, device), RowMap(np.argsort(levels.rows), rows, device)
+        # A level holds the segments at one depth of the tree, which run as one batch.
         self._lengths = [length for level in levels.lengths for length in level]
         self._history = RowMap(levels.before.ravel(), rows, device)
         self._parents = [
@@ -56,7 +57,7 @@ class Recurrence:
 
     @torch.compiler.disable
     def __call__(self, inputs: DeltaInputs) -> Tensor:
-        """[shard.rows, value heads, value dim]"""
+        """Return [shard.rows, value heads, value dim]."""
         return self._run(inputs)[0]
 
     def with_state(self, inputs: DeltaInputs, rows: Ints) -> tuple[Tensor, DeltaState]:
@@ -77,7 +78,7 @@ class Recurrence:
         return out, DeltaState(matrix, history.unflatten(0, (len(rows), net.kernel - 1)))
 
     def _run(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The output; and for this rank's bundles, the convolution's inputs and each level's final states."""
+        """Return the output and, for this rank's bundles, the convolution's inputs and each level's final states."""
         net, backend = self._net, self._backend
         x, gates, weight = self._spread(inputs)
         heads = x.shape[1] * net.value_heads // self._bundles
@@ -103,7 +104,7 @@ class Recurrence:
         return self._collect(torch.cat(outs), x.shape[1]), x, finals
 
     def _spread(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor, Tensor]:
-        """`qkv` and the gates as [all rows by level, this rank's bundles, width], and those bundles' weight."""
+        """Return `qkv` and the gates as [all tokens by level, this rank's bundles, width], and their weight."""
         qkv, gates = inputs.qkv, torch.stack([inputs.g, inputs.beta.to(inputs.g.dtype)], dim=2).flatten(1)
         if self._exchange is None:
             if self._reorder:
@@ -114,6 +115,7 @@ class Recurrence:
         return x, gates, _bundled(inputs.weight.T, self._net, self._bundles)[self._exchange.mine].mT.flatten(0, 1)
 
     def _collect(self, out: Tensor, bundles: int) -> Tensor:
+        """Undo `_spread` for the output."""
         net = self._net
         if self._exchange is not None:
             width = net.value_heads // self._bundles * net.value_dim
@@ -124,7 +126,7 @@ class Recurrence:
 
 
 def bundle_count(net: DeltaNet, ranks: int) -> int:
-    """Into how many equal bundles the heads are cut, so that the busiest rank gets the fewest channels.
+    """Choose into how many equal bundles the heads are split, so that the busiest rank gets the fewest channels.
 
     A bundle has whole key heads with their value heads, or a copy of one key head with some of its value heads.
     """
@@ -138,7 +140,7 @@ def bundle_count(net: DeltaNet, ranks: int) -> int:
 
 
 def _bundled(qkv: Tensor, net: DeltaNet, bundles: int) -> Tensor:
-    """[rows, channels] -> [bundles, rows, a bundle's queries, keys and values]."""
+    """Take [tokens, channels] to [bundles, tokens, a bundle's queries, keys and values]."""
     keys, copies = net.key_heads * net.key_dim, max(1, bundles // net.key_heads)
     q, k, v = qkv.split([keys, keys, net.value_heads * net.value_dim], dim=1)
     q, k = (repeat(x, "t (u c) -> (u n) t c", u=bundles // copies, n=copies) for x in (q, k))
@@ -148,7 +150,7 @@ def _bundled(qkv: Tensor, net: DeltaNet, bundles: int) -> Tensor:
 def _rule(
     mixed: Tensor, g: Tensor, beta: Tensor, state: Tensor, lengths: Sequence[int], backend: str
 ) -> tuple[Tensor, Tensor]:
-    """`mixed` is [rows, bundles, width], after the convolution."""
+    """Run the delta rule on the convolution's output, [tokens, bundles, width]."""
     (rows, bundles, width), (_, heads, key_dim, value_dim) = mixed.shape, state.shape
     values = heads // bundles * value_dim
     q, k, v = mixed.split([(width - values) // 2] * 2 + [values], dim=2)

@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 Place = tuple[nn.Module, str]
 
 
-def fsdp_parameters() -> dict[Place, Any]:
+def fsdp_parameters() -> dict[Place, FSDPParam]:
     """Return FSDP2's record of each parameter in the process, since the unit that holds one may be any module above."""
-    found: dict[Place, Any] = {}
+    found: dict[Place, FSDPParam] = {}
     for unit in list(_module_state_mapping):
         state: Any = unit._get_fsdp_state() if hasattr(unit, "_get_fsdp_state") else None  # type: ignore[operator]
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
@@ -21,7 +22,7 @@ def fsdp_parameters() -> dict[Place, Any]:
     return found
 
 
-def stored(tensor: Tensor, fsdp_parameter: Any | None) -> Tensor:
+def stored(tensor: Tensor, fsdp_parameter: FSDPParam | None) -> Tensor:
     """Return this rank's own values of a parameter or buffer, whether or not it is gathered now."""
     tensor = tensor if fsdp_parameter is None else fsdp_parameter.sharded_param
     return getattr(tensor, "_local_tensor", tensor).detach()

@@ -12,25 +12,27 @@ from torch import Tensor, nn
 from vlkernels.layout.transfers import has_values
 from vlkernels.ops.derivatives import first_order
 from vlkernels.ops.module_state import ModuleState
+from vlkernels.packing.architecture import Geometry
 from vlkernels.packing.chunks import Chunk, Piece, patches_in
-from vlkernels.packing.clips import CHANGED_PIXELS, Clip, Geometry
+from vlkernels.packing.clips import CHANGED_PIXELS, Clip
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.weight_guard import checksum
 
 
 class TowerWork:
-    """One rank's chunks, and how many calls to make. No dataclass: FSDP would copy one, and cast the pixels in it."""
+    """One rank's chunks, and how many calls to make. It is no dataclass: FSDP would copy one, and cast its pixels."""
 
     def __init__(self, chunks: list[Chunk], calls: int) -> None:
         self.chunks, self.calls = chunks, calls
 
 
 def is_trained(tower: nn.Module) -> bool:
+    """Tell whether a call of the module now would give any of its parameters a gradient."""
     return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in tower.parameters())
 
 
-def tower_grad_mode(tower: nn.Module, work: TowerWork) -> AbstractContextManager[Any]:
-    """Autograd is on inside only if the tower or the pixels are trained."""
+def tower_grad_mode(tower: nn.Module, work: TowerWork) -> AbstractContextManager[object]:
+    """Turn autograd off inside, unless the tower or the pixels are trained."""
     pixels_trained = any(piece.clip.pixels.requires_grad for chunk in work.chunks for piece in chunk)
     return torch.set_grad_enabled(is_trained(tower) or (torch.is_grad_enabled() and pixels_trained))
 
@@ -42,7 +44,7 @@ def run_tower(
     encode: Callable[[Chunk, Tensor], Sequence[Tensor]],
     weight: Tensor,
 ) -> list[Tensor]:
-    """The features and then each DeepStack level, for all of `work`. Each chunk of several is redone in backward.
+    """Return the features and then each DeepStack level's. If there are several chunks, backward runs each again.
 
     `encode(chunk, weight)` runs `tower` on one chunk, whose pixels `patch_rows` gives. `weight` is any tensor on the
     tower's device and in its dtype.
@@ -65,7 +67,7 @@ def run_tower(
 
 
 def _pixel_checksums(chunk: Chunk) -> list[Tensor]:
-    """A write through NumPy, as by a loader that reuses its buffer, moves no version counter."""
+    """Checksum the chunk's pixels, since a write through NumPy, as by a loader, moves no version counter."""
     sums = []
     for piece in chunk:
         pixels = piece.clip.pixels.detach()
@@ -76,7 +78,7 @@ def _pixel_checksums(chunk: Chunk) -> list[Tensor]:
 
 
 def patch_rows(chunk: Chunk, like: Tensor) -> Tensor:
-    """[patches, row width], with `like`'s device and dtype."""
+    """Return the chunk's pixels, [patches, values], with `like`'s device and dtype."""
     return joined([piece.clip.rows(piece.first_pair, piece.pairs, like.device, like.dtype) for piece in chunk])
 
 
@@ -89,7 +91,7 @@ def joined(parts: list[Tensor]) -> Tensor:
 
 
 def spare_chunk(geometry: Geometry, device: torch.device) -> Chunk:
-    """The smallest image there is."""
+    """Make the smallest image there is, for a call that a rank has no frames for."""
     pixels = torch.zeros(geometry.merge**2, geometry.row_width, device=device)
     return [Piece(Clip((1, geometry.merge, geometry.merge), pixels, b""), 0, 1)]
 
@@ -97,9 +99,9 @@ def spare_chunk(geometry: Geometry, device: torch.device) -> Chunk:
 def encode_chunks(
     chunks: Sequence[Chunk], encode: Callable[[Chunk], Sequence[Tensor]], spare: Chunk, calls: int
 ) -> list[Tensor]:
-    """Each output of `encode`, over all chunks end to end. No second copy of an output ever exists.
+    """Return each output of `encode`, over all chunks end to end. No second copy of an output ever exists.
 
-    `encode` is called `calls` times, on `spare` once the chunks run out. The spare's rows are dropped but stay in
+    `encode` is called `calls` times, on `spare` once the chunks run out. The spare's outputs are dropped but stay in
     the graph, so a rank with few frames or none makes the same collective calls as the others in both directions.
     """
     total = sum(map(patches_in, chunks))
@@ -110,16 +112,16 @@ def encode_chunks(
         patches = patches_in(chunk)
         kept = patches if index < len(chunks) else 0
         for level, rows in enumerate(encode(chunk)):
-            per_row = patches // len(rows)
+            per_output = patches // len(rows)
             if index == 0:
-                buffers.append(rows.new_empty((total // per_row, rows.shape[1])))
-            buffers[level] = _WriteRows.apply(buffers[level], rows[: kept // per_row], done // per_row)
+                buffers.append(rows.new_empty((total // per_output, rows.shape[1])))
+            buffers[level] = _WriteRows.apply(buffers[level], rows[: kept // per_output], done // per_output)
         done += kept
     return buffers
 
 
 class _WriteRows(torch.autograd.Function):
-    """`buffer[start:] = rows` for rows that are written once. Slice assignment would copy the whole gradient."""
+    """Does `buffer[start:] = rows` for rows that are written once. Slice assignment would copy the whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, buffer: Tensor, rows: Tensor, start: int) -> Tensor:

@@ -71,14 +71,14 @@ def _run_watched(hook: Hook, module: nn.Module, *values: object) -> object:
 
 
 def _state_of(values: object) -> list[tuple[int, int]] | None:
-    """Return None in inference mode, where a write in place leaves no trace."""
+    """Identify the tensors and their versions, or return None in inference mode, where a write leaves no trace."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
     return None if any(x.is_inference() for x in tensors) else [(id(x), x._version) for x in tensors]
 
 
 @cache
 def _chooses_its_result(code: CodeType) -> bool:
-    """Whether it has a branch and can return a value, as a hook that is switched off for now does."""
+    """Tell whether it has a branch and can return a value, as a hook that is switched off for now does."""
     steps = list(dis.get_instructions(code))
     returns_value = any(
         step.opname == "RETURN_VALUE" and (step.is_jump_target or (last.opname, last.argval) != ("LOAD_CONST", None))
@@ -88,7 +88,7 @@ def _chooses_its_result(code: CodeType) -> bool:
 
 
 def _is_entered(module: nn.Module) -> bool:
-    """Whether it is the patched model, which a generic tower includes. Its wrappers and hooks see no features."""
+    """Tell whether it is the patched model, which a generic tower includes. Its wrappers and hooks see no features."""
     return "_vlkernels" in vars(module)
 
 

@@ -30,12 +30,12 @@ _identities: WeakKeyDictionary[nn.Module, bytes] = WeakKeyDictionary()
 
 
 def is_frozen(tower: nn.Module) -> bool:
-    """In any autograd mode."""
+    """Tell whether none of its parameters is trained, whatever the autograd mode."""
     return not any(parameter.requires_grad for parameter in tower.parameters())
 
 
 def origin_of(tower: nn.Module, comm: Communicator | None) -> Origin:
-    """It reads each weight once. Under FSDP2 those are this rank's shards, whether or not they are gathered now."""
+    """Describe the tower as it is now. This reads each weight once; under FSDP2, this rank's shard of it."""
     adapters = [module for module in tower.modules() if hasattr(type(module), "adapter_layer_names")]
     digest = xxhash.xxh3_128(
         repr([[getattr(one, name, None) for name in _ADAPTER_SWITCHES] for one in adapters]).encode()
@@ -51,7 +51,7 @@ def origin_of(tower: nn.Module, comm: Communicator | None) -> Origin:
 
 
 def check_origin(then: Origin, now: Origin, tower: nn.Module) -> None:
-    """The precision is left to `check_precision`, since autocast may start only inside the model's call."""
+    """Refuse features that the tower might not give now. `check_precision` follows inside the model's autocast."""
     if then.tower != now.tower:
         raise ValueError(f"this prompt was encoded by another model; {_AGAIN}, with this model")
     if not is_frozen(tower):

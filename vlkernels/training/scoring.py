@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlkernels.backends.protocol import Backend, LogprobOptions
+from vlkernels.backends.protocol import LogprobOptions, ModelBackend
 from vlkernels.backends.selection import backend_of
 from vlkernels.packing.sample import Sample
-from vlkernels.runtime.balance import balance_loss
+from vlkernels.runtime.balance_loss import balance_loss
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.plan import Plan, RowPack, Scores
 
@@ -72,7 +72,7 @@ def score_rows(
     return Scores([found[row] for row in range(len(samples))])
 
 
-def _model_inputs(backend: Backend, pack: RowPack, options: LogprobOptions) -> dict[str, Any]:
+def _model_inputs(backend: ModelBackend, pack: RowPack, options: LogprobOptions) -> dict[str, Any]:
     job, learns = backend.plan(lambda: pack.packed, options), torch.is_grad_enabled()
     if learns and pack.plan.ahead and (backend.has_balance_loss or job.request.router_logits):
         raise ValueError("a MoE's balance loss needs each micro-batch in one pack; cut the packs without rescore")

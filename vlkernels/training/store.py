@@ -63,7 +63,8 @@ class SampleStore:
         """
         number, tokens, inputs = next(self._numbers), read_one_sequence(ids, "ids"), self._held(media or {})
         name, marks = f"row {number}", read_one_sequence(loss_mask, "loss_mask")
-        scored = read_loss_mask(np.pad(marks, (max(0, len(tokens) - len(marks)), 0)), number, name, len(tokens))
+        covered = min(len(marks), len(tokens))
+        scored = len(tokens) - covered + read_loss_mask(marks, number, name, covered)
         if not self.architecture.is_generic and inputs.get("mm_token_type_ids") is None:
             vocabulary = self.architecture.vocabulary
             types = (tokens == vocabulary.image) + 2 * (tokens == vocabulary.video)

@@ -23,7 +23,7 @@ from instruments.hosts.engine_stand_ins import install_apex
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
 from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
-from vlkernels.backends.megatron.logprobs import encode_prompt
+from vlkernels.backends.megatron.api import encode_prompt
 from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.integrations.megatron import CoreAttention, completion_logprobs, patch_provider, trajectory_logprobs
 

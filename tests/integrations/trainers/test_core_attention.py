@@ -252,7 +252,7 @@ def refusals(_):
     stock = get_gpt_layer_with_transformer_engine_spec()
     ours = with_core_attention(stock)
     for name, value in {"attention_dropout": 0.1, "window_size": (8, 0), "softmax_type": "learnable"}.items():
-        with pytest.raises(ValueError, match=f"cannot serve {name}"):
+        with pytest.raises(ValueError, match=f"does not support {name}"):
             GPTModel(config_for(**{name: value}), ours, VOCABULARY, 64)
     partition = vlk.partition(vlk.Mask.causal([7]), 2)
     with pytest.raises(ValueError, match="with_core_attention"):

@@ -25,7 +25,7 @@ def within_budget(rank, folder, size, steps, options):
     with (
         budget_for_step(steps[rank]),
         patch.object(test_bridge, "provider_for", partial(test_bridge.provider_for, **options)),
-        patch.object(offload._Parked, "take", autospec=True, side_effect=offload._Parked.take) as taken,
+        patch.object(offload._Offloaded, "take", autospec=True, side_effect=offload._Offloaded.take) as taken,
         Calls() as calls,
     ):
         errors, _ = test_bridge.group_as_one_pack(rank, folder, size, size, False)

@@ -1,10 +1,14 @@
-"""Megatron's settings that a pack cannot serve, and those that serve it badly. They go by Megatron's own names."""
+"""Megatron's settings that a pack does not support, and those that suit it badly. They go by Megatron's own names."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlkernels.memory.policy import OFF
 from vlkernels.runtime.checkpoint_policy import environment_budget
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
 
 _GIB = 2**30
 _MANY_ACTIVATIONS = 16 * _GIB
@@ -25,14 +29,14 @@ _MUST_BE_OFF = (
 )
 
 
-def balances(settings: Mapping[str, Any]) -> bool:
-    """Whether a MoE's balance loss joins the backward pass."""
+def balances(settings: Mapping[str, object]) -> bool:
+    """Tell whether a MoE's balance loss joins the backward pass."""
     is_on = settings.get("moe_router_load_balancing_type") not in (None, "none")
     return bool(is_on and settings.get("num_moe_experts") and settings.get("moe_aux_loss_coeff"))
 
 
 def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined: bool = False) -> list[str]:
-    """Settings whose result a pack cannot reproduce. `joined` if it stands for several micro-batches."""
+    """List the settings whose result a pack cannot reproduce. `joined` if it stands for several micro-batches."""
     reasons = [f"{prefix}{name} is set" for name in _MUST_BE_OFF if settings.get(name)]
     if (positions := settings.get("position_embedding_type")) not in (None, "rope", "mrope"):
         reasons.append(f"{prefix}position_embedding_type is {positions}")
@@ -46,8 +50,8 @@ def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined:
     return reasons
 
 
-def summary(config: Any, pack_samples: int, vision_chunk: int | None) -> str:
-    """`vision_chunk` is None without a tower."""
+def summary(config: "TransformerConfig", pack_samples: int, vision_chunk: int | None) -> str:
+    """Say in one line what is on. `vision_chunk` is None without a tower."""
     frames = (
         f"each video is decoded once and stays on the CPU as uint8; frames are encoded {vision_chunk} patches at a "
         f"time over {config.tensor_model_parallel_size * config.context_parallel_size} ranks; "
@@ -59,8 +63,10 @@ def summary(config: Any, pack_samples: int, vision_chunk: int | None) -> str:
     )
 
 
-def for_layout(config: Any, per_step: int, replicas: int, group: int, pack_samples: int, longest: int) -> Iterator[str]:
-    """A step has `per_step` samples on each of the data-parallel `replicas`, with completions of up to `longest`."""
+def for_layout(
+    config: "TransformerConfig", per_step: int, replicas: int, group: int, pack_samples: int, longest: int
+) -> Iterator[str]:
+    """Advise on a step of `per_step` samples on each data-parallel replica, with completions of up to `longest`."""
     if per_step < group:
         yield (
             f"a step has {per_step} samples on each data-parallel rank, so a group of {group} runs its prompt more "
@@ -79,8 +85,8 @@ def for_layout(config: Any, per_step: int, replicas: int, group: int, pack_sampl
         )
 
 
-def for_activations(config: Any, tokens: int) -> str | None:
-    """The first stage holds as many packs as there are stages, so pipelining does not divide them."""
+def for_activations(config: "TransformerConfig", tokens: int) -> str | None:
+    """Advise on recomputation. The first stage holds a pack for each stage, so a pipeline saves no activations."""
     if environment_budget() != OFF:  # then it sets the recomputation
         return None
     mlp_width = (

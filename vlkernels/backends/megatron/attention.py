@@ -1,7 +1,7 @@
 """The core attention of a Megatron layer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,8 +14,15 @@ from vlkernels.layout.partition import Partition, owners_of
 from vlkernels.ops.attention import attention
 from vlkernels.ops.choice import check_backend_name
 
+if TYPE_CHECKING:
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.enums import AttnMaskType
+
+
 _IS_CAUSAL = {"causal": True, "padding_causal": True, "causal_bottom_right": True, "no_mask": False, "padding": False}
-# Settings that would change the result, each with the values that leave it alone. The first is the cure.
+# Settings that would change the result, each with the values that leave it alone. The first is the fix.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention_dropout": (0.0,),
     "window_size": (None,),
@@ -47,13 +54,13 @@ class CoreAttention(nn.Module):
 
     def __init__(
         self,
-        config: Any,
+        config: "TransformerConfig",
         layer_number: int = 1,
-        attn_mask_type: Any = None,
+        attn_mask_type: "AttnMaskType | None" = None,
         attention_type: str | None = "self",
         cp_comm_type: str | None = None,
         softmax_scale: float | None = None,
-        pg_collection: Any = None,
+        pg_collection: "ProcessGroupCollection | None" = None,
         *,
         attention_dropout: float | None = None,
         backend: str = "auto",
@@ -65,7 +72,9 @@ class CoreAttention(nn.Module):
         if attention_dropout:
             raise ValueError(f"CoreAttention has no dropout, but attention_dropout is {attention_dropout}; pass 0")
         if attention_type not in ("self", None):
-            raise ValueError(f"CoreAttention serves self-attention, not {attention_type!r}; keep the stock module here")
+            raise ValueError(
+                f"CoreAttention supports self-attention, not {attention_type!r}; keep the stock module here"
+            )
         _is_causal(attn_mask_type)
         self.config, self.layer_number, self.attn_mask_type = config, layer_number, attn_mask_type
         self.softmax_scale, self.cp_comm_type, self.backend = softmax_scale, cp_comm_type, backend
@@ -77,19 +86,19 @@ class CoreAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         attention_mask: Tensor | None = None,
-        attn_mask_type: Any = None,
+        attn_mask_type: "AttnMaskType | None" = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: "PackedSeqParams | None" = None,
     ) -> Tensor:
-        """[s, b, heads, dim] -> [s, b, heads * dim], or [t, heads, dim] -> [t, heads * dim]."""
+        """Take [s, b, heads, dim] to [s, b, heads * dim], or [t, heads, dim] to [t, heads * dim]."""
         if attention_bias is not None:
             raise ValueError("CoreAttention takes no attention_bias; pass None, or keep the stock module")
         if len(key) != len(query):
             raise ValueError(
                 f"CoreAttention got {len(query)} queries and {len(key)} keys, as when decoding from a KV cache; "
-                "it serves training only, so generate with an engine or the stock module"
+                "it supports training only, so generate with an engine or the stock module"
             )
-        # The rows of a batch have one mask, so they can pass as more heads.
+        # The sequences of a batch have one mask, so they can pass as more heads.
         q, k, v = (x.flatten(1, -2) for x in (query, key, value))
         shape = *query.shape[:-2], query.shape[-2] * query.shape[-1]
         if (job := getattr(packed_seq_params, "vlk_job", None)) is not None:
@@ -118,8 +127,8 @@ class CoreAttention(nn.Module):
             out = out.masked_fill(layout.padding[:, None, None], 0)
         return out.reshape(shape)
 
-    def _cp_group(self, packed_seq_params: Any) -> Any:
-        """None without context parallelism. A vision tower's config has none, though its groups are the decoder's."""
+    def _cp_group(self, packed_seq_params: "PackedSeqParams | None") -> "torch.distributed.ProcessGroup | None":
+        """Return the context-parallel group, if any. A tower's config has none, though its groups are the decoder's."""
         group = getattr(packed_seq_params, "cp_group", None)
         if group is None and getattr(packed_seq_params, "local_cp_size", None) != 1:
             if self.config.context_parallel_size == 1:
@@ -132,6 +141,7 @@ class CoreAttention(nn.Module):
         return group if group is not None and group.size() > 1 else None
 
     def ulysses_size(self, ranks: int) -> int | None:
+        """Return `ring_attention`'s `all_to_all` for this layer's `cp_comm_type`."""
         if self.cp_comm_type == "a2a+p2p":
             return min(self.config.hierarchical_context_parallel_sizes[0], ranks)
         return {"p2p": 1, "a2a": ranks}.get(self.cp_comm_type or "")
@@ -141,32 +151,32 @@ class CoreAttention(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def unserved_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Each one's name, and the value that would do."""
+def unsupported_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the name of each setting that would change the result, with a value that would not."""
     neutral = _NEUTRAL | (_NEUTRAL_UNDER_CP if settings["context_parallel_size"] > 1 else {})
     return {name: values[0] for name, values in neutral.items() if settings.get(name, values[0]) not in values}
 
 
-def check_config(config: Any) -> None:
+def check_config(config: "TransformerConfig") -> None:
     names = ("context_parallel_size", *_NEUTRAL, *_NEUTRAL_UNDER_CP)
     settings = {name: getattr(config, name) for name in names if hasattr(config, name)}
-    for name, cure in unserved_settings(settings).items():
+    for name, fix in unsupported_settings(settings).items():
         raise ValueError(
-            f"CoreAttention cannot serve {name}={settings[name]!r}; set it to {cure!r}, or keep the stock attention"
+            f"CoreAttention does not support {name}={settings[name]!r}; set it to {fix!r}, or keep the stock attention"
         )
 
 
-def _is_causal(attn_mask_type: Any) -> bool:
+def _is_causal(attn_mask_type: "AttnMaskType | None") -> bool:
     name = "causal" if attn_mask_type is None else attn_mask_type.name
     if name not in _IS_CAUSAL:
         raise ValueError(
-            f"CoreAttention cannot serve the mask type {name!r}; use causal or no_mask, with packed sequences"
+            f"CoreAttention does not support the mask type {name!r}; use causal or no_mask, with packed sequences"
         )
     return _IS_CAUSAL[name]
 
 
 def _check_mask(mask: Tensor, partition: Partition, rank: int, causal: bool) -> None:
-    """A dense mask is never applied, so refuse one that hides more than the future and a row's trailing padding."""
+    """No dense mask is applied, so refuse one that hides more than the future and a sequence's trailing padding."""
     hidden = (mask == 0)[:, None, None] if mask.ndim == 2 else mask.bool()  # two dimensions mark the real tokens
     tokens = partition.mask.tokens
     rows = torch.from_numpy(np.flatnonzero(owners_of(partition) == rank)).to(mask.device)

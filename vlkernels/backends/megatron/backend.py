@@ -1,4 +1,4 @@
-"""The `Backend` of one pipeline stage of a Megatron model. Its methods are described in `backends/protocol.py`."""
+"""The `ModelBackend` of one pipeline stage of a Megatron model. Its methods are described in `backends/protocol.py`."""
 
 import warnings
 from collections.abc import Callable

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
@@ -14,23 +14,28 @@ from vlkernels.frameworks.requirements import BRIDGE
 from vlkernels.layout.limits import whole_number
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.layout.transfers import to_device
-from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, geometry_of
-from vlkernels.packing.placeholders import Vocabulary
+from vlkernels.models import FAMILIES
+from vlkernels.packing.architecture import FULL_ATTENTION, Architecture, Vocabulary, geometry_of
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.tower import TowerWork
 
-PROVIDERS_MODULE = "megatron.bridge.models.qwen_vl.qwen3_vl_provider"
+if TYPE_CHECKING:
+    from megatron.bridge.models.gpt_provider import GPTModelProvider
+    from megatron.core.transformer import MegatronModule
+    from megatron.core.transformer.attention import Attention
+
+
 _TEXT_PROVIDER = "megatron.bridge.models.gpt_provider.GPTModelProvider"
-_TOWER = "megatron.bridge.models.qwen_vl.modelling_qwen3_vl.vision_model.Qwen3VLVisionModel.forward"
+_SPECS = [family.megatron for family in FAMILIES if family.megatron]
 
 
-def patch_provider(provider: Any, vision_chunk: int | None = None) -> Any:
+def patch_provider(provider: "GPTModelProvider", vision_chunk: int | None = None) -> "GPTModelProvider":
     """Make the models that this provider builds use vlkernels, and return it. Other providers are left as they are.
 
     The tower uses `CoreAttention` too, and is recomputed in backward. Each distinct frame pair is encoded once across
     the CP ranks; this replaces `vision_dp_when_cp`. Its weights are tensor-parallel, so the TP ranks encode a pair
     together. A recomputed weight cannot tell DDP that its gradient was fused, so the tower and a pack's output layer
-    run without `gradient_accumulation_fusion`; the decoder keeps it. In a pack, rows that pad the vocabulary get no
+    run without `gradient_accumulation_fusion`; the decoder keeps it. In a pack, entries that pad the vocabulary get no
     probability.
 
     `model(input_ids, ...)` takes and returns what it does without the patch. It shares no prompt, and every CP rank
@@ -55,7 +60,7 @@ def patch_provider(provider: Any, vision_chunk: int | None = None) -> Any:
     return provider
 
 
-def adopt(model: Any, settings: Any, chunk: int, with_tower: bool = False) -> None:
+def adopt(model: "MegatronModule", settings: "GPTModelProvider", chunk: int, with_tower: bool = False) -> None:
     """Give a model that is built our attention and the runner. `settings` has its sizes, under a provider's names."""
     for module in list(model.modules()):
         if hasattr(module, "core_attention"):
@@ -67,6 +72,8 @@ def adopt(model: Any, settings: Any, chunk: int, with_tower: bool = False) -> No
 
 
 class BridgeVisionRunner(Runner):
+    """Runs packs on Bridge's vision-language models, whose tower is tensor-parallel."""
+
     tower_is_split = True
 
     def tower(self) -> Any:
@@ -84,21 +91,22 @@ class BridgeVisionRunner(Runner):
             rotary.is_thd_format = before
 
     def packed_seq_params(self, job: Job) -> Any:
-        """This model's attention takes any such batch for thd. Its angles are per token, whatever the offsets."""
+        """Describe one thd sequence, which this model's attention expects. Its angles are per token all the same."""
         from megatron.core.packed_seq_params import PackedSeqParams
 
-        rows = len(job.shard.rows)
-        offsets = to_device(np.array([0, rows], dtype=np.int32), job.shard.device)
-        return PackedSeqParams("thd", offsets, offsets, max_seqlen_q=rows, max_seqlen_kv=rows)
+        tokens = len(job.shard.rows)
+        offsets = to_device(np.array([0, tokens], dtype=np.int32), job.shard.device)
+        return PackedSeqParams("thd", offsets, offsets, max_seqlen_q=tokens, max_seqlen_kv=tokens)
 
 
 def _vision_providers() -> tuple[Any, ...]:
-    names = [f"{PROVIDERS_MODULE}.{name}" for name in ("Qwen3VLModelProvider", "Qwen3VLMoEModelProvider")]
-    return tuple(BRIDGE.require(*names, *(f"{name}.provide" for name in names), _TOWER)[: len(names)])
+    names = [name for spec in _SPECS for name in spec.bridge_providers]
+    hooks = [*(f"{name}.provide" for name in names), *(hook for spec in _SPECS for hook in spec.bridge_hooks)]
+    return tuple(BRIDGE.require(*names, *hooks)[: len(names)])
 
 
-def _switch_on(classes: tuple[Any, ...], provider: Any, vision_chunk: int | None) -> None:
-    """The switch is a number on the provider, because a provider is also the model's config and is often copied."""
+def _switch_on(classes: tuple[Any, ...], provider: "GPTModelProvider", vision_chunk: int | None) -> None:
+    """Mark the provider with a number, because a provider is also the model's config and is often copied."""
     chunk = DEFAULT_CHUNK_PATCHES if vision_chunk is None else whole_number(vision_chunk, "vision_chunk", least=1)
     BRIDGE.warn_if_untested()
     for kind in classes:
@@ -109,7 +117,7 @@ def _switch_on(classes: tuple[Any, ...], provider: Any, vision_chunk: int | None
 
 def _providing(stock: Callable[..., Any], with_tower: bool) -> Callable[..., Any]:
     @wraps(stock)
-    def provide(provider: Any, *args: Any, **kwargs: Any) -> Any:
+    def provide(provider: "GPTModelProvider", *args: object, **kwargs: object) -> Any:
         # A provider with a tower builds its language model alone through the text provider's method.
         if (chunk := provider._vlkernels_chunk) is None or with_tower != isinstance(provider, _vision_providers()):
             return stock(provider, *args, **kwargs)
@@ -125,8 +133,8 @@ def _providing(stock: Callable[..., Any], with_tower: bool) -> Callable[..., Any
     return provide
 
 
-def _architecture(provider: Any, with_tower: bool) -> Architecture:
-    """A provider keeps no Transformers config to ask a family about, but it has the same facts."""
+def _architecture(provider: "GPTModelProvider", with_tower: bool) -> Architecture:
+    """Describe the model from its provider, which keeps no Transformers config to ask a family about."""
     marks = ("image", "video", "vision_start", "vision_end") if with_tower else ()
     return Architecture(
         Vocabulary(provider.vocab_size, *(getattr(provider, f"{mark}_token_id") for mark in marks)),
@@ -140,7 +148,7 @@ def _architecture(provider: Any, with_tower: bool) -> Architecture:
     )
 
 
-def _core_attention_for(layer: Any) -> CoreAttention:
+def _core_attention_for(layer: "Attention") -> CoreAttention:
     config, exchange = layer.config, layer.config.cp_comm_type
     return CoreAttention(
         config,

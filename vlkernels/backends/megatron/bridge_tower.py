@@ -1,7 +1,7 @@
 """Megatron-Bridge's own tensor-parallel tower, run in chunks on a share of the frames."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,12 +16,16 @@ from vlkernels.ops.module_state import ModuleState
 from vlkernels.packing.architecture import geometry_of
 from vlkernels.packing.chunks import Chunk, plan_chunks
 from vlkernels.packing.clips import ClipSet, read_clips
-from vlkernels.runtime.features import FeatureExchange
+from vlkernels.runtime.feature_exchange import FeatureExchange
 from vlkernels.runtime.recompute import recomputed
 from vlkernels.runtime.tower import TowerWork, grids_of, patch_rows, run_tower
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import MegatronModule, TransformerLayer
 
-def chunk_tower(model: Any, chunk: int) -> None:
+
+def chunk_tower(model: "MegatronModule", chunk: int) -> None:
+    """Replace the forward of the model's tower by one that takes `chunk` patches at a time."""
     tower, cp_group = model.vision_model, model.pg_collection.cp
     # Megatron's own recompute is reentrant, and would hand DDP each parameter's gradient once per chunk.
     tower.config.recompute_granularity = None
@@ -35,20 +39,20 @@ def chunk_tower(model: Any, chunk: int) -> None:
     tower.forward = partial(_forward, tower, cp, chunk, model.config.sequence_parallel)
 
 
-def _recomputed_layer(layer: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
+def _recomputed_layer(layer: "TransformerLayer", hidden_states: Tensor, **kwargs: object) -> Any:
     return recomputed(partial(type(layer).forward, layer, **kwargs), hidden_states, state=ModuleState(layer))
 
 
 def _forward(
-    tower: Any,
+    tower: "MegatronModule",
     cp: Communicator | None,
     chunk: int,
     sequence_parallel: bool,
-    *args: Any,
+    *args: Tensor,
     vlk_work: TowerWork | None = None,
-    **kwargs: Any,
+    **kwargs: Tensor,
 ) -> Any:
-    """As the stock tower. For a pack's work, a list of the features and then each DeepStack level."""
+    """Do as the stock tower or, for a pack's work, return the features and then each DeepStack level's."""
     from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region
 
     def whole_gradients(levels: list[Tensor]) -> list[Tensor]:
@@ -61,7 +65,7 @@ def _forward(
     return features, whole_gradients(deepstack)  # Bridge's scatter of the embeddings gathers the features' gradient
 
 
-def _encode(tower: Any, work: TowerWork) -> list[Tensor]:
+def _encode(tower: "MegatronModule", work: TowerWork) -> list[Tensor]:
     weight = tower.pos_embed.weight
     if hasattr(weight, "__fsdp_param__") or isinstance(weight, DTensor):
         raise ValueError(
@@ -78,9 +82,9 @@ def _encode(tower: Any, work: TowerWork) -> list[Tensor]:
 
 
 def _encode_for_all(
-    tower: Any, cp: Communicator | None, chunk: int, hidden_states: Tensor, grid_thw: Tensor
+    tower: "MegatronModule", cp: Communicator | None, chunk: int, hidden_states: Tensor, grid_thw: Tensor
 ) -> list[Tensor]:
-    """Bridge's own forward wants every feature on every rank. Each distinct frame pair is still encoded once."""
+    """Give every rank all features, as Bridge's own forward wants. Each distinct frame pair is still encoded once."""
     geometry, device = geometry_of(tower.config), tower.pos_embed.weight.device
     clips, distinct = read_clips(hidden_states, grid_thw, geometry, "pixel_values", "grid_thw"), ClipSet(geometry)
     wanted = np.concatenate([distinct.add(clip) + np.arange(np.prod(clip.grid) // distinct.merge**2) for clip in clips])

@@ -2,26 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from vlkernels.backends.megatron.attention import unserved_settings
+from vlkernels.backends.megatron.attention import unsupported_settings
 from vlkernels.backends.megatron.runner import Runner
 from vlkernels.backends.megatron.specs import with_core_attention
 from vlkernels.backends.transformers.tuned.tower import patch_tower
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.requirements import MCORE_BRIDGE
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
-from vlkernels.models import FAMILIES, architecture_of, family_of
+from vlkernels.models import FAMILIES, architecture_of, megatron_refusal
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork, is_trained
 
+if TYPE_CHECKING:
+    from mcore_bridge.model.register import ModelMeta
+    from transformers import PreTrainedConfig
+
+
 _HOOKS = (
     "mcore_bridge.model.register.ModelLoader.build_model",
     "mcore_bridge.model.register.ModelLoader.get_transformer_layer_spec",
-    "mcore_bridge.model.mm_gpts.qwen3_vl.Qwen3VLTransformerBlock._deepstack_process",
+    *(hook for family in FAMILIES if family.megatron for hook in family.megatron.mcore_bridge_hooks),
     "mcore_bridge.model.register.MODEL_MAPPING",
 )
 
@@ -60,11 +65,11 @@ class _PackingLoader:
 
     def get_transformer_layer_spec(self, vp_stage: int | None = None) -> Any:
         spec = super().get_transformer_layer_spec(vp_stage)  # type: ignore[misc]
-        return with_core_attention(spec) if self._is_served() else spec
+        return with_core_attention(spec) if self._is_supported() else spec
 
-    def build_model(self, *args: Any, **kwargs: Any) -> Any:
+    def build_model(self, *args: object, **kwargs: object) -> Any:
         model = super().build_model(*args, **kwargs)  # type: ignore[misc]
-        if self._is_served():
+        if self._is_supported():
             architecture = architecture_of(self.config.hf_config)
             # With its padding, which this library's own log-probs count too.
             vocabulary = replace(architecture.vocabulary, size=getattr(model, "language_model", model).vocab_size)
@@ -72,34 +77,27 @@ class _PackingLoader:
             McoreBridgeRunner(model, replace(architecture, vocabulary=vocabulary), chunk).install()
         return model
 
-    def _is_served(self) -> bool:
+    def _is_supported(self) -> bool:
         return not reasons_to_stay_stock(self.config.hf_config, vars(self.config))
 
 
-def reasons_to_stay_stock(hf_config: Any, settings: Mapping[str, Any]) -> list[str]:
-    """A model with a tower is meant to be ours, so there a setting that `CoreAttention` cannot serve is an error."""
-    try:
-        family_of(hf_config)  # the generic path runs only under Transformers
-        architecture = architecture_of(hf_config)
-    except (TypeError, ValueError) as error:
-        return [str(error)]
-    if architecture.delta_net:
-        return [
-            "its linear_attention layers run on a pack only under Transformers; train Qwen3.5 with TRL or verl's "
-            "FSDP2 engine"
-        ]
+def reasons_to_stay_stock(hf_config: "PreTrainedConfig", settings: Mapping[str, object]) -> list[str]:
+    """List why the model is built without us. With a tower, an unsupported setting is left to raise an error."""
+    if reason := megatron_refusal(hf_config):
+        return [reason]
+    architecture = architecture_of(hf_config)
     given = {name: value for name, value in settings.items() if value is not None}
-    return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unserved_settings(given)]
+    return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unsupported_settings(given)]
 
 
-def registered_models() -> list[Any]:
-    """mcore-bridge's entries for our families. It changes nothing."""
+def registered_models() -> list["ModelMeta"]:
+    """Return mcore-bridge's entries for the tuned families. This changes nothing."""
     *_, models = MCORE_BRIDGE.require(*_HOOKS)
     ours = {model_type for family in FAMILIES for model_type in family.classes}
     return [meta for meta in models.values() if ours & set(meta.model_types)]
 
 
-def extend_loaders(models: Sequence[Any]) -> None:
+def extend_loaders(models: Sequence["ModelMeta"]) -> None:
     for meta in models:
         if not issubclass(meta.loader, _PackingLoader):
             meta.loader = type(meta.loader.__name__, (_PackingLoader, meta.loader), {})

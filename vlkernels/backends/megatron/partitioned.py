@@ -1,7 +1,7 @@
 """A batch in vlkernels' own layout: uneven shares, any lengths, and shared prompts."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -9,15 +9,20 @@ from vlkernels.backends.megatron.attention import CoreAttention
 from vlkernels.frameworks.requirements import MEGATRON
 from vlkernels.layout.partition import Partition
 
+if TYPE_CHECKING:
+    from megatron.core.models.common.embeddings import RotaryEmbedding
+    from megatron.core.models.gpt import GPTModel
+
+
 _PER_TOKEN = ("rope", "mrope")
 _NO_ROTATION = ("none", "learned_absolute")
 
 
 def partitioned(model: nn.Module, partition: Partition) -> Any:
-    """The `packed_seq_params` of a batch that `vlkernels.partition` dealt over the context-parallel group.
+    """Return the `packed_seq_params` of a batch that `vlkernels.partition` spread over the context-parallel group.
 
-    Give the model this rank's rows, those at `partition.indices(rank)`, of the ids, positions and labels. For such
-    a batch the `GPTModel` in `model` rotates each token by its `position_ids`, not by its place in the zigzag.
+    Give the model this rank's tokens, those at `partition.indices(rank)`, of the ids, positions and labels. For
+    such a batch the `GPTModel` in `model` rotates each token by its `position_ids`, not by its place in the zigzag.
 
     Megatron's zigzag needs every length to divide by twice the CP size. A partition does not, and may share a prompt:
 
@@ -28,7 +33,7 @@ def partitioned(model: nn.Module, partition: Partition) -> Any:
     A completion's positions restart where its prompt ends. The prompt's last token predicts the first token of every
     completion, which one label cannot say: end the shared part a token early, and start each completion with it.
 
-    The batch is one row. SP needs the pack's length to divide by TP x CP, and PP needs `variable_seq_lengths=True`.
+    The batch size is 1. SP needs the pack's length to divide by TP x CP, and PP needs `variable_seq_lengths=True`.
     """
     if not isinstance(partition, Partition):
         raise TypeError(f"expected the result of vlkernels.partition(mask, world_size), got {type(partition).__name__}")
@@ -51,12 +56,12 @@ def _carrying(partition: Partition) -> Any:
     return params
 
 
-def rope_angles(rotary: Any, positions: Tensor, farthest: int) -> Tensor:
-    """[tokens, 1, 1, dim]"""
+def rope_angles(rotary: "RotaryEmbedding", positions: Tensor, farthest: int) -> Tensor:
+    """Return RoPE's angles, [tokens, 1, 1, dim], at positions of up to `farthest`."""
     return rotary(1 << farthest.bit_length(), packed_seq=True)[positions]  # Megatron caches a table for each length
 
 
-def _check_model(gpt: Any, partition: Partition) -> None:
+def _check_model(gpt: "GPTModel", partition: Partition) -> None:
     if not all(isinstance(layer.self_attention.core_attention, CoreAttention) for layer in gpt.decoder.layers):
         raise ValueError("the stock attention cannot read a partition; build the model from with_core_attention(spec)")
     if gpt.position_embedding_type not in _PER_TOKEN + _NO_ROTATION or gpt.config.mtp_num_layers:
@@ -79,12 +84,12 @@ def _check_model(gpt: Any, partition: Partition) -> None:
         )
 
 
-def _preprocess(gpt: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+def _preprocess(gpt: "GPTModel", *args: object, **kwargs: Tensor) -> tuple[Any, ...]:
     stock, kind = type(gpt)._preprocess, gpt.position_embedding_type
     if kind not in _PER_TOKEN or not hasattr(kwargs.get("packed_seq_params"), "partition"):
         return stock(gpt, *args, **kwargs)
     if kwargs["position_ids"] is None:
-        raise ValueError("a partitioned batch needs position_ids on every pipeline stage; pass this rank's rows")
+        raise ValueError("a partitioned batch needs position_ids on every pipeline stage; pass this rank's tokens")
     gpt.position_embedding_type = "none"
     try:
         hidden, _, *rest = stock(gpt, *args, **kwargs)
@@ -93,11 +98,11 @@ def _preprocess(gpt: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
     return hidden, _angles(gpt, kwargs["position_ids"]), *rest
 
 
-def _angles(gpt: Any, positions: Tensor) -> Tensor:
-    """[tokens, 1, 1, dim]"""
+def _angles(gpt: "GPTModel", positions: Tensor) -> Tensor:
+    """Return the angles of RoPE or M-RoPE, [tokens, 1, 1, dim]."""
     rotary = gpt.rotary_pos_emb
     if positions.shape[-2] != 1:
-        raise ValueError(f"a partitioned batch is one row, but position_ids has shape {tuple(positions.shape)}")
+        raise ValueError(f"a partitioned batch is one sequence, but position_ids has shape {tuple(positions.shape)}")
     if gpt.position_embedding_type == "rope":
         return rope_angles(rotary, positions[0], int(positions.max()))
     group, rotary.cp_group = rotary.cp_group, None  # or it would take a zigzag of these positions

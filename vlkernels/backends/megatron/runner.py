@@ -1,15 +1,15 @@
-"""The Megatron driver: the runtime's packed forward, on the modules of one pipeline stage."""
+"""The runtime's packed forward, on the modules of one pipeline stage."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from vlkernels.backends.megatron import stage_sizes as budget
+from vlkernels.backends.megatron import stage_sizes
 from vlkernels.backends.megatron.advice import balances
-from vlkernels.backends.megatron.balance import Balance, balanced_forward, routers_of
+from vlkernels.backends.megatron.balance_loss import BalanceLoss, balanced_forward, routers_of
 from vlkernels.backends.megatron.fusion import unfuse_weight_gradients
 from vlkernels.backends.megatron.partitioned import rope_angles
 from vlkernels.distributed.communicator import Communicator
@@ -22,6 +22,11 @@ from vlkernels.runtime.planning import Lockstep, plan_job
 from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import MegatronModule
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+
 _PADDING_LOGIT = -1e4  # finite, so that its probability of zero adds nothing to the entropy
 
 
@@ -30,12 +35,12 @@ class Runner:
 
     tower_is_split = False
 
-    def __init__(self, model: Any, architecture: Architecture, vision_chunk: int) -> None:
+    def __init__(self, model: "MegatronModule", architecture: Architecture, vision_chunk: int) -> None:
         self.model, self.architecture, self.vision_chunk = model, architecture, vision_chunk
         self.gpt = getattr(model, "language_model", model)
 
     def install(self) -> None:
-        """`model(vlk_job=job)` then runs a pack, through any wrapper. Every other call stays the stock one."""
+        """Make `model(vlk_job=job)` run a pack, through any wrapper. Every other call stays the stock one."""
         self.model.vlk_runner, self.model.forward = self, self._forward
         decoder = self.gpt.decoder
         if hasattr(decoder, "_deepstack_process"):
@@ -50,7 +55,7 @@ class Runner:
         return Parallelism(cp, tp, tp_cp, self.gpt.config.sequence_parallel, summed_gradients=True)
 
     def plan(self, request: Callable[[], Request]) -> Job:
-        """On every rank of TP x CP, and in the autograd mode of the forward. `request` reads and packs the input."""
+        """Plan a job on every rank of TP x CP, in the forward's autograd mode. `request` reads and packs the input."""
         parallelism, device = self.parallelism, next(self.gpt.parameters()).device
         settings = Settings(self.vision_chunk)
         for layer in self.gpt.decoder.layers[:1]:
@@ -58,7 +63,7 @@ class Runner:
 
         def build() -> Job:
             job = Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
-            job.checkpoint_policy = budget.checkpoint_policy_for(job, self.gpt, self.tower())
+            job.checkpoint_policy = stage_sizes.checkpoint_policy_for(job, self.gpt, self.tower())
             return job
 
         # Experts' ranks trade tokens in each run of a layer, and so must run the same layers again.
@@ -70,19 +75,19 @@ class Runner:
         return plan_job(build, parallelism, lockstep=lockstep)
 
     def max_tokens(self) -> int | None:
-        """The most tokens of a pack within this rank's activation budget, or None for any."""
-        tokens = budget.most_tokens(self.gpt, self.tower(), self.vision_chunk)
+        """Return the most tokens of a pack within this rank's activation budget, or None if there is no budget."""
+        tokens = stage_sizes.max_tokens(self.gpt, self.tower(), self.vision_chunk)
         return tokens and tokens * self.gpt.config.context_parallel_size
 
     def tower(self) -> nn.Module | None:
-        """Looked up for each pack, since an adapter may wrap it after the model is built."""
+        """Look the tower up. That is done for each pack, since an adapter may wrap it after the model is built."""
         return None
 
     def encode(self, work: TowerWork) -> Sequence[Tensor]:
         raise NotImplementedError("only a model with a tower has frames to encode")
 
     def angles(self, job: Job) -> Tensor:
-        """[rows, 1, 1, dim] RoPE's, for each of the context-parallel rank's tokens."""
+        """Return RoPE's angles for the context-parallel rank's tokens, [tokens, 1, 1, dim]."""
         farthest = int(abs(job.request.pack.tokens[:, POSITION]).max())
         return rope_angles(self.gpt.rotary_pos_emb, job.positions[0], farthest)
 
@@ -93,15 +98,15 @@ class Runner:
 
     def _forward(
         self,
-        *args: Any,
+        *args: object,
         vlk_job: Job | None = None,
         vlk_uses: Ints | None = None,
         vlk_weight: float = 1.0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Any:
         """For a job, the last stage returns what `Job.score` does, and the others their hidden states.
 
-        `vlk_uses` and `vlk_weight` are `Balance`'s, for a pack that stands for several micro-batches.
+        `vlk_uses` and `vlk_weight` are `BalanceLoss`'s, for a pack that stands for several micro-batches.
         """
         if vlk_job is None:
             return type(self.model).forward(self.model, *args, **kwargs)
@@ -110,12 +115,12 @@ class Runner:
         params = self.packed_seq_params(job)
         params.vlk_job = job
         if trains and balances(vars(gpt.config)):
-            params.vlk_balance = Balance(job.shard, vlk_uses, vlk_weight)
+            params.vlk_balance = BalanceLoss(job.shard, vlk_uses, vlk_weight)
 
         hidden, deepstack = self._embed(job) if gpt.pre_process else (None, {})
         if trains and hidden is not None and not hidden.requires_grad:
             hidden = hidden.detach().requires_grad_()  # or a recomputed layer would give its adapters no gradient
-        with budget.keeping(job, gpt.decoder, deepstack.get("deepstack_visual_embeds", ())):
+        with stage_sizes.checkpointing(job, gpt.decoder, deepstack.get("deepstack_visual_embeds", ())):
             hidden = gpt.decoder(
                 hidden_states=hidden,
                 attention_mask=None,
@@ -129,7 +134,7 @@ class Runner:
         return job.score(self._logits, job.select(hidden.squeeze(1)), gpt.output_layer)
 
     def _embed(self, job: Job) -> tuple[Tensor, dict[str, Any]]:
-        """[held, 1, width], and the decoder's arguments for what each DeepStack level adds to that."""
+        """Return the embeddings, [held, 1, width], and the decoder's arguments for what DeepStack adds to them."""
         levels = list(job.encode(self.encode))
         hidden = job.embed(self._embed_text, levels)[:, None]
         del levels[:1]
@@ -148,7 +153,7 @@ class Runner:
         return text.squeeze(1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """This rank's part of the vocabulary. What Megatron padded it with gets no probability."""
+        """Return this rank's part of the vocabulary's logits. What Megatron padded it with gets no probability."""
         gpt = self.gpt
         weight = gpt.shared_embedding_or_output_weight() if gpt.share_embeddings_and_output_weights else None
         logits = gpt.output_layer(hidden[:, None], weight=weight, runtime_gather_output=False)[0].squeeze(1)
@@ -173,7 +178,7 @@ def runner_of(model: object) -> Runner:
     raise ValueError(f"this {type(model).__name__} cannot run packs; build it from patch_provider(provider)")
 
 
-def _add_deepstack(decoder: Any, hidden: Tensor, mask: Tensor | None, level: Tensor) -> Tensor:
-    if mask is not None and mask.ndim == 0:  # the level has a row for every token
+def _add_deepstack(decoder: "TransformerBlock", hidden: Tensor, mask: Tensor | None, level: Tensor) -> Tensor:
+    if mask is not None and mask.ndim == 0:  # the level has a value for every token
         return hidden + level.to(hidden.dtype)
     return type(decoder)._deepstack_process(decoder, hidden, mask, level)

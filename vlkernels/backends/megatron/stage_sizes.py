@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -12,10 +12,16 @@ from vlkernels.runtime.job import Job
 from vlkernels.runtime.offload import Offload, same_storage
 from vlkernels.runtime.tower import is_trained
 
+if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import TransformerConfig, TransformerLayer
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
+
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
 
 
-def checkpoint_policy_for(job: Job, gpt: Any, tower: nn.Module | None) -> CheckpointPolicy:
+def checkpoint_policy_for(job: Job, gpt: "GPTModel", tower: nn.Module | None) -> CheckpointPolicy:
     if not (gpt.training and may_choose()) or (budget := _budget(gpt)) is None:
         return CheckpointPolicy()
     sizes = _sizing(gpt, tower, job.settings.vision_chunk).of(len(job.shard.rows), job.selection.count)
@@ -24,16 +30,16 @@ def checkpoint_policy_for(job: Job, gpt: Any, tower: nn.Module | None) -> Checkp
     return CheckpointPolicy(sizes, budget.level_for(sizes), first_layer=first, reruns_attention=selective)
 
 
-def most_tokens(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> int | None:
-    """On this context-parallel rank."""
+def max_tokens(gpt: "GPTModel", tower: nn.Module | None, vision_chunk: int) -> int | None:
+    """Return the most tokens that fit on this context-parallel rank, or None if there is no budget."""
     if (budget := _budget(gpt)) is None:
         return None
     return budget.max_tokens(_sizing(gpt, tower, vision_chunk))
 
 
 @contextmanager
-def keeping(job: Job, decoder: Any, levels: Sequence[Tensor]) -> Iterator[None]:
-    """Around the decoder's call, which is when it reads these options."""
+def checkpointing(job: Job, decoder: "TransformerBlock", levels: Sequence[Tensor]) -> Iterator[None]:
+    """Set Megatron's recomputation and our offloading from the job's policy, around the decoder's call."""
     choice, config = job.checkpoint_policy.choice, decoder.config
     with ExitStack() as stack:
         if choice and (choice.recomputed or config.recompute_granularity == "full"):
@@ -47,7 +53,7 @@ def keeping(job: Job, decoder: Any, levels: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
-def _budget(gpt: Any) -> Budget | None:
+def _budget(gpt: "GPTModel") -> Budget | None:
     if not gpt.decoder.layers:
         return None
     weight, stages = next(gpt.parameters()), gpt.config.pipeline_model_parallel_size
@@ -55,7 +61,7 @@ def _budget(gpt: Any) -> Budget | None:
     return Budget.of(None, weight, weight.device, packs=stages * (chunks + 1) if chunks else stages)
 
 
-def _sizing(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> Sizing:
+def _sizing(gpt: "GPTModel", tower: nn.Module | None, vision_chunk: int) -> Sizing:
     config, tp = gpt.config, gpt.config.tensor_model_parallel_size
     element, held = config.params_dtype.itemsize, 1 / tp if config.sequence_parallel else 1
     layers = [_layer_sizes(layer, config, element, held) for layer in gpt.decoder.layers]
@@ -64,7 +70,7 @@ def _sizing(gpt: Any, tower: nn.Module | None, vision_chunk: int) -> Sizing:
     return megatron_sizing(layers, element, config.context_parallel_size, held, vocabulary, patches, trained)
 
 
-def _layer_sizes(layer: Any, config: Any, element: int, held: float) -> LayerSizes:
+def _layer_sizes(layer: "TransformerLayer", config: "TransformerConfig", element: int, held: float) -> LayerSizes:
     tp = config.tensor_model_parallel_size
     queries, keys = (
         config.kv_channels * max(1, n // tp) for n in (config.num_attention_heads, config.num_query_groups)

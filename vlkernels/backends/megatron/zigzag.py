@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,6 +12,10 @@ from vlkernels.layout.mask import Mask
 from vlkernels.layout.partition import Partition
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device, to_numpy
+
+if TYPE_CHECKING:
+    from megatron.core.packed_seq_params import PackedSeqParams
+
 
 _OFFSETS = ("cu_seqlens_q", "cu_seqlens_q_padded", "cu_seqlens_kv", "cu_seqlens_kv_padded")
 
@@ -24,15 +28,15 @@ class TokenLayout:
 
 @lru_cache(maxsize=16)
 def batch_layout(local_tokens: int, ranks: int, causal: bool) -> TokenLayout:
-    """sbhd: one sequence."""
+    """Describe an sbhd batch, which attention sees as one sequence."""
     lengths = np.array([local_tokens * ranks])
     return TokenLayout(Partition(Mask(lengths.tolist(), None, causal), ranks, _zigzag(lengths, ranks)), None)
 
 
 def packed_layout(
-    params: Any, local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device
+    params: "PackedSeqParams", local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device
 ) -> TokenLayout:
-    """thd. It is kept on `params`, so the offsets are read from the device once for all layers and both directions."""
+    """Describe a thd batch. The result is kept on `params`, so the offsets are read from the device only once."""
     offsets = [getattr(params, name, None) for name in _OFFSETS]
     versions = [(id(x), 0 if x.is_inference() else x._version) for x in offsets if x is not None]
     key = (versions, local_tokens, rank, ranks, causal)
@@ -44,13 +48,15 @@ def packed_layout(
     return known[1]
 
 
-def _lengths(real: Any, padded: Any, real_keys: Any, padded_keys: Any) -> tuple[Ints, Ints]:
-    """Each sequence's real length, and the room that it takes."""
+def _lengths(
+    real: Ints | None, padded: Ints | None, real_keys: Ints | None, padded_keys: Ints | None
+) -> tuple[Ints, Ints]:
+    """Return each sequence's real length, and the room that it takes."""
     if real is None:
         raise ValueError("packed_seq_params is thd, but has no cu_seqlens_q; pass the sequences' offsets")
     for queries, keys in ((real, real_keys), (padded, padded_keys)):
         if keys is not None and queries is not None and not np.array_equal(queries, keys):
-            raise ValueError("cu_seqlens_q and cu_seqlens_kv differ; CoreAttention serves self-attention only")
+            raise ValueError("cu_seqlens_q and cu_seqlens_kv differ; CoreAttention supports self-attention only")
     padded = real if padded is None else padded
     if real.shape != padded.shape or padded[0] or (np.diff(real) < 0).any() or (np.diff(real) > np.diff(padded)).any():
         raise ValueError(
@@ -64,7 +70,7 @@ def _packed_layout(
     real: Ints, stored: Ints, local_tokens: int, rank: int, ranks: int, causal: bool, device: torch.device
 ) -> TokenLayout:
     owners = _zigzag(stored, ranks)
-    tail = local_tokens - len(owners) // ranks  # rows after the last sequence, on each rank
+    tail = local_tokens - len(owners) // ranks  # tokens after the last sequence, on each rank
     if tail < 0:
         raise ValueError(
             f"cu_seqlens_q covers {len(owners)} tokens, but {ranks} ranks hold {local_tokens} each; "
@@ -79,13 +85,13 @@ def _packed_layout(
 
 
 def _zigzag(lengths: Ints, ranks: int) -> Ints:
-    """[tokens] the rank of each. Rank r has pieces r and 2 * ranks - 1 - r of every sequence."""
+    """Return each token's rank. Rank r has pieces r and 2 * ranks - 1 - r of every sequence."""
     if ranks == 1:
         return np.zeros(lengths.sum(), dtype=np.int64)
     if len(uneven := lengths[lengths % (2 * ranks) != 0]):
         raise ValueError(
             f"Megatron's layout cuts each sequence into {2 * ranks} equal pieces, but one has {uneven[0]} tokens; "
-            "pad it, or deal the pack with vlkernels.partition and pass partitioned(model, partition)"
+            "pad it, or split the pack with vlkernels.partition and pass partitioned(model, partition)"
         )
     order = np.concatenate([np.arange(ranks), np.arange(ranks)[::-1]])
     return np.repeat(np.tile(order, len(lengths)), np.repeat(lengths // (2 * ranks), 2 * ranks))

@@ -1,4 +1,4 @@
-"""The `Backend` of a patched Transformers model. Its methods are described in `backends/protocol.py`."""
+"""The `ModelBackend` of a patched Transformers model. Its methods are described in `backends/protocol.py`."""
 
 from collections.abc import Callable
 from typing import Any

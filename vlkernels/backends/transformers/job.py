@@ -14,7 +14,7 @@ from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.shared_setup import setup_to_match
 from vlkernels.backends.transformers.wrappers import autocast_of, compute_device, fsdp_groups, gathers_per_call
 from vlkernels.distributed.parallelism import Parallelism
-from vlkernels.runtime.balance import balance_loss
+from vlkernels.runtime.balance_loss import balance_loss
 from vlkernels.runtime.job import Job, Request, is_distributed
 from vlkernels.runtime.last_layer import NeededTokens, needed_tokens
 from vlkernels.runtime.planning import Lockstep, plan_job

@@ -197,7 +197,7 @@ class GRPOTrainer(StockTrainer):
             raise ValueError("vlkernels cannot serve vllm_mode='server' with videos or images; set it to 'colocate'")
         if self.use_vllm and self.rollout_func is None and not keeps_frames(self.processing_class):
             raise ValueError(
-                f"vlkernels can give vLLM the videos and images of Qwen3-VL's processor only, not those of "
+                f"vlkernels can give vLLM the videos and images of a tuned family's processor only, not those of "
                 f"{type(self.processing_class).__name__}; set use_vllm=False, or sample in a rollout_func"
             )
         template = self.chat_template_kwargs

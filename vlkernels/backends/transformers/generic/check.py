@@ -32,7 +32,7 @@ from vlkernels.packing.clips import ClipSet
 from vlkernels.packing.pack import Pack
 from vlkernels.packing.shard import Shard
 from vlkernels.packing.tokens import ID, POSITION, text_tokens
-from vlkernels.runtime.balance import balance_loss
+from vlkernels.runtime.balance_loss import balance_loss
 
 # The pack is a prompt, a sibling and twice the same completion. Its 23 tokens are a size that nothing in a model has.
 _PROMPT, _SIBLING, _TWIN = 7, 6, 5

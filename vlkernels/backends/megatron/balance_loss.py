@@ -1,7 +1,7 @@
 """Megatron's load-balancing loss for a pack, equal to that of the micro-batches it stands for."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,12 +11,16 @@ from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
 from vlkernels.packing.shard import Shard
 
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerLayer
+    from megatron.core.transformer.moe.router import TopKRouter
 
-class Balance:
+
+class BalanceLoss:
     """Each micro-batch has a loss of its own, over its own tokens, so a shared prompt counts in all of them.
 
     Args:
-        uses: [micro-batches, pack rows] how many of each one's tokens a row stands for. None if there is one.
+        uses: [micro-batches, tokens] how often each uses each token of the pack. None if there is one.
         weight: a micro-batch's share of the step over a pack's, since Megatron averages over the packs.
     """
 
@@ -26,7 +30,10 @@ class Balance:
         self._tokens = to_device(uses.sum(axis=1), shard.device).float().clamp(min=1)
         self._weight, self._ranks = weight, shard.parallelism.size
 
-    def attach(self, router: Any, probs: Tensor, scores: Tensor, chosen: Tensor, *_: Any, **__: Any) -> Tensor:
+    def attach(
+        self, router: "TopKRouter", probs: Tensor, scores: Tensor, chosen: Tensor, *_: object, **__: object
+    ) -> Tensor:
+        """Stand in for the router's `_apply_aux_loss`. `scores` and `chosen` are [tokens, experts]."""
         group, load = router.tp_cp_group, self._uses @ chosen.float()
         dist.all_reduce(load, group=group)
         with torch.autocast(scores.device.type, enabled=False):
@@ -39,12 +46,12 @@ class Balance:
         )
 
 
-def routers_of(layer: Any) -> list[Any]:
+def routers_of(layer: "TransformerLayer") -> list[Any]:
     return [module for module in layer.modules() if hasattr(type(module), "_apply_aux_loss")]
 
 
-def balanced_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """The layer's own forward, with the `Balance` that its `packed_seq_params` carry, if any."""
+def balanced_forward(layer: "TransformerLayer", *args: object, **kwargs: object) -> Any:
+    """Run the layer's own forward, with any `BalanceLoss` that its `packed_seq_params` carry."""
     balance: Any = getattr(kwargs.get("packed_seq_params"), "vlk_balance", None)
     routers = [router for router in routers_of(layer) if router.get_aux_loss_coeff("aux_loss")] if balance else []
     for router in routers:

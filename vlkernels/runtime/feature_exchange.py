@@ -20,10 +20,15 @@ from vlkernels.packing.tokens import TEXT
 class FeatureExchange:
     """Each distinct pair is encoded by one rank of `comm`, and a feature goes only to the ranks that use it.
 
-    `features` is each row's feature or TEXT, and `owners` the rank that it goes to. `replicas` are consecutive ranks
-    of `comm` that all need one another's rows too, as tensor-parallel ranks do without sequence parallelism. `held`
-    picks those of this rank's rows that `add_features` fills. The pairs of `known` clips stay with the ranks that
-    hold their features, and are not among the `pairs` that this rank is to encode.
+    `pairs` are the frame pairs that this rank is to encode.
+
+    Args:
+        features: [tokens] each token's feature, or TEXT.
+        owners: [tokens] the rank that each goes to.
+        replicas: consecutive ranks of `comm` that all need one another's tokens too, as tensor-parallel ranks do
+            without sequence parallelism.
+        held: those of this rank's tokens that `add_features` fills.
+        known: the clips that are encoded already. Their pairs stay with the ranks that hold their features.
     """
 
     def __init__(
@@ -54,7 +59,7 @@ class FeatureExchange:
         self._encoders = dict(zip(clips.clips, np.split(encoders, starts[1:]), strict=False))  # views
         for clip, found in self._known.items():
             self._encoders[clip][:] = found.encoders
-        self._fresh_rows = {  # that this rank encodes
+        self._fresh_counts = {  # of the features that this rank encodes
             clip: int((theirs == rank).sum()) * clip.pair_patches // clips.merge**2
             for clip, theirs in self._encoders.items()
             if clip not in self._known
@@ -63,6 +68,8 @@ class FeatureExchange:
         if comm is None:
             self._rows = RowMap(features[held], int(pair_features.sum()), device)
             return
+
+        # Each replica receives its own tokens' features, and then they gather one another's.
         place, count = (replicas.rank, replicas.size) if replicas else (0, 1)
         ranks, encoder_of_feature = np.arange(count) + comm.rank - place, np.repeat(encoders, pair_features)
         routes = [route_features(encoder_of_feature, features, owners, rank, comm.size) for rank in ranks.tolist()]
@@ -73,18 +80,22 @@ class FeatureExchange:
         self._rows = RowMap(np.concatenate(rows)[held], int(starts[-1]), device)
 
     def by_clip(self, levels: Sequence[Tensor], origin: Origin) -> dict[Clip, Features]:
-        """The tower's outputs for `pairs`, as views."""
-        parts = zip(*(level.split([*self._fresh_rows.values()]) for level in levels if self._fresh_rows), strict=True)
+        """Split the tower's outputs for `pairs` into views for each clip."""
+        parts = zip(
+            *(level.split([*self._fresh_counts.values()]) for level in levels if self._fresh_counts), strict=True
+        )
         return {
             clip: Features(clip.grid, clip.fingerprint, origin, self._encoders[clip], mine)
-            for clip, mine in zip(self._fresh_rows, parts, strict=True)
+            for clip, mine in zip(self._fresh_counts, parts, strict=True)
         }
 
     def with_known(self, encoded: Tensor | None, level: int) -> Tensor:
-        """What `deliver` takes, from the tower's output for `pairs`, which is None if it did not run."""
+        """Join the known features to the tower's output for `pairs`, which is None if it did not run, for `deliver`."""
         if encoded is not None and not self._known:
             return encoded
-        fresh = iter(encoded.split([*self._fresh_rows.values()]) if encoded is not None and self._fresh_rows else ())
+        fresh = iter(
+            encoded.split([*self._fresh_counts.values()]) if encoded is not None and self._fresh_counts else ()
+        )
         parts = [
             upload(self._known[clip].levels[level], self._device) if clip in self._known else next(fresh)
             for clip in self._encoders
@@ -92,7 +103,7 @@ class FeatureExchange:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def deliver(self, encoded: Tensor) -> Tensor:
-        """From the features that this rank encoded to the features that its tokens use."""
+        """Exchange the features that this rank encoded for those that its tokens use."""
         if self._comm is None:
             return encoded
         if torch.is_grad_enabled() and any(pixels.requires_grad for pixels in self._pixels):
@@ -102,5 +113,5 @@ class FeatureExchange:
         return gather_for_one_loss(received, self._received, self._replicas) if self._replicas else received
 
     def add_features(self, hidden: Tensor | None, features: Tensor, hidden_rows: RowMap | None = None) -> Tensor:
-        """[tokens, width]: delivered features at their tokens, plus `hidden`, gathered by `hidden_rows` if given."""
+        """Put delivered features at their tokens, [tokens, width], and add `hidden`, gathered by any `hidden_rows`."""
         return place_rows(features, self._rows, self._backend, hidden, hidden_rows)

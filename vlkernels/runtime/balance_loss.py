@@ -12,7 +12,7 @@ from vlkernels.packing.shard import Shard
 
 
 def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, token_uses: Ints | None = None) -> Tensor:
-    """`router_logits` is [held, experts] per layer. A prompt shared by G completions counts G times.
+    """Compute the loss from each layer's [tokens, experts] logits. A prompt that G completions share counts G times.
 
     `token_uses` stands in for the pack's own `uses`, for the loss of some of its samples.
     """
@@ -23,7 +23,7 @@ def balance_loss(router_logits: Sequence[Tensor], top_k: int, shard: Shard, toke
         probabilities = logits.softmax(-1)
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1.0)
         per_layer.append(torch.stack([(chosen * uses).sum(0), (probabilities * uses).sum(0)]))
-    totals, parallelism = torch.stack(per_layer).sum(0)[None], shard.parallelism
+    totals, parallelism = torch.stack(per_layer).sum(0)[None], shard.parallelism  # [1, 2, experts]
     if parallelism.tp and parallelism.sequence_parallel:
         totals = gather_for_one_loss(totals, [1] * parallelism.tp_size, parallelism.tp).sum(0, keepdim=True)
     totals = parallelism.gather(totals, [1] * parallelism.cp_size).sum(0)
