@@ -85,7 +85,8 @@ def test_logprobs_and_every_gradient_with_one_call_for_each_level(moe, shape, mo
     monkeypatch.setattr(recurrence, "delta_rule", lambda *args: calls.append(list(args[6])) or rule(*args))
     assert_same(packed_results(vlk.patch(new_recurrent_model(moe)), shape), stock_results(moe, shape))
     levels = calls[: len(calls) // 3]
-    assert [len(level) for level in levels] == ([2, 4, 4] if shape == "groups" else [1, 2, 4, 1, 2])
+    # The second question and its one completion are one segment.
+    assert [len(level) for level in levels] == ([2, 4, 3] if shape == "groups" else [1, 2, 4, 1, 2])
 
 
 @pytest.mark.parametrize(("function", "place"), [("delta_rule", 5), ("convolve", 2)], ids=["state", "history"])
@@ -186,7 +187,7 @@ def test_padding_within_a_row_goes_to_the_stock_decoder():
     model, ids = new_recurrent_model(), completions(9)[0][None].to(DEVICE)
     batch = {"input_ids": ids, "attention_mask": torch.tensor([[1, 1, 1, 0, 0, 1, 1, 1, 1]], device=DEVICE)}
     expected = model(**batch).logits
-    with pytest.warns(UserWarning, match="padding between the tokens of a row"):
+    with pytest.warns(UserWarning, match="padding between the tokens of a sequence"):
         assert torch.equal(vlk.patch(model)(**batch).logits, expected)
 
 

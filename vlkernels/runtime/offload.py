@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from vlkernels.layout.transfers import copy_stream, has_values
 
-# PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and serve any later pack.
+# PyTorch rounds each pinned block up to a power of two. Blocks of this size waste nothing, and fit any later pack.
 _BLOCK_BYTES = 2**24
 
 _Saved = tuple["Tensor | _Offloaded", "_Offloaded | None"]  # a tensor, and the input to prefetch when it is needed

@@ -104,7 +104,7 @@ class Runner:
         vlk_weight: float = 1.0,
         **kwargs: object,
     ) -> Any:
-        """For a job, the last stage returns what `Job.score` does, and the others their hidden states.
+        """Run a job, or the stock forward. The last stage returns `Job.score`'s result, and others hidden states.
 
         `vlk_uses` and `vlk_weight` are `BalanceLoss`'s, for a pack that stands for several micro-batches.
         """

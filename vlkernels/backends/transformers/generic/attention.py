@@ -57,7 +57,7 @@ class DecoderPass:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Inside, the model's masks are `PackMask`s of this pass."""
+        """Make the model's masks `PackMask`s of this pass inside."""
         with ExitStack() as stack:
             stack.callback(_current.reset, _current.set(self))
             for config in (self.parts.lm.config.get_text_config(decoder=True), self.parts.config):

@@ -123,7 +123,7 @@ class _Check:
             return attention(q, k, v, self._pack.mask, scale, backend="torch")
 
     def _check_isolation(self, tolerance: float) -> None:
-        """With attention that mixes nothing, a NaN in one completion stays there, and equal completions stay equal.
+        """Check that, with attention that mixes nothing, a NaN stays in its completion and twins stay equal.
 
         A NaN also passes through weights that are still zero, and through any rounding.
         """
@@ -146,7 +146,7 @@ class _Check:
             raise self._parts.refusal("it places each token by its index in the batch, and not by position_ids")
 
     def _check_eager_attention(self, run: DecoderPass) -> None:
-        """A model's own attention function may do more than its arguments say. Logits in 16 bits would hide it."""
+        """Check that the model's own attention does no more than its arguments say, which 16-bit logits would hide."""
         if self._parts.config._attn_implementation not in ("eager", None):
             return
         generator = torch.Generator().manual_seed(0)
