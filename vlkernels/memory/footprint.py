@@ -59,16 +59,16 @@ class Sizing:
     fused_head: bool = True
     head_casts: float = 0.0  # in bytes: of the head's weight under autocast
 
-    def of(self, tokens: int, answered: int, scored: bool = True) -> PackBytes:
-        """Bound a rank's `tokens`, of which `answered` reach the head. Unless `scored`, their logits are returned."""
+    def of(self, tokens: int, head_tokens: int, chunked: bool = True) -> PackBytes:
+        """Bound a rank's `tokens`. The `head_tokens` get log-probs in chunks or, unless `chunked`, whole logits."""
         width, element = self.layers[0].width, self.setup.element
-        head = self.vocabulary and head_bytes(answered, self.vocabulary, width, element, scored, self.fused_head)
+        head = self.vocabulary and head_bytes(head_tokens, self.vocabulary, width, element, chunked, self.fused_head)
         head += self.head_casts
         features = self.levels * tokens * self.setup.held * width * self.setup.residual
-        lasting = self.fixed + features + (0 if scored else head)  # logits that are returned outlive the head
+        lasting = self.fixed + features + (0 if chunked else head)  # logits that are returned outlive the head
         bounds = {sizes: _layer(sizes, self.setup, tokens) for sizes in set(self.layers)}
         _, checkpointed, uncheckpointed = zip(*bounds.values(), strict=True)
-        working = (lasting + max(head if scored else 0, *layers) for layers in (checkpointed, uncheckpointed))
+        working = (lasting + max(head if chunked else 0, *layers) for layers in (checkpointed, uncheckpointed))
         return PackBytes([bounds[sizes][0] for sizes in self.layers], *working)
 
 
@@ -111,10 +111,10 @@ def tower_bytes(width: int, mlp: int, depth: int, patches: int, element: int, tr
     return patches * element * ((depth + 40) * width + 8 * mlp if trained else 8 * width + 3 * mlp)
 
 
-def head_bytes(tokens: int, vocabulary: float, width: int, element: int, scored: bool, fused: bool) -> float:
+def head_bytes(tokens: int, vocabulary: float, width: int, element: int, chunked: bool, fused: bool) -> float:
     """Bound the head. Log-probs need a chunk of logits and their gradient. Returned logits also get a loss in fp32."""
-    at_once = tokens / head_calls(tokens, vocabulary) if scored else tokens
-    return at_once * vocabulary * (2 * element + 3 * _FP32 * (not scored or not fused)) + 4 * tokens * width * _FP32
+    at_once = tokens / head_calls(tokens, vocabulary) if chunked else tokens
+    return at_once * vocabulary * (2 * element + 3 * _FP32 * (not (chunked and fused))) + 4 * tokens * width * _FP32
 
 
 def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, float, float]:

@@ -30,7 +30,7 @@ def with_unit(text: str, units: dict[str, float], wholes: Container[str] = ()) -
 
 
 def _number(digits: str, is_whole: bool, text: str) -> float | None:
-    """A comma or a point may mark the fraction, or part the thousands. Only a whole number leaves no doubt of 1,024."""
+    """Read digits whose comma or point may mark a fraction or thousands. Only a whole 1,024 is unambiguous."""
     if not is_whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
         raise AmbiguousNumber(
             f"{text} could mean {digits.replace(',', '')} or {digits.replace(',', '.')}; write it without the comma"

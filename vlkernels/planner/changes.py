@@ -40,7 +40,7 @@ def changes_that_fit(run: RunSpec, by_size: list[RankLayout], given: dict[str, i
 
 
 def _any_fits(run: RunSpec, layouts: list[RankLayout], given: dict[str, int]) -> bool:
-    """A switch can allow layouts that were not valid before, which matters where there were few."""
+    """Say whether a layout fits. Where there were few they are listed anew, since a switch can allow more."""
     candidates = valid_layouts(run, **given) if len(layouts) < _MAX_LAYOUTS else layouts
     return any(excess(run, [layout]) <= 0 for layout in candidates)
 

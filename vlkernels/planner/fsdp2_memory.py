@@ -38,7 +38,7 @@ def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> Me
 
 
 def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: Checkpoints) -> Iterator[MemoryUse]:
-    """A unit is gathered into a buffer, and then copied out of it. The buffer lives until the next unit's is full."""
+    """Yield each candidate for the peak. A unit is gathered through a buffer, which lives until the next is full."""
     model, trainer, tunes_all = run.model, run.trainer, not run.lora_rank
     shards, states, *_ = resident(run, layout, work, stage)
     (layer, table, root), gradients = _units(run)

@@ -80,7 +80,7 @@ def with_images(prompt: PromptSize, tower: TowerSizes, images: int, source: Size
 
 
 def prompt_of_length(tower: TowerSizes, frames: int, tokens: int, text_tokens: int, fps: float) -> PromptSize:
-    """The frames take what the text and the timestamps leave."""
+    """Size a prompt of so many `tokens`, whose frames take what the text and the timestamps leave."""
     empty = PromptSize(text_tokens, tower, frames, fps=fps)
     pair_tokens, rest = divmod(tokens - empty.tokens, empty.pairs)
     if pair_tokens < 1:

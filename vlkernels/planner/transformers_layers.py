@@ -44,7 +44,7 @@ class LayerActivations:
         return kept_bytes(self._model, self._choice, self._kept, layer)
 
     def kept_in_all(self) -> float:
-        """The last layer goes on with the loss tokens alone, once it has the keys and values."""
+        """Sum what all layers keep. The last goes on with the loss tokens alone, once it has the keys and values."""
         model, choice, kept = self._model, self._choice, self._kept
         narrowed = kept.attention * (model.layers > choice.without_attention)
         if model.layers > choice.recomputed:
