@@ -29,18 +29,14 @@ class GradientCache:
 
     def record(self, loss: Tensor, leaves: Mapping[int, Tensor]) -> None:
         """Keep the loss's gradient for the leaves that `take` gave."""
-        self._gradients.update(zip(leaves, gradients_of(loss, list(leaves.values())), strict=True))
+        gradients = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True, materialize_grads=True)
+        self._gradients.update(zip(leaves, gradients, strict=True))
 
     def replay(self, values: Mapping[int, Tensor]) -> Tensor:
         """Return a zero whose gradient for these recomputed values is the recorded one."""
         if not all(row in self._gradients for row in values):
             raise RuntimeError("this pack's losses belong to an earlier one; run a plan's packs once, in order")
         return surrogate(list(values.values()), [self._gradients.pop(row) for row in values])
-
-
-def gradients_of(loss: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Return the loss's gradient for each tensor, with zeros for an unused one. The graph stays."""
-    return torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True)
 
 
 def surrogate(tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:

@@ -34,7 +34,7 @@ class SharingLog:
         if not packs:
             return
         rows = [row for pack in packs for row in pack.rows]
-        tokens = sum(len(plan.samples[row].ids) for row in rows)
+        tokens = sum(plan.samples[row].length for row in rows)
         saved = tokens - sum(int((pack.packed.pack.uses > 0).sum()) for pack in packs)
         self.tokens, self.saved = self.tokens + tokens, self.saved + saved
         if not self._said:

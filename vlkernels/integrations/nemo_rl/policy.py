@@ -114,7 +114,7 @@ class Policy(lm_policy.Policy):
             light[MICRO_BATCHES] = [numbers[row] for row in range(data.size)]
 
         def info(row: int) -> RowInfo:
-            length = len(samples[row].ids)
+            length = samples[row].length
             prompt_length = min([*samples[row].scored[:1], length])
             return RowInfo(row // step_size, groups[row], prompt_length, length, numbers.get(row))
 
@@ -126,7 +126,7 @@ class Policy(lm_policy.Policy):
             steps = [list(step) for _, step in groupby(rows, key=lambda row: row // step_size)]
             shard.elem_counts_per_gb = [len(step) for step in steps]
             shard.micro_batch_indices = [[[0, len(step)]] for step in steps]
-            shard.micro_batch_lengths = [[sum(len(samples[row].ids) for row in step)] for step in steps]
+            shard.micro_batch_lengths = [[sum(samples[row].length for row in step)] for step in steps]
         return shards, list(chain(*by_rank))
 
 

@@ -26,4 +26,5 @@ def read_row(data: Mapping[str, Any], row: int, scored: Tensor, media: Mapping[s
     length = int(data["input_lengths"][row])
     if "mm_token_type_ids" in data and media:
         media = {**media, "mm_token_type_ids": data["mm_token_type_ids"][row, :length]}
-    return store.read(data["input_ids"][row, :length], scored[row, :length], media)
+    group = data[GROUPS][row] if GROUPS in data else None  # the driver finds them, for the workers
+    return store.read(data["input_ids"][row, :length], scored[row, :length], media, group=group)

@@ -79,7 +79,7 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
         sizes, capacity = [1] * len(samples), mbs
         for by_tokens in (cfg["sequence_packing"], cfg["dynamic_batching"]):
             if by_tokens["enabled"]:
-                sizes = [len(sample.ids) for sample in samples]
+                sizes = [sample.length for sample in samples]
                 capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
         kept = data.get(MICRO_BATCHES)
         batches = rows_by_key(kept) if kept else micro_batches_by_group(data[GROUPS], sizes, capacity)

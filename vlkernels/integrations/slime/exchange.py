@@ -70,8 +70,8 @@ def take_rows(data: dict[str, Any], architecture: Architecture, rank: int) -> li
                 )
             rows.append(Row(fields, *places[index], media[KEY].group, media[KEY]))
         else:
-            sample = _read(store, fields, media)
-            group = store.group_key(sample, len(sample.ids) - fields["response_lengths"])
+            sample = _read(store, fields, media)  # slime gives its actors no ids of groups
+            group = store.group_key(sample, sample.length - fields["response_lengths"])
             rows.append(Row(fields, *places[index], group, payloads.media_of(sample)))
     return rows
 
@@ -98,16 +98,19 @@ def read_rows(rows: Sequence[Row], architecture: Architecture) -> list[Sample]:
     store = SampleStore(architecture)
     shared = {row.group: row.media.media for row in rows if isinstance(row.media, SharedPrompt)}
     fetched = dict(zip(shared, ray.get(list(shared.values())), strict=True))
-    return [_read(store, row.fields, fetched.get(row.group, row.media)) for row in rows]
+    return [_read(store, row.fields, fetched.get(row.group, row.media), row.group) for row in rows]
 
 
-def _read(store: SampleStore, fields: dict[str, Any], media: dict[str, Any] | None) -> Sample:
+def _read(
+    store: SampleStore, fields: dict[str, Any], media: dict[str, Any] | None, group: bytes | None = None
+) -> Sample:
     """Read a row. As in slime, a response's masked tokens are scored too, but not a later turn's placeholders."""
     ids, vocabulary = read_integers(fields["tokens"], "tokens"), store.architecture.vocabulary
     scored = ~np.isin(ids[len(ids) - fields["response_lengths"] :], [vocabulary.image, vocabulary.video])
     if not scored.all():
         scored |= read_integers(fields["loss_masks"], "loss_masks") != 0
-    return store.read(ids, scored, {name: value for name, value in (media or {}).items() if name not in _NOT_READ})
+    media = {name: value for name, value in (media or {}).items() if name not in _NOT_READ}
+    return store.read(ids, scored, media, group=group)
 
 
 def _has_length(value: object, count: int) -> bool:

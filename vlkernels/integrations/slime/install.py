@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
+from vlkernels.backends.megatron.advice import reasons_not_to_pack
 from vlkernels.backends.megatron.bridge import adopt, patch_provider
-from vlkernels.backends.megatron.runner import runner_of
+from vlkernels.backends.selection import backend_of
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.hooks import SLIME_ACTOR_HOOKS
@@ -139,7 +139,7 @@ class _Adapter:
         from vlkernels.integrations.slime.step import PackIndexes
 
         self._frames.clear()
-        data, architecture = stock(args, *rest), runner_of(self._model).architecture
+        data, architecture = stock(args, *rest), backend_of(self._model).architecture
         comm = Communicator(mpu.get_data_parallel_group(with_context_parallel=False))
         rows, keeps = exchange.take_rows(data, architecture, comm.rank), self._keeps_micro_batches()
         if not self._pinned_by:
@@ -163,7 +163,7 @@ class _Adapter:
     def _keeps_micro_batches(self) -> bool:
         """Tell whether a row's weight may depend on its micro-batch. slime's own losses are sums over rows."""
         is_custom = any(getattr(self._args, name, None) for name in _SEE_A_MICRO_BATCH)
-        return is_custom or self.averages_micro_batches or balances(vars(runner_of(self._model).gpt.config))
+        return is_custom or self.averages_micro_batches or backend_of(self._model).has_balance_loss
 
     def get_batch(self, iterator: "DataIterator", keys: Sequence[str], *_: object) -> dict[str, Any]:
         from vlkernels.integrations.slime import step

@@ -68,9 +68,9 @@ def get_log_probs_and_entropy(
     for row, sample, length in zip(scores, unconcat_tokens.samples, response_lengths, strict=False):
         values = row[: len(sample.scored)].float()
         if len(values) < length:
-            places = to_device(sample.scored - (len(sample.ids) - length), values.device)
+            places = to_device(sample.scored - (sample.length - length), values.device)
             values = values.new_zeros((length, values.shape[1])).index_copy(0, places, values)
-        mine.append(slice_log_prob_with_cp(values, len(sample.ids), length))
+        mine.append(slice_log_prob_with_cp(values, sample.length, length))
     names = ("log_probs", "entropy")[: 1 + with_entropy]
     return scores.new_empty(0), {name: [values[:, column] for values in mine] for column, name in enumerate(names)}
 

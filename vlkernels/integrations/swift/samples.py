@@ -26,9 +26,9 @@ class Media:
         if self._store.architecture.geometry:
             self.template.processor = FramesProcessor(template.processor, dtype)
 
-    def read(self, encoded: Mapping[str, Any]) -> Sample:
+    def read(self, encoded: Mapping[str, Any], group: int | None = None) -> Sample:
         scored = np.array(encoded["labels"][1:]) != _IGNORED_LABEL
-        return self._store.read(encoded["input_ids"], scored, {"mm_token_type_ids": [0], **encoded})
+        return self._store.read(encoded["input_ids"], scored, {"mm_token_type_ids": [0], **encoded}, group=group)
 
 
 def completion_masks(samples: Sequence[Sample]) -> tuple[np.ndarray, Ints]:

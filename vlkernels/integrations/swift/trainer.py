@@ -63,8 +63,9 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
 
     def _encode(self, sample: GRPOSample, template: Template) -> dict[str, int]:
         assert self._media is not None
-        self._samples.append(self._media.read(encode_sample(sample, self._media.template)))
-        return {"index": len(self._samples) - 1}
+        index = len(self._samples)
+        self._samples.append(self._media.read(encode_sample(sample, self._media.template), self._group_of(index)))
+        return {"index": index}
 
     def _collate(self, samples: list[GRPOSample], *_: object, **__: object) -> tuple[dict[str, int], GRPOBatch]:
         """Make a micro-batch whose tensors cover its completions alone."""

@@ -58,7 +58,8 @@ class SharedEngine:
 
     def __init__(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self.trainer, self.shares, self.has_dropout, self.freezes_tower = trainer, True, False, False
+        self.trainer, self.shares = trainer, True
+        self.has_dropout = self.has_balance_loss = self.freezes_tower = False  # until the model is built
         self.current: Pass | None = None
         speaks = dist.get_rank() == 0 and not self.engine_config.forward_only
         self.log = SharingLog.to_logger(f"{trainer.name}'s {self.kind} engine", trainer.keep_groups, logger, speaks)
@@ -78,11 +79,6 @@ class SharedEngine:
         return self.module
 
     @property
-    def has_balance_loss(self) -> bool:
-        """Whether a MoE's balance loss, which ties the rows of a micro-batch together, joins the backward pass."""
-        return False
-
-    @property
     def may_cache_gradients(self) -> bool:
         """Whether a pack can run twice with one result, and a micro-batch be split over packs."""
         return not self.has_dropout and not self.has_balance_loss
@@ -91,8 +87,10 @@ class SharedEngine:
         super().initialize()  # type: ignore[misc]
         if self.shares:
             stages = all_gather_objects(has_dropout(self.model), Communicator(None))  # all must cut the same packs
-            tower = backend_of(self.model).tower  # asked now, since switching adapters off also freezes them
-            self.has_dropout, self.freezes_tower = any(stages), tower is not None and is_frozen(tower)
+            backend = backend_of(self.model)
+            self.has_dropout, self.has_balance_loss = any(stages), backend.has_balance_loss
+            # Asked now, since switching adapters off also freezes them.
+            self.freezes_tower = backend.tower is not None and is_frozen(backend.tower)
 
     def score_ahead(self, current: Pass) -> None:
         """Fill the gradient cache of the pass's plan."""
@@ -180,7 +178,7 @@ class Actor(NamedTuple):
     """What the driver needs to know of an actor that shares prompts."""
 
     has_dropout: bool
-    has_balance_loss: bool
+    has_balance_loss: bool  # a MoE's, which ties the rows of a micro-batch together
 
 
 def sharing_actor() -> Actor | None:

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from verl.workers.engine.megatron import transformer_impl
 
-from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
+from vlkernels.backends.megatron.advice import reasons_not_to_pack
 from vlkernels.backends.megatron.attention import check_config
 from vlkernels.backends.megatron.bridge import patch_provider
 from vlkernels.frameworks import environment
@@ -29,10 +29,6 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
     @property
     def model(self) -> nn.Module:
         return self.module[0]
-
-    @property
-    def has_balance_loss(self) -> bool:
-        return balances(vars(self.tf_config))
 
     def stop_at_batch(self, reason: str) -> None:
         raise ValueError(

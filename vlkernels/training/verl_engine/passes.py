@@ -37,7 +37,7 @@ class Pass:
     def __init__(self, data: TensorDict, plan: Plan, micro_batches: MicroBatches, learns: bool) -> None:
         self.plan, self.remaining, self.indices = plan, iter(plan.packs), micro_batches.indices
         self._micro_batches, self._rows = micro_batches.data, micro_batches.rows
-        self._layouts = [Layout(len(sample.ids), sample.scored) for sample in plan.samples]
+        self._layouts = [Layout(sample.length, sample.scored) for sample in plan.samples]
         self.temperature = float(tu.get(data, "temperature"))
         self.entropy = bool(tu.get(data, "calculate_entropy"))
         self._keeps_output = not learns or tu.get(data, "return_model_output")

@@ -26,15 +26,15 @@ class Layout(NamedTuple):
 def read_samples(data: TensorDict, store: SampleStore, with_positions: bool) -> list[Sample]:
     ids = _split(data["input_ids"])
     media = media_of(data) or [None] * len(ids)
+    uids: Sequence[str | None] = [str(uid) for uid in _column(data, "uid")] or [None] * len(ids)
     positions = _positions(data["position_ids"], ids) if with_positions else [None] * len(ids)
-    rows = zip(ids, _loss_masks(data, ids), media, positions, strict=True)
-    return [store.read(row, marks, clips, positions=places) for row, marks, clips, places in rows]
+    rows = zip(ids, _loss_masks(data, ids), media, positions, uids, strict=True)
+    return [store.read(row, marks, clips, positions=places, group=uid) for row, marks, clips, places, uid in rows]
 
 
 def media_of(data: TensorDict) -> list[Any]:
     """Return each row's processor output. The list is empty for a batch of a text model."""
-    media = tu.get(data, "multi_modal_inputs", [])
-    return media if isinstance(media, list) else [media] * len(data)  # TensorDict may fold equal rows into one
+    return _column(data, "multi_modal_inputs")
 
 
 def model_output(rows: Sequence[Layout], scores: Scores) -> dict[str, Tensor]:
@@ -47,6 +47,11 @@ def model_output(rows: Sequence[Layout], scores: Scores) -> dict[str, Tensor]:
         name: torch.nested.nested_tensor_from_jagged(flat.new_zeros(offsets[-1]).index_put((index,), column), bounds)
         for name, column in zip(("log_probs", "entropy"), flat.unbind(1), strict=False)
     }
+
+
+def _column(data: TensorDict, name: str) -> list[Any]:
+    values = tu.get(data, name, [])
+    return values if isinstance(values, list) else [values] * len(data)  # TensorDict may fold equal rows into one
 
 
 def _split(jagged: Tensor) -> tuple[Tensor, ...]:
