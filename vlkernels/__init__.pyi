@@ -1,5 +1,6 @@
 # The public names. Each is imported on first use, so that `vlkernels plan` does not wait for torch.
 from .api import (
+    append_turn,
     chat_prompt,
     completion_logprobs,
     encode_prompt,
@@ -23,6 +24,7 @@ __all__ = [
     "Partition",
     "RolloutReport",
     "Video",
+    "append_turn",
     "attention",
     "chat_prompt",
     "check_rollout",

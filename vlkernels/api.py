@@ -214,6 +214,39 @@ def chat_prompt(
     return chats.chat_prompt(processor, messages, add_generation_prompt, keep_size, template)
 
 
+def append_turn(
+    processor: Any,
+    prompt: Mapping[str, object],
+    loss_mask: Tensor | None,
+    reply: Tensor | Sequence[int],
+    messages: Sequence[Mapping[str, object]] = (),
+    *,
+    keep_size: bool = False,
+    chat_template_kwargs: Mapping[str, object] | None = None,
+) -> tuple[dict[str, Any], Tensor]:
+    """Extend an episode by the policy's reply and the environment's answer, and its loss mask with it.
+
+    The reply's ids are never tokenised again. The result is a prompt to sample the next reply from, and, with its mask,
+    a trajectory for `trajectory_logprobs`. The arguments are left as they are. Uint8 pixels are listed and not copied,
+    so all the episodes of one video share its frames; only a patched model takes such a list.
+
+    Args:
+        processor: as for `chat_prompt`.
+        prompt: one processor output or `chat_prompt`, or the last result of this call.
+        loss_mask: the mask that came with that result, or None for the first turn.
+        reply: the ids that the policy sampled. If they do not end its turn, the template's ending is added, unmarked.
+        messages: the turns of a tool or a user that follow, as for `chat_prompt`, with any images and videos. Without
+            them the episode ends with the reply.
+        keep_size, chat_template_kwargs: as for `chat_prompt`.
+
+    Returns:
+        The longer prompt, and bool [tokens] that is true at each sampled token.
+    """
+    from vlkernels.data import turns
+
+    return turns.append_turn(processor, prompt, loss_mask, reply, messages, keep_size, chat_template_kwargs or {})
+
+
 def _backend(model: nn.Module, caller: str) -> ModelBackend:
     from vlkernels.backends.transformers.backend import TransformersBackend
 
