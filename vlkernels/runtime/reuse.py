@@ -1,10 +1,9 @@
-"""Features that outlive their job: those of an encoded prompt, and those that a trainer keeps for a generation."""
+"""Features that outlive their job: those of an encoded prompt, and those that a trainer keeps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
@@ -19,23 +18,35 @@ from vlkernels.runtime.tower_state import check_origin, check_precision, is_froz
 _store: ContextVar["FeatureStore | None"] = ContextVar("vlkernels_feature_store", default=None)
 
 
+@dataclass
+class _Entry:
+    features: Features
+    bytes: int
+    last_used: int  # the number of a generation
+
+
 class FeatureStore:
     """Features in CPU memory, by the clip's pixels and the tower's values, in up to `most_bytes` on each rank.
 
-    The first clips stay and later ones are left out. A generation is read in cycles, so dropping the oldest would
-    drop each clip just before its next use.
+    A new clip takes the place of those that have gone unused for most generations, but never of one that this
+    generation has used. A generation is read in cycles, so that would drop each clip just before its next use.
     """
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes, self.bytes = most_bytes, 0
-        self._features: dict[tuple[Any, ...], Features] = {}
+        self._entries: dict[Hashable, _Entry] = {}
+        self._generation = 0
 
     def clear(self) -> None:
-        self._features, self.bytes = {}, 0
+        self._entries, self.bytes = {}, 0
+
+    def next_generation(self) -> None:
+        """Keep the clips so far only until their room is needed."""
+        self._generation += 1
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """For the jobs that are planned inside."""
+        """Let the jobs that are planned inside use and fill the store."""
         token = _store.set(self)
         try:
             yield
@@ -43,17 +54,30 @@ class FeatureStore:
             _store.reset(token)
 
     def get(self, clip: Clip, origin: Origin) -> Features | None:
-        return self._features.get(_key(clip, origin))
+        if (entry := self._entries.get(_key(clip, origin))) is None:
+            return None
+        entry.last_used = self._generation
+        return entry.features
 
     def put(self, clip: Clip, features: Features, merge: int) -> None:
-        """The part of the rank with most pairs counts on all ranks, so that they keep the same clips."""
+        """Keep a clip if it fits. Each rank counts the largest rank's part, so that all keep the same clips."""
         rows = int(np.bincount(features.encoders).max()) * clip.pair_patches // merge**2
         size = rows * sum(level.shape[1] * level.element_size() for level in features.levels)
-        if self.get(clip, features.origin) is None and self.bytes + size <= self.most_bytes:
-            self._features[_key(clip, features.origin)], self.bytes = features.to("cpu", copy=True), self.bytes + size
+        if self.get(clip, features.origin) is None and self._make_room(size):
+            self._entries[_key(clip, features.origin)] = _Entry(features.to("cpu", copy=True), size, self._generation)
+            self.bytes += size
+
+    def _make_room(self, size: int) -> bool:
+        idle = [key for key, entry in self._entries.items() if entry.last_used < self._generation]
+        if self.bytes - sum(self._entries[key].bytes for key in idle) + size > self.most_bytes:
+            return False
+        idle.sort(key=lambda key: self._entries[key].last_used)  # ties keep the order of `put`, on all ranks alike
+        while self.bytes + size > self.most_bytes:
+            self.bytes -= self._entries.pop(idle.pop(0)).bytes
+        return True
 
 
-def _key(clip: Clip, origin: Origin) -> tuple[Any, ...]:
+def _key(clip: Clip, origin: Origin) -> Hashable:
     return origin.state, origin.ranks, origin.precision, clip.grid, clip.pixels.dtype, clip.fingerprint
 
 

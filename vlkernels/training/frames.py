@@ -1,4 +1,4 @@
-"""Running a frozen tower once for each clip of a generation."""
+"""Running a frozen tower once for each clip."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +12,7 @@ _DEFAULT_BYTES = 8 * 2**30  # six 180-frame videos of the 8B model, times the ra
 
 
 class EncodedFrames(FeatureStore):
-    """Make one for a run, and `clear()` it at each new generation, on all ranks alike.
+    """Make one for a run. At each new generation call `next_generation()`, or `clear()`, on all ranks alike.
 
     A clip is found again by its pixels and by the tower's values. So it is found when the trainer sends it anew, when
     the weights have been offloaded, and by a reference with an equal tower. A tower that has changed finds nothing.
