@@ -1,7 +1,5 @@
 """The functions and classes that each adapter replaces or calls in its framework, as `Framework.require` takes them."""
 
-from vlkernels.frameworks.framework import Framework as Host  # noqa: F401
-
 _TRL_TRAINER = "trl.trainer.grpo_trainer.GRPOTrainer"
 TRL_HOOKS = (
     f"{_TRL_TRAINER}._generate_and_score_completions(self, inputs)",
@@ -10,12 +8,17 @@ TRL_HOOKS = (
     f"{_TRL_TRAINER}._generate_single_turn"
     "(self, prompt_ids, images, multimodal_fields, num_generations, has_tool_images)",
     f"{_TRL_TRAINER}._calculate_rewards(self, inputs, prompts, completions, completion_ids_list)",
+    f"{_TRL_TRAINER}._tool_call_loop"
+    "(self, prompts, prompt_ids, completion_ids, completions, logprobs, sampling_mask, images, multimodal_fields)",
+    f"{_TRL_TRAINER}._get_tool_suffix_ids(self, tool_messages)",
+    f"{_TRL_TRAINER}._log_completion_extra(self, column, values)",
     f"{_TRL_TRAINER}._prepare_inputs(self, generation_batch)",
     f"{_TRL_TRAINER}.compute_loss",
     f"{_TRL_TRAINER}._compute_loss(self, model, inputs)",
     f"{_TRL_TRAINER}._get_per_token_logps_and_entropies",
     f"{_TRL_TRAINER}.get_high_entropy_mask(self, entropies, mask, threshold)",
     "trl.trainer.grpo_trainer.add_fused_lm_head",
+    "trl.trainer.grpo_trainer.get_chat_template_end_of_turn_token_id",
 )
 
 # verl's training engines, which Trinity-RFT runs too.

@@ -123,6 +123,3 @@ def require_packages(framework: str, optional: Collection[str] = ()) -> None:
     checks = check_requirements(framework)
     if any(check.failed and not (check.status == "missing" and check.name in optional) for check in checks):
         raise ImportError(f"vlkernels: {describe_faults(framework, checks)}")
-
-
-require_stack, TRANSFORMERS = require_packages, _TRANSFORMERS

@@ -84,8 +84,8 @@ class Run(transformers.TrainerCallback):
         )
 
     def on_log(self, *_, logs, **__):
-        timed = ("time", "second", "flos")
-        self.logs.append({name: value for name, value in logs.items() if not any(word in name for word in timed)})
+        ignored = ("time", "second", "flos", "vlkernels/", "tools/")
+        self.logs.append({name: value for name, value in logs.items() if not any(word in name for word in ignored)})
 
     def build(self, kind, model, rows, arguments, **options):
         config = trl.GRPOConfig(tempfile.mkdtemp(dir=Path(model).parent), **ARGUMENTS | arguments)

@@ -129,7 +129,7 @@ def test_sample_fps_on_a_folder_of_frames(files, tmp_path):
 
 @pytest.mark.parametrize("is_from_the_policy", [True, False])
 def test_a_vision_span_in_a_completion(files, is_from_the_policy):
-    """From the policy it is text. From the environment it is a screenshot, whose pixels TRL cannot bring."""
+    """From the policy it is text. From the environment it is a screenshot, whose pixels were left behind."""
     span = small_processor().tokenizer.encode(f"<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>")
 
     def rollout(chats, trainer):
@@ -139,7 +139,7 @@ def test_a_vision_span_in_a_completion(files, is_from_the_policy):
         return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None, "env_mask": masks}
 
     run = ours(files, options={"rollout_func": rollout}, **ONE_GROUP)
-    with nullcontext() if is_from_the_policy else pytest.raises(ValueError, match=r"environment's .* without pixels"):
+    with nullcontext() if is_from_the_policy else pytest.raises(ValueError, match=r"vision span .* without pixels"):
         run.trainer.train()
     assert len(run.gradients) == is_from_the_policy
 
@@ -180,7 +180,7 @@ def test_the_templates_options_reach_a_prompt_with_a_video(files):
     [
         ({"prompt": "What?", "video": "nowhere.mp4"}, "nowhere.mp4"),
         ({"prompt": user({"type": "video"}, QUESTION)}, "1 video parts without data, but its row has 0"),
-        ({"question": "What?", "video": "a.mp4"}, r"needs a prompt.*\['question', 'video'\]"),
+        ({"words": "What?", "video": "a.mp4"}, r"needs a prompt.*\['words', 'video'\]"),
     ],
 )
 def test_bad_rows(files, row, message):
@@ -214,8 +214,8 @@ def test_a_rollout_function_with_other_ids(files):
         ("cast_lm_head_to_fp32", {"cast_lm_head_to_fp32": True}),
         ("neftune_noise_alpha", {"neftune_noise_alpha": 5}),
         ("lomo", {"optim": "adalomo"}),
-        ("tools", {"options": {"tools": [len]}}),
-        ("environment_factory", {"options": {"environment_factory": dict}}),
+        ("video_cache must be", {"options": {"video_cache": 4}}),
+        ("media_root must be", {"options": {"media_root": "nowhere"}}),
         ("cp_size=2 must divide", {"options": {"cp_size": 2}}),
         ("frames", {"options": {"frames": 0}}),
     ],
@@ -260,7 +260,7 @@ def test_the_doctor_finds_the_hooks(capsys):
 
 
 @pytest.mark.parametrize("has_video", [True, False])
-@pytest.mark.parametrize("roles", [("human",), ("user", "system"), ("system", "user", "assistant", "tool", "user")])
+@pytest.mark.parametrize("roles", [("narrator",), ("user", "system"), ("system", "user", "assistant", "tool", "user")])
 def test_a_turn_that_qwens_template_leaves_out(files, roles, has_video):
     processor = small_processor()
     processor.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3_vl.jinja").read_text()

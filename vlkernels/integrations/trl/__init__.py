@@ -11,9 +11,9 @@ __all__ = ["GRPOTrainer"]
 def __getattr__(name: str) -> type:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vlkernels.frameworks.requirements import require_stack
+    from vlkernels.frameworks.requirements import require_packages
 
-    require_stack("trl")
+    require_packages("trl")
     from vlkernels.integrations.trl import trainer
 
     return getattr(trainer, name)

@@ -1,67 +1,98 @@
-"""One generation's prompts, each read once by the ranks that run it."""
+"""One generation's prompts and episodes, which every rank of a context-parallel group holds."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from datasets.fingerprint import Hasher
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from vlkernels.distributed.consistency import RankReport, check_ranks
+from vlkernels.distributed.consistency import failing_together
 from vlkernels.integrations.trl.ranks import ContextRanks
-from vlkernels.packing.placeholders import refuse_vision_spans
 from vlkernels.packing.sample import Sample
+from vlkernels.training.pixel_exchange import PixelExchange
+from vlkernels.training.prompt_loader import Prompt
 from vlkernels.training.store import SampleStore
 
-Prompt = dict[str, Any]  # `input_ids` [1, tokens], and any pixels
+
+@dataclass(frozen=True)
+class _Episode:
+    """A row whose completion holds images or videos from its environment."""
+
+    media: Prompt  # of the prompt and all the turns
+    is_sampled: NDArray[np.bool_]  # [completion tokens]
 
 
 class Generation:
-    """`rows[i]` is the index in `prompts` of this rank's row i, and `pooled_rows` the same for all the CP group's."""
+    """Rows are numbered over the CP group, in rank order. `prompt_of[row]` is the index of a row's prompt.
+
+    Args:
+        keys: for each of this rank's rows, equal where the prompts are.
+        prompts: for each of those rows.
+        exchange: the one that has brought those prompts' pixels, which it does not send again.
+    """
 
     def __init__(
-        self, conversations: Sequence[Any], read: Callable[[Any], Prompt], ranks: ContextRanks, config: Any
+        self,
+        keys: Sequence[str],
+        prompts: Sequence[Prompt],
+        ranks: ContextRanks,
+        exchange: PixelExchange,
+        config: PreTrainedConfig,
     ) -> None:
-        keys = [Hasher.hash(one) for one in conversations]
-        distinct = dict(ranks.pooled(list(dict(zip(keys, conversations, strict=True)).items())))
+        everyone = exchange.all_gather(dict(zip(keys, prompts, strict=True)))
+        distinct = {key: prompt for theirs in everyone for key, prompt in theirs.items()}
         places = {key: place for place, key in enumerate(distinct)}
-        self.rows = [places[key] for key in keys]
-        self.pooled_rows: list[int] = ranks.pooled(self.rows)
-        self.store = SampleStore(config)
-        outcome: RankReport | Exception = RankReport(counts=[len(distinct)])
-        try:
-            self.prompts = [read(one) for one in distinct.values()]
-        except Exception as error:
-            outcome = error
-        (self.most_prompts,) = check_ranks(ranks.world, outcome)  # on any rank
+        self.keys, self.prompts, self.exchange = list(distinct), list(distinct.values()), exchange
+        self.prompt_of = [places[key] for key in ranks.pooled(list(keys))]
+        self.own_rows = ranks.own(list(range(len(self.prompt_of))))
+        self._store = SampleStore(config)
+        self._episodes: dict[int, _Episode] = {}
+        with failing_together(ranks.world):
+            self._read_prompts = [self._store.prompt(prompt) for prompt in self.prompts]
+
+    def own_prompts(self) -> list[Prompt]:
+        """Return the prompt of each of this rank's rows. Those of a group are one object."""
+        return [self.prompts[self.prompt_of[row]] for row in self.own_rows]
 
     def own_ids(self) -> list[list[int]]:
-        lists = {index: self.prompts[index]["input_ids"][0].tolist() for index in set(self.rows)}
-        return [lists[index] for index in self.rows]
+        lists = {id(prompt): prompt["input_ids"][0].tolist() for prompt in self.prompts}
+        return [lists[id(prompt)] for prompt in self.own_prompts()]
 
-    def refuse_later_media(self, completions: Sequence[Sequence[int]], env_masks: Sequence[Sequence[int]]) -> None:
-        """Raise for an image among the environment's tokens, since TRL has no way to bring its pixels.
+    def add_episodes(
+        self, episodes: Sequence[Prompt], completions: Sequence[Sequence[int]], env_masks: Sequence[Sequence[int]]
+    ) -> None:
+        """Take the pixels of this rank's rows' later turns. A mask is 0 at the tokens that the environment gave."""
+        vocabulary, own = self._store.architecture.vocabulary, {}
+        for row, media, ids, env_mask in zip(self.own_rows, episodes, completions, env_masks, strict=True):
+            is_sampled = np.asarray(env_mask) != 0
+            if np.isin(np.asarray(ids)[~is_sampled], [vocabulary.image, vocabulary.video]).any():
+                own[row] = _Episode(media, is_sampled)
+        self._episodes = {row: one for theirs in self.exchange.all_gather(own) for row, one in theirs.items()}
 
-        `samples` cannot tell: it has log-probs taken of those tokens too, as TRL does.
+    def logprob_mask(self, rows: Sequence[int], completion_mask: Tensor) -> Tensor:
+        """Return which tokens of the padded completions, [rows, width], have log-probs.
+
+        As in TRL, all do. But a placeholder has none, so of an episode with media only the sampled tokens do.
         """
-        architecture = self.store.architecture
-        vocabulary, name = architecture.vocabulary, "the environment's part of a completion from rollout_func"
-        for completion, env_mask in zip(completions, env_masks, strict=True):
-            ids, is_sampled = np.asarray(completion), np.asarray(env_mask) != 0
-            is_seen = ~is_sampled & (np.arange(len(ids)) < max(np.flatnonzero(is_sampled), default=0))
-            if not architecture.is_generic:
-                refuse_vision_spans(ids, is_seen, vocabulary, name, shortest=1)
-            elif np.isin(ids[is_seen], [vocabulary.image, vocabulary.video]).any():
-                raise ValueError(
-                    f"{name} has placeholders of an image or a video without pixels, which would be trained on as "
-                    "text. Pass the pixels of every turn, as vlkernels.trajectory_logprobs takes them"
-                )
+        mask = completion_mask != 0
+        for line, row in enumerate(rows):
+            if (episode := self._episodes.get(row)) is not None:
+                is_sampled = torch.from_numpy(episode.is_sampled[: mask.shape[1]])
+                mask[line, : len(is_sampled)] &= is_sampled.to(mask.device)
+        return mask
 
-    def samples(self, prompts: Sequence[int], ids: Tensor, mask: Tensor) -> list[Sample]:
-        """Some rows, from their prompts' indexes and TRL's padded completions."""
-        samples = []
-        for index, tokens, real in zip(prompts, ids.cpu().numpy(), mask.cpu().numpy() != 0, strict=True):
-            prompt = self.prompts[index]
-            row = np.concatenate([prompt["input_ids"][0].numpy(), tokens[real]])
-            samples.append(self.store.read(row, real[real], prompt))
-        return samples
+    def samples(self, rows: Sequence[int], ids: Tensor, completion_mask: Tensor) -> list[Sample]:
+        """Make samples of some rows, from TRL's padded completions and their mask, [rows, width] each."""
+        real, marks = completion_mask.cpu().numpy() != 0, self.logprob_mask(rows, completion_mask).cpu().numpy()
+        completions = ids.cpu().numpy()
+        return [self._sample(row, completions[at][real[at]], marks[at][real[at]]) for at, row in enumerate(rows)]
+
+    def _sample(self, row: int, completion: NDArray[np.int64], marks: NDArray[np.bool_]) -> Sample:
+        index, episode = self.prompt_of[row], self._episodes.get(row)
+        if episode is None or not len(completion):  # TRL may mask a whole completion
+            return self._store.sample(self._read_prompts[index], completion)
+        ids = np.concatenate([self.prompts[index]["input_ids"][0].numpy(), completion])
+        return self._store.read(ids, marks, episode.media, group=index)

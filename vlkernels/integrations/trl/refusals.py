@@ -14,20 +14,15 @@ _WITH_VLLM = "leave it out, or set use_vllm=True"
 
 def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
     """Raise one error that names them all. `given` holds the trainer's own arguments."""
-    own_sampler = not args.use_vllm and given.get("rollout_func") is None
+    has_tools = bool(given.get("tools") or given.get("environment_factory"))
+    own_sampler = not args.use_vllm and (given.get("rollout_func") is None or has_tools)
     candidates = args.use_vllm and args.vllm_importance_sampling_correction
     uncorrected = "TRL would normalise over vLLM's candidates; set vllm_importance_sampling_correction=False"
     structured = args.vllm_structured_outputs_regex or "structured_outputs" in (args.generation_kwargs or {})
-    turns = (
-        "write turns of text in a rollout_func, and mark the environment's tokens in its env_mask; for turns with "
-        "images, use verl or vlkernels.trajectory_logprobs"
-    )
     one_each = "start one for each with torchrun --nproc-per-node, or choose one with CUDA_VISIBLE_DEVICES"
     layout = args.parallelism_config
     options = [
         (f"{args.n_gpu} GPUs in one process", args.n_gpu > 1, one_each),
-        ("tools", given.get("tools"), turns),
-        ("environment_factory", given.get("environment_factory"), turns),
         ("min_p", own_sampler and args.min_p, _WITH_VLLM),
         ("repetition_penalty", own_sampler and args.repetition_penalty != 1, _WITH_VLLM),
         ("generation_kwargs", own_sampler and args.generation_kwargs, _WITH_VLLM),

@@ -23,14 +23,14 @@ from vlkernels.training.scoring import score, score_ahead, score_rows
 if TYPE_CHECKING:
     from trl import GRPOTrainer
 
-PROMPT_INDEX = "vlk_prompt"  # in a batch, each row's index among its generation's prompts
+ROW_NUMBER = "vlk_row"  # in a batch, each row's number in its `Generation`
 
 
 class Update:
     """Micro-batches of one generation that all meet the same weights. Every rank gives equally many."""
 
     def __init__(self, trainer: GRPOTrainer, generation: Generation, ranks: ContextRanks, own: Sequence[Batch]) -> None:
-        self._trainer, self._ranks = trainer, ranks
+        self._trainer, self._generation, self._ranks = trainer, generation, ranks
         self._outputs: dict[int, ModelOutputs] = {}  # by micro-batch of the CP group
         # These are copies, since a pickled view takes all its storage along.
         pooled = ranks.pooled([copied(batch, "cpu") for batch in own]) if ranks.size > 1 else own
@@ -39,13 +39,19 @@ class Update:
             sample
             for batch in self._batches
             for sample in generation.samples(
-                batch[PROMPT_INDEX].tolist(), batch["completion_ids"], batch["completion_mask"]
+                batch[ROW_NUMBER].tolist(), batch["completion_ids"], batch["completion_mask"]
             )
         ]
-        bounds = accumulate((len(batch[PROMPT_INDEX]) for batch in self._batches), initial=0)
+        bounds = accumulate((len(batch[ROW_NUMBER]) for batch in self._batches), initial=0)
         rows = [range(*pair) for pair in pairwise(bounds)]
         with trainer.accelerator.autocast():  # which the budget's bound depends on
             self.plan: Plan = cut_packs(trainer.model, samples, rows, rescore=not trainer.aux_loss_enabled)
+
+    @property
+    def tokens_saved(self) -> int:
+        """How many of the CP group's tokens are not run, since others stand for them."""
+        run = sum(int((pack.packed.pack.uses > 0).sum()) for pack in self.plan.packs if pack.rows)
+        return sum(sample.length for sample in self.plan.samples) - run
 
     def run(self) -> list[ModelOutputs]:
         """Add the gradients to the model's, if they are enabled, and return the outputs for this rank's batches."""
@@ -54,11 +60,13 @@ class Update:
         with accelerator.autocast():
             if trainer.top_entropy_quantile < 1:
                 self._mask_by_entropy()
-            score_ahead(trainer.model, plan, trainer.temperature, entropy=True)
+            score_ahead(trainer.model, plan, logprob_temperature(trainer), entropy=True)
         for pack in plan.packs:
             with _reducing(model, pack is plan.packs[-1]):
                 with accelerator.autocast():
-                    output = score(model, pack, trainer.temperature, entropy=True, aux_loss=trainer.aux_loss_enabled)
+                    output = score(
+                        model, pack, logprob_temperature(trainer), entropy=True, aux_loss=trainer.aux_loss_enabled
+                    )
                 loss = pack.loss(output, partial(self._loss, pack))
                 if is_training:  # all the CP ranks' losses are here, and their gradients are averaged as TRL's are
                     accelerator.backward(loss / self._ranks.size)
@@ -66,22 +74,30 @@ class Update:
 
     def _loss(self, pack: RowPack, index: int, scores: Scores) -> Tensor:
         batch = self._batches[index]
-        logprobs, entropy = scores.laid_out(batch["completion_mask"])
+        logprobs, entropy = scores.laid_out(self._logprob_mask(batch))
         assert entropy is not None
         outputs = ModelOutputs(batch, logprobs, entropy, pack.balance_losses.get(index))
         loss, self._outputs[index] = trained_loss(self._trainer, outputs)
         return loss
 
+    def _logprob_mask(self, batch: Batch) -> Tensor:
+        return self._generation.logprob_mask(batch[ROW_NUMBER].tolist(), batch["completion_mask"])
+
     def _mask_by_entropy(self) -> None:
         """Put TRL's entropy mask in each batch. Its threshold is over all ranks, so it costs a pass of its own."""
         trainer, ranks = self._trainer, self._ranks
-        scores, masks = score_rows(trainer.model, self.plan.samples, trainer.temperature, entropy=True), []
+        scores, masks = score_rows(trainer.model, self.plan.samples, logprob_temperature(trainer), entropy=True), []
         for batch, rows in ranks.own(list(zip(self._batches, self.plan.micro_batches, strict=True))):
-            _, entropy = Scores([scores.rows[row] for row in rows]).laid_out(batch["completion_mask"])
+            _, entropy = Scores([scores.rows[row] for row in rows]).laid_out(self._logprob_mask(batch))
             counted = batch["completion_mask"] * batch.get("tool_mask", 1)
             masks.append(trainer.get_high_entropy_mask(entropy, counted, 1 - trainer.top_entropy_quantile).cpu())
         for batch, mask in zip(self._batches, ranks.pooled(masks), strict=True):
             batch[ENTROPY_MASK] = mask.to(trainer.accelerator.device)
+
+
+def logprob_temperature(trainer: GRPOTrainer) -> float:
+    """Greedy decoding has no temperature, so its log-probs are the plain ones."""
+    return trainer.temperature or 1.0
 
 
 @contextmanager
