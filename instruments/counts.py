@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 import vlkernels as vlk
 from instruments.meter import StockOnMeta, meta_as_gpu
 from instruments.reference_workload import GRID, GROUP, config_8b, random_model
-from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.generation.kv_cache import PAGE_SIZE
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops.attention.kernels.forward import MASKED_BLOCK_N
 from vlkernels.ops.attention.kernels.split_tile import split_head
 from vlkernels.ops.attention.kernels.tiles import tiles_for
 from vlkernels.ops.attention.schedule import query_schedule
-from vlkernels.ops.decode.plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner, group_table
 
 
 def attention_flops_issued(mask: vlk.Mask, dim: int) -> int:
@@ -64,7 +64,7 @@ def decode_bytes(new_tokens: int, prompt: int = 42_610, samples: int = GROUP) ->
     A test holds the first to what the interpreter counts. The parts are written once and read once.
     """
     cpu = torch.device("cpu")
-    table, length = GroupCache(prompt, samples, new_tokens, cpu).table, prompt + new_tokens
+    table, length = group_table(prompt, samples, new_tokens, PAGE_SIZE, cpu), prompt + new_tokens
     plan = DecodePlanner.of(32, 8, PAGE_SIZE, cpu).plan(table, table.new_full((samples,), length), "torch")
     keys, key_bytes = int((plan.tasks[:, 1] - plan.tasks[:, 0]).sum()), 2 * 8 * 128 * 2
     return keys * key_bytes, samples * length * key_bytes, 2 * int(plan.parts[:, 1].sum()) * 32 * (128 + 1) * 4

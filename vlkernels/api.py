@@ -9,6 +9,7 @@ from vlkernels.backends import encoding, logprobs
 from vlkernels.backends.protocol import LogprobOptions, ModelBackend
 from vlkernels.data.video.video import Video
 from vlkernels.distributed.communicator import GroupOrMesh
+from vlkernels.generation.options import SamplingOptions
 from vlkernels.generation.samples import Samples
 
 if TYPE_CHECKING:
@@ -344,38 +345,45 @@ def trajectory_logprobs(
     return logprobs.trajectory_logprobs(_backend(model, "trajectory_logprobs"), trajectories, loss_masks, options)
 
 
-def sample_group(
+def sample_groups(
     model: nn.Module,
-    prompt: Mapping[str, Any],
-    n: int = 16,
-    max_new_tokens: int = 124,
+    prompts: Sequence[Mapping[str, object]],
+    n: int | Sequence[int] = 16,
+    max_new_tokens: int | Sequence[int] = 124,
     *,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     stop_tokens: int | Iterable[int] | None = None,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     cuda_graph: bool = True,
-) -> Samples:
-    """Sample `n` completions of one prompt, with one tower pass, one prefill and one copy of the prompt's KV.
+    max_sequences: int = 256,
+    memory_budget: int | str = "auto",
+) -> list[Samples]:
+    """Sample `n` completions of each prompt in one batch, with one prefill and one copy of each prompt's KV.
 
+    - Prompts that start alike, such as questions on one video, prefill and store that start once. On the generic path
+      that holds for text; a prompt with media is shared only whole.
+    - As many samples run at once as the memory holds, each with room for `max_new_tokens`. One that ends leaves the
+      batch, and a waiting one joins. The cache is freed on return.
+    - Each sample has its own random numbers, so other prompts, the budget and the ranks change it by rounding alone.
     - The model stays in its mode, so call `model.eval()` first if it has dropout.
-    - The cache is allocated at the start, for the prompt and `n * max_new_tokens` tokens, and freed on return. In a
-      recurrent layer each sample also has its own fp32 state, of value heads x key dim x value dim.
-    - With a `cp_group` the ranks share the tower and the prefill. Each then holds the whole cache and decodes every
-      sample, and all return the same tokens.
-    - With FSDP2 every rank must make the call, with any prompt. The layers are gathered again for each token unless
-      `reshard_after_forward` is off.
+    - With a `cp_group` every rank passes the same prompts and gets all results. The ranks share the tower and each
+      prefill, and then each decodes its own groups, or its part of a group if there are fewer groups than ranks.
+    - With FSDP2 or DDP every rank makes one call, with any number of prompts. FSDP2's weights are gathered once if they
+      fit on every rank beside one sample, and otherwise for each token.
 
-    **The CUDA graph.** With more than 8 new tokens, each call captures its decoding step, also under a `cp_group` or
-    DDP. The first two steps run eagerly. The third is both replayed and run, and if logits or states differ in any bit,
-    the call warns and goes on eagerly. Tokens are chosen outside the graph, with the same random numbers either way. A
-    sample that has stopped keeps its row in the graph, and reads no keys.
+    **The CUDA graph.** With more than 8 new tokens, each call captures its decoding step. The first two steps run
+    eagerly. The third is both replayed and run, and if logits or states differ in any bit, the call warns and goes on
+    eagerly. Tokens are chosen outside the graph, with the same random numbers either way.
 
     Nothing is captured with `backend="torch"`, which has no decode kernel. Nor is it in these cases, which the
     `vlkernels` logger names at level `INFO`:
 
-    - FSDP2; or a forward hook in the decoder or the head, a global hook or a dispatch mode, which a replay would skip.
+    - FSDP2's gathered weights do not fit.
+    - A forward hook in the decoder or the head, a global hook or a dispatch mode, which a replay would skip.
     - A model that waits for the device, as experts that run in a Python loop do.
     - Dropout in training mode.
 
@@ -383,19 +391,54 @@ def sample_group(
 
     Args:
         model: a patched model, as the trainer holds it. Its generation config supplies nothing but stop tokens.
-        prompt: one processor output, `video_prompt` or `chat_prompt`, or its `encode_prompt`.
+        prompts: each one processor output, `video_prompt` or `chat_prompt`, or its `encode_prompt`.
+        n: the size of every group, or of each.
+        max_new_tokens: for all prompts, or for each.
         temperature: divides the logits. 0 takes the likeliest token, and reports log-probs at temperature 1.
-        top_k: sample among this many of the likeliest tokens.
-        top_p: and then among the fewest that make up this much of the probability.
+        top_k: sample among this many of the likeliest tokens,
+        top_p: then among the fewest that make up this much of the probability,
+        min_p: and then among those with at least this fraction of the likeliest one's.
+        repetition_penalty: first, as in `generate`, makes the tokens of the prompt and of the sample less likely.
         stop_tokens: ids that end a sample; by default the generation config's `eos_token_id`.
-        seed: repeats the samples on the same device. Without it PyTorch's global generator is used.
+        seed: repeats the samples on the same kind of device. A prompt that has one of its own gets the samples of
+            `sample_group` with that seed. Without any, PyTorch's global generator is used.
         cuda_graph: on a GPU, replay the decoding step as a CUDA graph where the model allows it.
+        max_sequences: the most samples in the batch of one rank.
+        memory_budget: for the cache, the batch and FSDP2's gathered weights on each rank, as bytes or as "40GiB".
+            "auto" takes what is free beside a prefill, less a margin, and "off" sets no limit.
 
     Returns:
-        `.tokens` and `.logprobs`, n 1-D tensors each, with the stop token; and `.stopped`, False for each sample that
-        was cut off. The log-probs are `log_softmax(logits / temperature)`, before top-k and top-p.
+        For each prompt, `.tokens` and `.logprobs`, n 1-D tensors each, with the stop token; and `.stopped`, False for
+        each sample that was cut off. The log-probs are `log_softmax(logits / temperature)`, before the penalty and the
+        filters.
     """
     from vlkernels.generation import sampling
 
-    options = sampling.SamplingOptions(n, max_new_tokens, temperature, top_k, top_p, stop_tokens, seed, cuda_graph)
-    return sampling.sample_group(model, prompt, options)
+    choice = temperature, top_k, top_p, min_p, repetition_penalty, stop_tokens, seed
+    options = SamplingOptions(n, max_new_tokens, *choice, cuda_graph, max_sequences, memory_budget)
+    return sampling.sample_groups(model, prompts, options)
+
+
+def sample_group(
+    model: nn.Module,
+    prompt: Mapping[str, object],
+    n: int = 16,
+    max_new_tokens: int = 124,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    stop_tokens: int | Iterable[int] | None = None,
+    seed: int | None = None,
+    cuda_graph: bool = True,
+    max_sequences: int = 256,
+    memory_budget: int | str = "auto",
+) -> Samples:
+    """Sample `n` completions of one prompt. This is `sample_groups` of `[prompt]`, with the same keywords."""
+    from vlkernels.generation import sampling
+
+    choice = temperature, top_k, top_p, min_p, repetition_penalty, stop_tokens, seed
+    options = SamplingOptions(n, max_new_tokens, *choice, cuda_graph, max_sequences, memory_budget)
+    return sampling.sample_groups(model, [prompt], options, "sample_group")[0]

@@ -8,9 +8,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.timing.peers import require
 from benchmarks.timing.results import DEVICE
-from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.generation.kv_cache import PAGE_SIZE
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode.plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner, group_table
 
 NEW_TOKENS, LAYERS = 62, 36
 HEADS = {128: (32, 8), 256: (16, 4)}  # by head size, with the KV heads
@@ -19,7 +19,7 @@ HEADS = {128: (32, 8), 256: (16, 4)}  # by head size, with the KV heads
 class Step:
     def __init__(self, groups, samples, prompt, dim=128):
         self.heads, self.scale = HEADS[dim], dim**-0.5
-        one = GroupCache(prompt, samples, NEW_TOKENS, DEVICE).table
+        one = group_table(prompt, samples, NEW_TOKENS, PAGE_SIZE, DEVICE)
         pages, dtype = int(one.max()) + 1, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
         self.table, self.length = torch.cat([one + group * pages for group in range(groups)]), prompt + NEW_TOKENS
         self.lengths = self.table.new_full((len(self.table),), self.length)

@@ -12,6 +12,8 @@ from transformers import AutoModelForImageTextToText
 
 import vlkernels as vlk
 from instruments.fake_gpu import fake_h100
+from instruments.rollout_traces import sampling_without_values
+from tests.generation.comparing import assert_same_samples
 from tests.support.attention import DEVICE
 from tests.support.fake_gpu import DeviceRules
 from tests.support.fake_graphs import fake_graphs
@@ -47,7 +49,7 @@ def graphs(monkeypatch):
 
 @pytest.fixture
 def short(monkeypatch):
-    monkeypatch.setattr(sampling, "FEWEST_STEPS", 3)
+    monkeypatch.setattr(decoding, "FEWEST_STEPS", 3)
 
 
 def assert_as_eager(model, n=1, tokens=5, asked=TEXT, **options):
@@ -106,9 +108,9 @@ def test_what_a_graph_cannot_hold_is_never_captured(build, reason, graphs, caplo
 
 @pytest.mark.usefixtures("short")
 def test_a_replay_that_differs_is_dropped_and_leaves_no_trace_in_the_states(graphs, monkeypatch):
-    model, step = HYBRID(), decoding.GroupDecoder.step
+    model, step = HYBRID(), decoding.Decoder.step
     seen = []
-    monkeypatch.setattr(decoding.GroupDecoder, "step", lambda self: seen.append(self._written) or step(self))
+    monkeypatch.setattr(decoding.Decoder, "step", lambda self, size: seen.append(len(seen)) or step(self, size))
     with pytest.warns(UserWarning, match="its replay differs"):
         assert_as_eager(vlk.patch(with_mlp(model, lambda x: x + seen[-1] if x.shape[1] == 1 else x)))
     assert graphs == {"captures": 1, "replays": 1}
@@ -129,29 +131,33 @@ def test_a_step_that_raises_in_the_capture_goes_on_eagerly(graphs):
     assert graphs == {"captures": 1}
 
 
-class Stepped(Exception):
-    """Choosing a token needs values, so the rehearsal ends before that."""
+@pytest.mark.usefixtures("short")
+def test_samples_join_and_leave_a_graph_and_a_smaller_one_takes_over(graphs, monkeypatch):
+    monkeypatch.setattr(decoding, "_GRAPH_SIZES", (1,))
+    monkeypatch.setattr(decoding, "_STEPS_TO_SHRINK", 3)
+    model, prompts = vlk.patch(HYBRID().eval()), [{"input_ids": torch.arange(n, 2 * n)[None]} for n in (3, 17, 5)]
+    options = {"n": 1, "max_new_tokens": [5, 12, 4], "stop_tokens": [], "seed": 0, "max_sequences": 2}
+    assert_same_samples(*(vlk.sample_groups(model, prompts, cuda_graph=on, **options) for on in (True, False)))
+    assert graphs == {"captures": 2, "replays": 11 - 2 * 2}
 
 
 @pytest.mark.parametrize("build", [new_model, partial(new_recurrent_model, moe=True)])
 def test_a_step_on_a_gpu_moves_nothing_between_the_devices(build, monkeypatch):
     """Fake tensors also refuse every op whose result or shape depends on values."""
-    config, rules = build(device="cpu").config, DeviceRules()
-    monkeypatch.setattr("vlkernels.ops.decode.kernel.launch", lambda *_, **__: None)
+    config, rules, step, found = build(device="cpu").config, DeviceRules(), decoding.Decoder.step, []
 
-    def one_step(job, lm):
-        _, decoder = job.prefill(lm)
+    def watched(*arguments):
         with rules:
-            raise Stepped(decoder.step())
+            found.append(step(*arguments))
+        return found[-1]
 
     monkeypatch.setattr(sampling, "read_prompts", unset_fake_temporarily()(sampling.read_prompts))
-    monkeypatch.setattr(sampling.Rollout, "run", one_step)
-    with fake_h100():
+    monkeypatch.setattr(decoding.Decoder, "step", watched)
+    with fake_h100(), sampling_without_values():
         with torch.device("cuda"):
             model = vlk.patch(AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16))
-        with pytest.raises(Stepped) as stepped:
-            vlk.sample_group(model, TEXT, 4, 20)
-    (logits,) = stepped.value.args
+        vlk.sample_group(model, TEXT, 4, 2, seed=0)
+    (logits,) = found
     assert (logits.shape, logits.device.type, rules.copies) == ((4, config.text_config.vocab_size), "cuda", 0)
     assert rules.calls["searchsorted"]
 

@@ -4,20 +4,15 @@ from functools import cache, partial
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 import vlkernels as vlk
+from tests.generation.comparing import SOME_STOPS, as_lists
 from tests.support.attention import DEVICE
 from tests.support.models import image, new_model, new_recurrent_model, processor, prompt, record_rows, video, with_lora
-from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
 from vlkernels.backends.transformers.loading import with_checkpointing
 from vlkernels.backends.transformers.reference import stock_logprobs
-from vlkernels.generation.group_cache import GroupCache
-
-SOME_STOPS = range(0, 256, 7)
+from vlkernels.generation.kv_cache import KVCache
 
 
 @cache
@@ -40,10 +35,6 @@ def assert_stock_logprobs(group, stock, asked, temperature=1.0, tolerance=1e-4):
     assert 2 * len(scored) >= len(group.tokens)
     for tokens, logprobs in scored:
         torch.testing.assert_close(logprobs, stock_logprobs(stock, asked, tokens, temperature), atol=tolerance, rtol=0)
-
-
-def as_lists(group):
-    return [tokens.tolist() for tokens in group.tokens]
 
 
 @pytest.mark.parametrize(
@@ -99,8 +90,8 @@ def test_prompts_and_samples_that_end_on_either_side_of_a_page(length):
 def test_the_tower_and_the_prompt_run_once_and_the_cache_holds_the_prompt_once(monkeypatch):
     model, asked = vlk.patch(new_model().eval()), vlk.video_prompt(processor(), "What?", generated_video(40))
     patches, rows = record_rows(model.model.visual.patch_embed), record_rows(model.model.language_model.layers[0].mlp)
-    caches, write = set(), GroupCache.write_prompt
-    monkeypatch.setattr(GroupCache, "write_prompt", lambda cache, *rest: caches.add(cache) or write(cache, *rest))
+    caches, write = set(), KVCache.write
+    monkeypatch.setattr(KVCache, "write", lambda cache, *rest: caches.add(cache) or write(cache, *rest))
     vlk.sample_group(model, asked, 16, 3)
     length = asked["input_ids"].numel()
     assert (patches, rows) == ([20 * 24], [length, 16, 16])
@@ -118,15 +109,19 @@ def test_an_encoded_prompt_gives_the_same_samples_without_the_tower(build):
     torch.testing.assert_close(group.logprobs, expected.logprobs, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1.0), (3, 1.0), (None, 0.3), (10, 0.5)])
-def test_tokens_follow_the_filtered_distribution(top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(None, 1.0, None), (3, 1.0, None), (None, 0.3, None), (10, 0.5, None), (None, 1, 0.3)]
+)
+def test_tokens_follow_the_filtered_distribution(top_k, top_p, min_p):
     asked, draws = prompt(), 8000
     with torch.no_grad():
         logits = new_model()(asked["input_ids"].to(DEVICE)).logits[0, -1]
     sizes, order = (logits / 0.5).softmax(-1).sort(descending=True)
     sizes[top_k or len(sizes) :] = 0
     sizes[(sizes.cumsum(0) - sizes) / sizes.sum() >= top_p] = 0
-    group = vlk.sample_group(patched(), asked, draws, 1, temperature=0.5, top_k=top_k, top_p=top_p, seed=0)
+    sizes[sizes < (min_p or 0) * sizes[0]] = 0
+    options = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    group = vlk.sample_group(patched(), asked, draws, 1, temperature=0.5, seed=0, **options)
     counts, expected = torch.cat(group.tokens).bincount(minlength=len(logits))[order], draws * sizes / sizes.sum()
     assert not counts[expected == 0].any()
     assert ((counts - expected).abs() <= 4 * expected.sqrt() + 2).all()
@@ -176,10 +171,15 @@ def test_a_checkpointed_lora_model_in_training_mode_under_autocast(build):
         ({"temperature": 1e-44}, "not finite"),
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"top_p": 0}, "top_p must be above 0"),
+        ({"min_p": 1.5}, "min_p must be from 0 to 1"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be a positive"),
+        ({"max_sequences": 0}, "max_sequences must be at least 1"),
+        ({"memory_budget": "2KiB"}, "memory_budget is 2.0KiB, but one sample needs"),
+        ({"n": [2, 2]}, "n has 2 entries for 1 prompts"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"stop_tokens": ["</s>"]}, "stop_tokens must hold integers"),
         ({"stop_tokens": [9999]}, "outside the vocabulary"),
-        ({"prompt": [{}]}, "once for each prompt"),
+        ({"prompt": [{}]}, "sample_groups takes a list"),
         ({"prompt": {"input_ids": torch.ones(2, 3, dtype=torch.long)}}, "holds 2 sequences"),
     ],
 )
@@ -191,41 +191,3 @@ def test_bad_input_is_refused_by_name(options, message):
 def test_an_unpatched_model_is_refused():
     with pytest.raises(ValueError, match="sample_group needs a patched model"):
         vlk.sample_group(new_model(), prompt(), 2, 2)
-
-
-def _context_parallel(rank, build):
-    torch.manual_seed(rank)
-    model, stock = DistributedDataParallel(vlk.patch(build(device="cpu"), dist.group.WORLD)), build(device="cpu")
-    results = []
-    for asked in (clip_prompt(), {"input_ids": torch.tensor([[7]])}):
-        results.append(vlk.sample_group(model, asked, 4, 4, stop_tokens=SOME_STOPS))
-        assert_stock_logprobs(results[-1], stock, asked)
-    encoded = vlk.encode_prompt(model.requires_grad_(False), clip_prompt())
-    assert_stock_logprobs(vlk.sample_group(model, encoded, 2, 2, seed=0), stock, clip_prompt())
-    with pytest.raises(ValueError, match="different options"):
-        vlk.sample_group(model, prompt(), 2 + rank, 2)
-    return list(map(as_lists, results))
-
-
-@pytest.mark.parametrize(
-    "build", [new_model, pytest.param(partial(new_recurrent_model, moe=True), marks=pytest.mark.slow)]
-)
-def test_context_parallel_ranks_get_the_same_samples(build):
-    first, *others = run_ranks(3, _context_parallel, build)
-    assert others == [first, first]
-
-
-def _sharded(rank, build):
-    model, asked = vlk.patch(build(device="cpu")), [clip_prompt(), prompt()][rank]
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in (*model.model.visual.blocks, *model.model.language_model.layers, model.lm_head, model):
-        fully_shard(module, mesh=mesh)
-    group = vlk.sample_group(model, asked, 2, 2 + 3 * rank, seed=rank)
-    assert_stock_logprobs(group, build(device="cpu"), asked)
-    vlk.completion_logprobs(model, [asked], [group.tokens]).sum().backward()
-    return len(group.tokens[0])
-
-
-@pytest.mark.parametrize("build", [new_model, pytest.param(new_recurrent_model, marks=pytest.mark.slow)])
-def test_fsdp_ranks_with_different_prompts_finish_at_different_steps(build):
-    assert run_ranks(2, _sharded, build) == [2, 5]

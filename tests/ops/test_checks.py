@@ -46,6 +46,7 @@ LAUNCHERS = [
     ("place_rows", "rows.place_rows_forward"),
     ("place_rows", "rows.place_rows_backward"),
     ("merge", "merge.merge_outputs"),
+    ("step_lora", "step_lora.updates"),
     ("decode", "decode.decode"),
     ("decode", "decode.common_pages"),
 ]

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
+from vlkernels.generation.kv_cache import PAGE_SIZE
 from vlkernels.ops.add_layer_norm import add_layer_norm
 from vlkernels.ops.attention.merge import merge
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode.plan import DecodePlanner
+from vlkernels.ops.decode.plan import DecodePlanner, group_table
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rms_norm import add_rms_norm, rms_norm
 from vlkernels.ops.rotary import norm_rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
+from vlkernels.ops.step_lora import StackedAdapters, step_updates
 from vlkernels.ops.swiglu import swiglu
 
 
@@ -55,6 +56,9 @@ def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabular
         merge(out, lse, part.detach(), part_lse, backend)
         return out
 
+    def adapted(backend: str, x: Tensor, downs: Tensor, ups: Tensor) -> list[Tensor]:
+        return step_updates(x.detach(), StackedAdapters(downs.detach(), ups.detach(), [4096, 1024, 1024]), backend)
+
     tower, decoder = tables(72), [table.to(dtype) for table in tables(128)]
     rows = RowMap(np.random.default_rng(0).integers(-1, tokens, tokens), tokens, device)
     targets = torch.randint(vocabulary, (tokens // 16 + 2,), device=device)
@@ -87,6 +91,7 @@ def fused_cases(tokens: int, dtype: torch.dtype, device: torch.device, vocabular
         "merge": Case(
             merged, [random(tokens, 32, 128), random(32, tokens), random(tokens, 32, 128), random(32, tokens)]
         ),
+        "step_lora": Case(adapted, [random(min(tokens, 16), 4096), random(3, 32, 4096) / 64, random(3, 4096, 32) / 6]),
         "decode": decode_case(tokens + 2 * PAGE_SIZE, min(16, 2 + tokens // 64), dtype, device),
     }
 
@@ -100,7 +105,7 @@ def decode_case(
     dim: int = 128,
 ) -> Case:
     """Decode a group's next token, on a cache like vLLM's. Here "torch" reads the prompt once for each sample."""
-    table = GroupCache(prompt, samples, 5, device).table
+    table = group_table(prompt, samples, 5, PAGE_SIZE, device)
     lengths = table.new_full((samples,), prompt + 5)
     planner = DecodePlanner.of(*heads, PAGE_SIZE, device)
 

@@ -1,113 +1,137 @@
-"""The steps after a group's prompt: a token for each sample, against the prompt's one cache."""
+"""A decoding step of the batch: the logits of one more token for each running completion."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from transformers import PreTrainedModel
 
-from vlkernels.backends.transformers.job import ModelJob
+from vlkernels.backends.transformers.protocol import Parts
+from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.step import DecodeStep
-from vlkernels.backends.transformers.wrappers import gathers_per_call
-from vlkernels.generation.cuda_graph import GraphedStep
-from vlkernels.generation.group_cache import PAGE_SIZE, GroupCache
-from vlkernels.generation.group_states import GroupStates
-from vlkernels.layout.transfers import to_device
+from vlkernels.generation.batch import Batch
+from vlkernels.generation.cuda_graph import FEWEST_STEPS, GraphedStep
+from vlkernels.generation.kv_cache import PAGE_SIZE
+from vlkernels.generation.recurrent_step import recurrent_step
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.choice import on_gpu, uses_kernel
 from vlkernels.ops.decode import decode_attention
-from vlkernels.ops.decode.naive import one_group
 from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner
+from vlkernels.runtime.recurrence import DeltaInputs, DeltaState
+
+# A step is bound by reading the weights, so padding costs little and few sizes of graph are enough.
+_GRAPH_SIZES = (16, 64, 256, 1024)
+_STEPS_TO_SHRINK = 512  # with fewer to go, a smaller graph does not repay its capture
 
 
-class GroupDecoder:
-    """`position`, [axes, 1], is that of the first new token.
+class Decoder:
+    """With the decode kernel a step takes all that changes from tensors and reads nothing back, so it can be a graph.
 
-    With the decode kernel a step has fixed shapes, takes all that changes from tensors, and reads nothing back. While
-    it is a CUDA graph, a sample that has stopped keeps its row, with no keys. Otherwise it leaves the batch.
+    A graph has a fixed number of rows. Those beyond the running completions have no keys, and write to a spare page.
+
+    Args:
+        obstacle: why no graph may be captured, if the caller knows a reason.
     """
 
     def __init__(
-        self, lm: Any, job: ModelJob, cache: GroupCache, states: GroupStates, position: Tensor, wants_graph: bool
+        self, batch: Batch, parts: Parts, settings: PatchSettings, wants_graph: bool, obstacle: str | None
     ) -> None:
-        self._lm, self._job, self._cache, self._states, self._position = lm, job, cache, states, position
-        self._backend, device, architecture = job.settings.backend, job.shard.device, job.architecture
-        self._written, self._step = 0, torch.zeros(1, dtype=torch.int64, device=device)
-        self._start_batch()
-        self._planner = None
-        if all(uses_kernel("decode", self._backend, pages) for pages in cache.layers.values()):
-            self._planner = DecodePlanner.of(architecture.heads, architecture.kv_heads, PAGE_SIZE, device)
-        self._graphed = None
-        if wants_graph and self._planner and on_gpu(self._step):
-            self._graphed = GraphedStep(states.tensors(), device, job.settings.warn_once, _unreplayable(lm, job))
+        self._batch, self._parts, self._settings, self._obstacle = batch, parts, settings, obstacle
+        self._architecture = architecture = parts.architecture
+        self.backend = settings.backend
+        weight = next(parts.decoder.parameters())
+        self._has_kernel = uses_kernel("decode", settings.backend, weight.new_empty(0, device=batch.device))
+        self._planner = DecodePlanner.of(architecture.heads, architecture.kv_heads, PAGE_SIZE, batch.device)
+        if not self._has_kernel:  # PyTorch's kernel takes any number of sequences at once
+            self._planner = DecodePlanner(PAGE_SIZE, members=batch.size, splits=1)
+        self._inputs: Tensor | None = None  # [3 + axes, batch.size], as `Completion.step_inputs`
+        self._may_capture = wants_graph and self._has_kernel and on_gpu(batch.table)
+        self._graphs: dict[int, GraphedStep] = {}
 
-    def _start_batch(self) -> None:
-        samples, device = len(self._cache.table), self._step.device
-        self._tokens = torch.zeros(samples, dtype=torch.int64, device=device)
-        self._rows = torch.arange(samples, device=device)  # of the samples that are running
-        self._is_running = torch.ones_like(self._tokens)
+    def logits(self) -> Tensor:
+        """Return [running, vocabulary], which holds until the next call."""
+        running = self._batch.running
+        columns = np.array([completion.step_inputs() for completion in running]).T
+        inputs = torch.from_numpy(np.pad(columns, ((0, 0), (0, self._batch.size - len(running)))))
+        if self._inputs is None:
+            self._inputs = torch.empty(inputs.shape, dtype=torch.int64, device=self._batch.device)
+        self._inputs.copy_(inputs)
 
-    def logits(self, tokens: Tensor, going_on: Sequence[int]) -> Tensor:
-        """`tokens` has one for each row of the last logits. Those at the places `going_on` get the next logits."""
-        if len(going_on) < len(tokens):
-            places = to_device(np.array(going_on), tokens.device)
-            tokens, self._rows = tokens[places], self._rows[places]
-            self._is_running.zero_().index_fill_(0, self._rows, 1)
-        if len(tokens) < len(self._tokens) and (self._graphed is None or self._graphed.is_eager):
-            self._cache.keep(self._rows, self._written)
-            self._states.keep(self._rows)
-            self._graphed = None
-            self._start_batch()
-        self._tokens.index_copy_(0, self._rows, tokens)
-        self._step.fill_(self._written)
-        logits = self._graphed(self.step) if self._graphed else self.step()
-        self._written += 1
-        return logits if len(logits) == len(tokens) else logits[self._rows]
+        if (size := self._graph_size()) is None:
+            return self.step(len(running))
+        logits = self._graphs[size](partial(self.step, size))
+        self._may_capture = not self._graphs[size].is_eager
+        return logits[: len(running)]
 
-    def step(self) -> Tensor:
-        cache, plan = self._cache, None
-        if self._planner:
-            lengths = (self._step + (cache.prompt_tokens + 1)) * self._is_running
-            plan = self._planner.plan(cache.table, lengths.int(), self._backend)
-        attend = partial(self._attend, cache.first_slots + self._step, plan)
-        return self._run(self._step + self._position, attend)
+    def step(self, size: int) -> Tensor:
+        """Run the batch's first rows on the inputs that `logits` left."""
+        assert self._inputs is not None
+        (tokens, slots, lengths), positions = self._inputs[:3, :size], self._inputs[3:, :size]
+        plan = self._planner.plan(self._batch.table[:size], lengths.int(), self.backend)
+        return self._run(tokens, positions, partial(self._attend, slots, plan), self._recur)
 
     def idle(self) -> None:
-        """A step that only makes FSDP's collectives."""
-        self._run(self._position, lambda q, *_: q)
+        """Make the calls of a step, and so FSDP's collectives, on one token that nobody reads."""
+        zeros = torch.zeros((self._architecture.position_axes, 1), dtype=torch.int64, device=self._batch.device)
+        self._run(zeros[0], zeros, lambda q, *_: q, self._recur_on_nothing)
 
-    def _run(self, position: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        job, positions = self._job, position.expand(-1, len(self._tokens))
-        step = DecodeStep(self._tokens, positions, attend, self._states.advance, job.architecture, job.settings)
-        return job.parts.logits(job.parts.step(step))
+    def _graph_size(self) -> int | None:
+        """Return the rows of the graph for this step, which is made if need be, or None for an eager step."""
+        if not self._may_capture:
+            return None
+        running = self._batch.running
+        fitting = min(size for size in (*_GRAPH_SIZES, self._batch.size) if size >= len(running))
+        if fitting in self._graphs:
+            return fitting
+        larger = min((size for size in self._graphs if size > fitting), default=None)
+        steps_left = max(completion.group.max_new_tokens - len(completion.tokens) for completion in running)
+        if steps_left < (FEWEST_STEPS if larger is None else _STEPS_TO_SHRINK):
+            return larger
+        states = [state[:fitting] for state in self._batch.state_tensors()]
+        self._graphs[fitting] = GraphedStep(states, self._batch.device, self._settings.warn_once, self._obstacle)
+        return fitting
+
+    def _run(
+        self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], recur: Callable[..., Tensor]
+    ) -> Tensor:
+        step = DecodeStep(tokens, positions, attend, recur, self._architecture, self._settings)
+        return self._parts.logits(self._parts.step(step))
 
     def _attend(
-        self, slots: Tensor, plan: DecodePlan | None, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int
+        self, slots: Tensor, plan: DecodePlan, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int
     ) -> Tensor:
-        q, k, v, scale = checked_inputs(q, k, v, scale, self._backend)
-        self._cache.write_step(layer, slots, k, v)
-        if plan is None:
-            return one_group(q, *self._cache.parts(layer, self._written + 1), scale)
-        keys, values = self._cache.layers[layer]
-        return decode_attention(q, keys, values, plan, scale, self._backend)
+        backend, cache = self.backend, self._batch.cache
+        q, k, v, scale = checked_inputs(q, k, v, scale, backend)
+        cache.write(layer, slots, torch.stack([k, v]))
+        keys, values = cache.layers[layer]
+        return decode_attention(q, keys, values, plan, scale, backend)
+
+    def _recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
+        return recurrent_step(inputs, DeltaState(*(part[: len(inputs.qkv)] for part in self._batch.states[layer])))
+
+    def _recur_on_nothing(self, inputs: DeltaInputs, layer: int) -> Tensor:
+        net = self._architecture.delta_net
+        assert net is not None
+        return inputs.qkv.new_zeros((1, net.value_heads, net.value_dim))
 
 
-def _unreplayable(lm: Any, job: ModelJob) -> str | None:
-    """What happens in Python at each step, and would be left out of a replay."""
-    if gathers_per_call(lm):
-        return "FSDP gathers the weights"
+def unreplayable(lm: PreTrainedModel, parts: Parts) -> str | None:
+    """Name something that happens in Python at each step, and that a replay would leave out."""
     if is_in_torch_dispatch_mode() or all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return "a dispatch mode or a global hook is active"
-    called = (lm.base_model, *job.parts.decoder.modules(), *job.parts.head.modules())
+    called = (lm.base_model, *parts.decoder.modules(), *parts.head.modules())
     return next((f"a {type(module).__name__} has a hook" for module in called if _has_hook(module)), None)
 
 
 def _has_hook(module: nn.Module) -> bool:
-    """Those that checkpointing and `output_hidden_states` leave behind do nothing in a step."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    idle = ("make_inputs_require_grad", "output_capturing_hook")
-    return not all(getattr(hook, "__name__", "").startswith(idle) for hook in hooks)
+    return not all(map(_is_idle, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
+
+
+def _is_idle(hook: object) -> bool:
+    """FSDP's only cast while its weights stay gathered. Checkpointing and `output_hidden_states` leave the others."""
+    is_fsdp = (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+    return is_fsdp or getattr(hook, "__name__", "").startswith(("make_inputs_require_grad", "output_capturing_hook"))

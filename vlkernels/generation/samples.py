@@ -1,4 +1,4 @@
-"""What `sample_group` returns."""
+"""What `sample_groups` returns for each prompt."""
 
 from dataclasses import dataclass
 

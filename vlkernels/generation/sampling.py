@@ -1,162 +1,129 @@
-"""`sample_group`: one pass over the prompt, and then all the samples a token at a time against its one cache."""
+"""`sample_groups`: check and plan the whole rollout on every rank, run it in one call of the model, and collect it."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from vlkernels.backends.transformers.job import ModelJob, plan_model_job
+from vlkernels.backends.transformers.job import plan_model_job
 from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
-from vlkernels.backends.transformers.wrappers import fsdp_groups, gathers_per_call
-from vlkernels.distributed.communicator import Communicator, gather_rows
+from vlkernels.backends.transformers.wrappers import compute_device, fsdp_groups, gathers_per_call
 from vlkernels.distributed.consistency import RankReport, check_ranks
-from vlkernels.generation.cuda_graph import FEWEST_STEPS
-from vlkernels.generation.decoding import GroupDecoder
-from vlkernels.generation.group_cache import GroupCache
-from vlkernels.generation.group_states import GroupStates
-from vlkernels.generation.sampler import Sampler, stop_tokens_of
+from vlkernels.distributed.objects import all_gather_objects
+from vlkernels.distributed.parallelism import Parallelism
+from vlkernels.generation.batch import Batch
+from vlkernels.generation.capacity import Capacity
+from vlkernels.generation.decoding import Decoder, unreplayable
+from vlkernels.generation.kv_cache import KVCache
+from vlkernels.generation.options import GroupOptions, SamplingOptions, read_groups, read_stop_tokens
+from vlkernels.generation.prefill import Prefill, PrefillPack
+from vlkernels.generation.rollout import Results, Rollout
+from vlkernels.generation.sampler import Sampler
 from vlkernels.generation.samples import Samples
-from vlkernels.layout.limits import check_token_count, whole_number
-from vlkernels.layout.transfers import to_device
-from vlkernels.ops.attention import checked_inputs
+from vlkernels.generation.schedule import schedule
+from vlkernels.layout.limits import check_token_count
+from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
 from vlkernels.packing.sample import Sample, pack_samples
-from vlkernels.runtime.job import Request
-from vlkernels.runtime.recurrence import DeltaInputs
 
-
-@dataclass(frozen=True)
-class SamplingOptions:
-    """As the caller gave them."""
-
-    n: Any
-    max_new_tokens: Any
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    stop_tokens: Any
-    seed: Any
-    cuda_graph: bool
+Inputs = Mapping[str, object]
 
 
 @torch.no_grad()
-def sample_group(model: nn.Module, prompt: Any, options: SamplingOptions) -> Samples:
-    lm, parts, settings = patched_lm(model, "sample_group")
+def sample_groups(
+    model: nn.Module, prompts: Sequence[Inputs], options: SamplingOptions, caller: str = "sample_groups"
+) -> list[Samples]:
+    lm, parts, settings = patched_lm(model, caller)
+    device, cp = compute_device(parts.decoder), Parallelism(settings.cp).cp
+    cp_groups, mesh_groups = [cp] if cp else [], fsdp_groups(model)
+    parts.check_on_first_use(model)
+    try:
+        check_setup(model, lm, parts, caller)
+        _check_prompts(prompts, caller)
+        groups, sampler = read_groups(options, len(prompts), device), Sampler(options)
+        eos = lm.generation_config.eos_token_id if options.stop_tokens is None else None
+        stop_tokens = read_stop_tokens(options.stop_tokens, eos, parts.architecture.vocabulary)
+        packs = _prefill_packs(read_prompts(prompts, parts.architecture, settings.warn_once), groups, parts, settings)
+        capacity = Capacity(packs, groups, options, model, parts, settings)
+    except Exception as error:
+        check_ranks([*cp_groups, *mesh_groups], error)
+        raise
+    must_match = {
+        "prompts": [(pack.prompts, len(pack.packed.pack.tokens)) for pack in packs],
+        "options": ([replace(group, seed=(0, 0)) for group in groups], options.temperature, sorted(stop_tokens)),
+    }
+    report = RankReport(must_match if cp else {}, counts=[len(packs), not capacity.holds_weights])
+    prefill_count, is_crowded = check_ranks([*cp_groups, *mesh_groups], report)
 
-    def build() -> Rollout:
-        check_setup(model, lm, parts, "sample_group")
-        if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
-            raise TypeError(
-                f"prompt must be one processor output or video_prompt, got {type(prompt).__name__}; "
-                "call sample_group once for each prompt"
-            )
-        (read,) = read_prompts([prompt], parts.architecture, settings.warn_once)
-        pack = pack_samples([Sample(read)], parts.architecture, settings.cp_size).pack
-        # A pack shorter than the group of ranks has spare rows, which no sequence uses.
-        return Rollout(Request(pack, np.flatnonzero(pack.uses)[-1:]), parts, settings, lm, options)
-
-    job = plan_model_job(build, model, parts, None, settings)
-    samples = Samples(**model(vlk_job=job))
+    packs += [_idle_pack(parts, settings)] * (prefill_count - len(packs))
+    gathers_each_step = gathers_per_call(model) and bool(is_crowded)
+    sequences, pages = capacity.sizes(with_weights=not gathers_each_step)
+    batch = Batch(sequences, capacity.max_pages, KVCache(pages), sampler, stop_tokens, device)
+    obstacle = "FSDP's gathered weights do not fit" if gathers_each_step else unreplayable(lm, parts)
+    rollout = Rollout(
+        [_plan_prefill(pack, groups, model, parts, settings) for pack in packs],
+        groups,
+        batch,
+        Decoder(batch, parts, settings, options.cuda_graph, obstacle),
+        peers=cp_groups + mesh_groups * gathers_each_step,
+        gathers_each_step=gathers_each_step,
+    )
+    model(vlk_job=rollout)
     torch.clear_autocast_cache()  # a training call in the same autocast block must not get casts without a gradient
-    if not torch.cat(samples.logprobs).isfinite().all():
+    results = {key: value for theirs in all_gather_objects(rollout.results, cp) for key, value in theirs.items()}
+    return [_samples(results, prompt, group, stop_tokens, device) for prompt, group in enumerate(groups)]
+
+
+def _check_prompts(prompts: object, caller: str) -> None:
+    if not isinstance(prompts, Sequence):
+        raise TypeError(f"prompts must be a list, got {type(prompts).__name__}; put a single prompt in brackets")
+    for prompt in prompts:
+        if not isinstance(prompt, Mapping) or "input_ids" not in prompt:
+            fix = "sample_groups takes a list of them" if caller == "sample_group" else "make one for each prompt"
+            raise TypeError(f"a prompt must be one processor output or chat_prompt, got {type(prompt).__name__}; {fix}")
+
+
+def _prefill_packs(
+    prompts: Sequence[Prompt], groups: Sequence[GroupOptions], parts: Parts, settings: PatchSettings
+) -> list[PrefillPack]:
+    for prompt, group in zip(prompts, groups, strict=True):
+        check_token_count(len(prompt.ids) + group.samples * group.max_new_tokens)
+    pack = partial(pack_samples, architecture=parts.architecture, min_tokens=settings.cp_size, noun="prompt")
+    samples = [Sample(prompt) for prompt in prompts]
+    sizes, new_tokens = [group.samples for group in groups], [group.max_new_tokens for group in groups]
+    plan = schedule(pack(samples).rows, sizes, new_tokens, settings.cp_size)
+    return [
+        PrefillPack(pack([samples[index] for index in indexes]), indexes, [plan.ranks[index] for index in indexes])
+        for indexes in plan.prefills
+    ]
+
+
+def _idle_pack(parts: Parts, settings: PatchSettings) -> PrefillPack:
+    """Make a pack of one token and no samples, for a rank that FSDP keeps in step with ranks that have more prompts."""
+    (prompt,) = read_prompts([{"input_ids": [0]}], parts.architecture, settings.warn_once)
+    return PrefillPack(pack_samples([Sample(prompt)], parts.architecture, settings.cp_size), [], [])
+
+
+def _plan_prefill(
+    pack: PrefillPack, groups: Sequence[GroupOptions], model: nn.Module, parts: Parts, settings: PatchSettings
+) -> Prefill:
+    new_tokens = max((groups[prompt].max_new_tokens for prompt in pack.prompts), default=0)
+    return plan_model_job(partial(Prefill, pack, new_tokens, parts, settings), model, parts, None, settings)
+
+
+def _samples(
+    results: Results, prompt: int, group: GroupOptions, stop_tokens: frozenset[int], device: torch.device
+) -> Samples:
+    tokens, logprobs = zip(*(results[prompt, sample] for sample in range(group.samples)), strict=True)
+    if not np.isfinite(np.concatenate(logprobs)).all():
         raise ValueError("the model's logits are not finite; check its weights, or raise a very low temperature")
-    return samples
-
-
-class Rollout(ModelJob):
-    """The prompt's pass, which leaves its keys and values in a cache, and the steps after it."""
-
-    def __init__(
-        self, request: Request, parts: Parts, settings: PatchSettings, lm: Any, options: SamplingOptions
-    ) -> None:
-        super().__init__(request, parts, settings)
-        self._samples = whole_number(options.n, "n", least=1)
-        self._steps = whole_number(options.max_new_tokens, "max_new_tokens", least=1)
-        self._prompt_rows = np.flatnonzero(request.pack.uses)
-        check_token_count(len(self._prompt_rows) + self._samples * self._steps)
-        self.forward.reserve(self._steps)
-        device = self.shard.device
-        self._sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed, device)
-        self._stop_tokens = stop_tokens_of(options.stop_tokens, lm, parts.architecture.vocabulary)
-        self._agreed = (self._samples, self._steps, options.temperature, sorted(self._stop_tokens))
-        self._cache = GroupCache(len(self._prompt_rows), self._samples, self._steps - 1, device)
-        self._states = GroupStates(self._samples)
-        self._wants_graph = options.cuda_graph and self._steps > FEWEST_STEPS
-
-    def must_match(self) -> dict[str, Any]:
-        return super().must_match() | {"options": (self._agreed, self.settings.all_to_all)}
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, layer: int) -> Tensor:
-        _, k, v, _ = checked_inputs(k, k, v, scale, self.settings.backend)  # the last layer has fewer queries
-        self._cache.write_prompt(layer, self._whole_prompt(k), self._whole_prompt(v))
-        return super().attend(q, k, v, scale, layer)
-
-    def recur(self, inputs: DeltaInputs, layer: int) -> Tensor:
-        out, state = self.recurrence.with_state(inputs, self._prompt_rows[-1:])
-        self._states.fork(layer, state)
-        return out
-
-    def _whole_prompt(self, rows: Tensor) -> Tensor:
-        shard, parallelism = self.shard, self.shard.parallelism
-        if parallelism.cp is None:
-            return rows
-        gathered = parallelism.gather(rows, np.bincount(shard.owners, minlength=parallelism.cp_size).tolist())
-        place = np.argsort(np.argsort(shard.owners, kind="stable"))
-        return gathered[to_device(place[self._prompt_rows], shard.device)]
-
-    def run(self, lm: Any) -> dict[str, Any]:
-        """The fields of `Samples`."""
-        tokens: list[list[int]] = [[] for _ in range(self._samples)]
-        scores: list[list[float]] = [[] for _ in range(self._samples)]
-        logits, decoder = self.prefill(lm)
-        running, groups, gathers = list(range(self._samples)), fsdp_groups(lm), gathers_per_call(lm)
-        for step in range(self._steps):
-            chosen, logprobs = self._choose(logits)
-            for sample, token, score in zip(running, chosen.tolist(), logprobs.tolist(), strict=True):
-                tokens[sample].append(token)
-                scores[sample].append(score)
-            going_on = [place for place, sample in enumerate(running) if tokens[sample][-1] not in self._stop_tokens]
-            if not going_on or step + 1 == self._steps:
-                break
-            running = [running[place] for place in going_on]
-            _any_rank(groups, True)
-            # Steps are bound by dispatch, which this mode shortens. FSDP's gathered weights must be ordinary tensors.
-            with nullcontext() if gathers else torch.inference_mode():
-                logits = decoder.logits(chosen, going_on)
-        while _any_rank(groups, False):  # FSDP gathers each layer on all ranks, so one that is done keeps step
-            decoder.idle()
-
-        device = self.shard.device
-        return {
-            "tokens": [torch.tensor(row, device=device) for row in tokens],
-            "logprobs": [torch.tensor(row, dtype=torch.float32, device=device) for row in scores],
-            "stopped": [row[-1] in self._stop_tokens for row in tokens],
-        }
-
-    def prefill(self, lm: Any) -> tuple[Tensor, GroupDecoder]:
-        """The logits of each sample's first token, and what gives the later ones."""
-        (last,) = self.forward.hidden_states(lm, self)
-        logits = self.parts.logits(self.selection.spread(last)).expand(self._samples, -1)
-        position = self.forward.next_positions(self, self._prompt_rows[-1:])
-        return logits, GroupDecoder(lm, self, self._cache, self._states, position, self._wants_graph)
-
-    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs, comm = self._sampler.logprobs(logits), self.shard.parallelism.cp
-        chosen = self._sampler.choose(logprobs)
-        if comm is not None:  # the first rank's choice, so that rounding cannot part the ranks
-            counts = [len(chosen)] + [0] * (comm.size - 1)
-            chosen = gather_rows(chosen[: counts[comm.rank]], counts, comm)
-        return chosen, logprobs.gather(1, chosen[:, None])[:, 0]
-
-
-def _any_rank(groups: list[Communicator], running: bool) -> bool:
-    counts = [int(running)]
-    for group in groups:
-        counts = check_ranks(group, RankReport({}, counts))
-    return bool(counts[0])
+    return Samples(
+        [torch.tensor(ids, device=device) for ids in tokens],
+        [torch.tensor(values, dtype=torch.float32, device=device) for values in logprobs],
+        [ids[-1] in stop_tokens for ids in tokens],
+    )

@@ -6,13 +6,21 @@
 These are PyTorch's own matrix products, so FLOP counters and tracers know them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vlkernels.ops import step_lora
 from vlkernels.ops.derivatives import first_order
+from vlkernels.ops.step_lora import StackedAdapters
+
+# Inside `constant_adapters`: the back end, and the copies made so far with the weights that they are of.
+_Copies = dict[tuple[object, ...], tuple[StackedAdapters, Sequence["Projection"]]]
+_constant: ContextVar[tuple[str, _Copies] | None] = ContextVar("vlkernels_constant_adapters", default=None)
 
 
 class Projection(NamedTuple):
@@ -28,11 +36,42 @@ def project(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, un
 
     `unread` is for a second run whose outputs only stand for their gradients: they are zeros, and cost nothing.
     """
+    if not torch.is_grad_enabled() and not unread and (outputs := _project_step(x, projections, dtype)):
+        return outputs
     tensors = [tensor for projection in projections for tensor in projection[:4]]
     scales = [projection.scale for projection in projections]
     if not torch.is_grad_enabled():
         return _forward(x.to(dtype), _cast(tensors, scales, dtype), unread)[0]
     return list(_Project.apply(x.to(dtype), scales, unread, *tensors))
+
+
+@contextmanager
+def constant_adapters(backend: str) -> Iterator[None]:
+    """The caller promises that no adapter changes inside, so that decoding steps may use copies that are made once."""
+    token = _constant.set((backend, {}))
+    try:
+        yield
+    finally:
+        _constant.reset(token)
+
+
+def _project_step(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype) -> list[Tensor] | None:
+    """Return None unless this is a few tokens on constant adapters."""
+    if (constant := _constant.get()) is None or len(x) > step_lora.MAX_TOKENS:
+        return None
+    adapters = [
+        (down, up, scale)
+        for _, bias, down, up, scale in projections
+        if bias is None and down is not None and up is not None and len(down) <= step_lora.MAX_RANK
+    ]
+    if not len(adapters) == len(projections) <= step_lora.MAX_PROJECTIONS:
+        return None
+    (backend, copies), x = constant, x.to(dtype)
+    key = dtype, *(id(down) for down, _, _ in adapters)
+    if key not in copies:
+        copies[key] = StackedAdapters.of(adapters, dtype), projections  # which keeps those ids in use
+    updates = step_lora.step_updates(x, copies[key][0], backend)
+    return [_add_product(update, x, one.weight.to(dtype).T) for update, one in zip(updates, projections, strict=True)]
 
 
 def _cast(tensors: Sequence[Tensor | None], scales: Sequence[float], dtype: torch.dtype) -> list[Projection]:

@@ -10,5 +10,6 @@ from vlkernels.ops import (  # noqa: F401
     rms_norm,
     rotary,
     rows,
+    step_lora,
     swiglu,
 )

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.transfers import to_device
-from vlkernels.ops.attention import library_torch as library_torch
 from vlkernels.ops.checks import has_failed
 from vlkernels.ops.choice import checked, uses_kernel
 from vlkernels.ops.decode import naive
 from vlkernels.ops.decode.plan import DecodePlan, DecodePlanner
-from vlkernels.ops.decode.plan import Read as Read
-from vlkernels.ops.dtypes import sum_dtype as sum_dtype
 from vlkernels.ops.examples import random_like
 
 

@@ -37,21 +37,3 @@ def dense(q: Tensor, k: Tensor, v: Tensor, plan: DecodePlan, scale: float, _: Te
     scores = q.unflatten(1, (k.shape[1], -1)) @ k.mT * scale  # [requests, kv_heads, group, keys]
     unwritten = torch.arange(k.shape[2], device=k.device) >= plan.lengths[:, None, None, None]
     return (scores.masked_fill(unwritten, -torch.inf).softmax(-1) @ v).flatten(1, 2)
-
-
-def one_group(q: Tensor, common: Tensor, own: Tensor, scale: float) -> Tensor:
-    """`shared`, for requests that all share the same keys and have equally many of their own. It needs no plan.
-
-    Both hold keys and then values: `common` is [2, keys, kv_heads, dim], and `own` [2, requests, keys, kv_heads, dim].
-    """
-    requests, kv_heads = own.shape[1], own.shape[3]
-    queries = q.unflatten(1, (kv_heads, -1))
-    keys, values = own.transpose(2, 3).unbind()
-    out, lse = library_torch.forward(queries, keys, values, False, scale)
-    if common.shape[1]:
-        keys, values = common.transpose(1, 2).chunk(2)
-        together = queries.transpose(0, 1).reshape(1, kv_heads, -1, q.shape[2])
-        part, part_lse = library_torch.forward(together, keys, values, False, scale)
-        part, part_lse = (x.reshape(kv_heads, requests, queries.shape[2], -1).transpose(0, 1) for x in (part, part_lse))
-        out = out.to(lse.dtype).lerp(part.to(lse.dtype), (part_lse - lse.unsqueeze(3)).sigmoid_()).to(q.dtype)
-    return out.flatten(1, 2)

@@ -134,6 +134,13 @@ class DecodePlanner:
         return tasks, torch.stack([parts.cumsum(0) - parts, parts], 1)
 
 
+def group_table(prompt_tokens: int, samples: int, new_tokens: int, page_size: int, device: torch.device) -> Tensor:
+    """Make the block table of one group, for checks and benchmarks: the prompt's whole pages, then each sample's."""
+    shared, own = prompt_tokens // page_size, -(-(prompt_tokens % page_size + new_tokens) // page_size)
+    pages = torch.arange(shared + samples * own, dtype=torch.int32, device=device)
+    return torch.cat([pages[:shared].expand(samples, -1), pages[shared:].view(samples, own)], 1)
+
+
 def _common_pages(table: Tensor, pages: Tensor) -> Tensor:
     rows = to_numpy(table[:, : int(pages.max())])
     end = np.ones((len(rows), 1), dtype=bool)

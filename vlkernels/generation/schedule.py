@@ -1,0 +1,95 @@
+"""Which prompts are prefilled together, and which context-parallel rank decodes which samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlkernels.layout.spans import Ints
+
+_SHORT_PACK = 8192  # up to so many tokens, unrelated prompts share a prefill, as a pass over fewer leaves a GPU idle
+
+
+@dataclass(frozen=True)
+class Schedule:
+    prefills: list[list[int]]  # the prompts of each pass, in the order in which the passes run
+    ranks: list[Ints]  # for each prompt, the rank that decodes each of its samples
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A prompt in the depth-first order of the prompts' prefix tree."""
+
+    prompt: int
+    shared: int  # tokens that it has in common with the prompt before it
+    own: int  # its other tokens
+
+    @property
+    def is_related(self) -> bool:
+        """Whether it is mostly the prompt before it, as another question on the same video is."""
+        return self.shared >= self.own
+
+
+def schedule(tokens: Sequence[Ints], samples: Sequence[int], new_tokens: Sequence[int], ranks: int) -> Schedule:
+    """Every rank computes the same schedule.
+
+    Args:
+        tokens: for each prompt, the places of its tokens in one pack of all the prompts.
+        samples: the size of each prompt's group.
+        new_tokens: the most that each prompt's samples may grow.
+        ranks: the size of the context-parallel group.
+    """
+    steps = _depth_first(tokens)
+    return Schedule(_prefills(steps), _ranks_of_samples(steps, samples, new_tokens, ranks))
+
+
+def _depth_first(tokens: Sequence[Ints]) -> list[_Step]:
+    steps, before = [], np.empty(0, dtype=np.int64)
+    for prompt in sorted(range(len(tokens)), key=lambda prompt: tokens[prompt][-1]):
+        places = tokens[prompt]
+        shared = int((places[: len(before)] == before[: len(places)]).sum())
+        steps.append(_Step(prompt, shared, len(places) - shared))
+        before = places
+    return steps
+
+
+def _prefills(steps: Sequence[_Step]) -> list[list[int]]:
+    """Related prompts stay together until the pack is twice as long as one, which bounds the memory of a pass."""
+    prefills: list[list[int]] = []
+    size = 0
+    for step in steps:
+        length = step.shared + step.own
+        if prefills and size + step.own <= _SHORT_PACK + 2 * length * step.is_related:
+            prefills[-1].append(step.prompt)
+            size += step.own
+        else:
+            prefills.append([step.prompt])
+            size = length
+    return prefills
+
+
+def _ranks_of_samples(
+    steps: Sequence[_Step], samples: Sequence[int], new_tokens: Sequence[int], ranks: int
+) -> list[Ints]:
+    """Give each run of related prompts to the rank with the fewest cached tokens, which then alone reads its start.
+
+    A run with several ranks' share of the samples is split among so many.
+    """
+    runs: list[list[_Step]] = []
+    for step in steps:
+        if not step.is_related:
+            runs.append([])
+        runs[-1].append(step)
+
+    assigned = [np.zeros(count, dtype=np.int64) for count in samples]
+    cached_tokens, total = np.zeros(ranks, dtype=np.int64), sum(samples)
+    for run in runs:
+        members = [(step.prompt, sample) for step in run for sample in range(samples[step.prompt])]
+        parts = min(len(members), max(1, len(members) * ranks // total))
+        prompt_tokens = run[0].shared + sum(step.own for step in run)
+        for part in np.array_split(np.array(members), parts):
+            rank = cached_tokens.argmin()
+            cached_tokens[rank] += prompt_tokens + sum(new_tokens[prompt] for prompt, _ in part)
+            for prompt, sample in part:
+                assigned[prompt][sample] = rank
+    return assigned
