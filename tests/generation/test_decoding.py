@@ -65,7 +65,7 @@ def assert_as_eager(model, n=1, tokens=5, asked=TEXT, **options):
 def test_replays_give_the_eager_samples_across_a_page_and_past_stops(graphs):
     model = vlk.patch(with_lora(with_checkpointing(HYBRID())).train())
     asked = {"input_ids": TEXT["input_ids"].repeat(1, 2)[:, :27]}
-    group = assert_as_eager(model, 3, 9, asked, stop_tokens=range(0, 256, 9))
+    group = assert_as_eager(model, 3, 9, asked, stop_tokens=range(0, 256, 11))
     lengths = sorted(map(len, group.tokens))
     assert lengths[0] < lengths[-1] == 9 or DEVICE == "cuda"
     assert graphs == {"captures": 1, "replays": lengths[-1] - 3}
@@ -110,7 +110,12 @@ def test_what_a_graph_cannot_hold_is_never_captured(build, reason, graphs, caplo
 def test_a_replay_that_differs_is_dropped_and_leaves_no_trace_in_the_states(graphs, monkeypatch):
     model, step = HYBRID(), decoding.Decoder.step
     seen = []
-    monkeypatch.setattr(decoding.Decoder, "step", lambda self, size: seen.append(len(seen)) or step(self, size))
+
+    def noting_the_length(decoder, size):
+        seen.append(len(decoder._batch.running[0].tokens))
+        return step(decoder, size)
+
+    monkeypatch.setattr(decoding.Decoder, "step", noting_the_length)
     with pytest.warns(UserWarning, match="its replay differs"):
         assert_as_eager(vlk.patch(with_mlp(model, lambda x: x + seen[-1] if x.shape[1] == 1 else x)))
     assert graphs == {"captures": 1, "replays": 1}

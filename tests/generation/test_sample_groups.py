@@ -80,8 +80,8 @@ def test_four_groups_take_the_steps_of_their_longest_completion():
 
 def test_waiting_samples_take_the_rows_of_those_that_end():
     with counting_steps() as steps:
-        vlk.sample_groups(patched(), varied_prompts()[:3], 2, [4, 12, 4], stop_tokens=[], max_sequences=4)
-    assert len(steps) == 11
+        vlk.sample_groups(patched(), varied_prompts()[:3], 2, [12, 4, 4], stop_tokens=[], max_sequences=4)
+    assert steps == [4] * 6 + [2] * 5
 
 
 def test_a_small_budget_bounds_the_cache_and_gives_the_same_samples(monkeypatch):
