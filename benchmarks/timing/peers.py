@@ -11,6 +11,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import vlkernels as vlk
@@ -127,17 +128,20 @@ def transformer_engine(shape: Shape, q: Tensor, k: Tensor) -> Attend:
 
 
 def prefix_grouper(shape: Shape, q: Tensor, k: Tensor) -> Attend:
-    from torch.nn.attention.bias import causal_lower_right
-
     if shape.kind != "shared_prefix":
         raise Unavailable("is for shared prompts only")
     grouper = require("prefix_grouper").PrefixGrouper([[shape.length, *[shape.completion] * shape.count]], q.device)
+    return lambda *qkv: grouped_attention(grouper, *map(_heads_first, qkv))[0]
+
+
+def grouped_attention(grouper: Any, *qkv: Tensor) -> Tensor:
+    """Run Prefix Grouper on SDPA, from [1, heads, tokens, dim] to [1, tokens, heads, dim]."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
         corner = causal_lower_right(q.shape[2], k.shape[2])
         return scaled_dot_product_attention(q, k, v, corner, enable_gqa=True).transpose(1, 2)
 
-    return lambda *qkv: grouper.forward(attend, *map(_heads_first, qkv))[0]
+    return grouper.forward(attend, *qkv)
 
 
 def _heads_first(x: Tensor) -> Tensor:

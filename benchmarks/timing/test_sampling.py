@@ -1,15 +1,19 @@
-"""`sample_group` against stock `generate` with `num_return_sequences`, on the demo's small model and the 8B."""
+"""`sample_group` against stock `generate` on the demo's small model, and the 8B's decoding step."""
 
+from contextlib import nullcontext
 from copy import deepcopy
+from time import perf_counter
 
+import numpy as np
 import pytest
 import torch
 
 import vlkernels as vlk
-from benchmarks.timing.results import DEVICE, TOLERANCES, relative_errors
-from instruments.reference_workload import COMPLETION_TOKENS, GROUP, config_8b, random_model, reference_group
-from vlkernels.backends.transformers.reference import stock_logprobs
-from vlkernels.generation.group_cache import GroupCache
+from benchmarks.timing.results import DEVICE, TOLERANCES, quantiles, relative_errors
+from instruments.reference_workload import COMPLETION_TOKENS, GROUP, LORA_RANK, config_8b, random_model, reference_group
+from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.generation.decoding import Decoder
+from vlkernels.generation.kv_cache import KVCache
 from vlkernels.models.small import small_model, small_processor
 
 
@@ -23,11 +27,11 @@ def workload(sized):
 @pytest.mark.parametrize("new_tokens", [14, COMPLETION_TOKENS])  # the demo's, and the reference workload's
 def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch):
     stock, patched, prompt = workload
-    tokens, kv_bytes, write = sized(smoke=2, cpu=new_tokens, gpu=new_tokens), {}, GroupCache.write_prompt
+    tokens, kv_bytes, write = sized(smoke=2, cpu=new_tokens, gpu=new_tokens), {}, KVCache.write
 
     def noting_the_size(cache, *arguments):
         write(cache, *arguments)
-        kv_bytes["vlkernels"] = sum(layer.nbytes for layer in cache.layers.values())
+        kv_bytes["vlkernels"] = cache.layers[0].nbytes * stock.config.text_config.num_hidden_layers
 
     def generate():
         options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP, "return_dict_in_generate": True}
@@ -35,7 +39,7 @@ def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch
         cache = output.get("past_key_values") or output["cache"]
         kv_bytes["stock"] = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
-    monkeypatch.setattr(GroupCache, "write_prompt", noting_the_size)
+    monkeypatch.setattr(KVCache, "write", noting_the_size)
     entries = {"vlkernels": lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens), "stock": lambda: generate}
     if DEVICE.type == "cuda":
         entries["vlkernels eager"] = lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens, cuda_graph=False)
@@ -47,27 +51,34 @@ def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch
     assert all(torch.equal(row, greedy) for row in vlk.sample_group(patched, prompt, 2, tokens, temperature=0).tokens)
 
 
-def test_8b(compare, sized):
-    """Stock samples a quarter of the group, since 16 copies of the prompt's KV take 94 GiB. A smoke run is small."""
+@pytest.fixture(scope="module")
+def adapted(sized):
+    """The 8B with LoRA, and four encoded videos. A smoke run is small."""
     if sized(smoke=False, cpu=True, gpu=False):
         pytest.skip("a size for GPUs")
     if sized(smoke=False, gpu=True):
-        model, prompt = random_model(config_8b(), "cuda").eval(), reference_group(180, "cpu").prompt
+        model, sizes = random_model(config_8b(), "cuda"), {"frames": 180}
     else:
-        model = small_model(small_processor()).to(DEVICE).eval()
-        prompt = reference_group(4, "cpu", grid=(10, 18), config=model.config).prompt
-    prompt, tokens = {name: value.to(DEVICE) for name, value in prompt.items()}, sized(smoke=2, gpu=COMPLETION_TOKENS)
-    options = {"do_sample": True, "top_k": 0, "num_return_sequences": GROUP // 4, "max_new_tokens": tokens}
-    groups = []
-    entries = {
-        "vlkernels": lambda: lambda: groups.append(vlk.sample_group(vlk.patch(model), prompt, GROUP, tokens, seed=0)),
-        "stock": lambda: lambda: vlk.unpatch(model).generate(**prompt, **options),
-    }
-    case = f"sampling, {sized(smoke='small model', gpu='8B')}, {prompt['input_ids'].numel():,} prompt tokens"
-    compare(f"{case}, {GROUP} x {tokens} new", entries, "stock", rounds=1, scales={"stock": 4})
+        model = small_model(small_processor()).to(DEVICE)
+        sizes = {"frames": 4, "grid": (10, 18), "config": model.config}
+    model = vlk.patch(with_lora(model, LORA_RANK).eval())
+    return model, [vlk.encode_prompt(model, reference_group(pixels_device=DEVICE, **sizes).prompt) for _ in range(4)]
 
-    # In bf16 two greedy runs part at the first near tie, so the stock model scores what was sampled.
-    with torch.no_grad():
-        wanted = stock_logprobs(vlk.unpatch(model), prompt, groups[-1].tokens[0])
-    (error,) = relative_errors({"": groups[-1].logprobs[0]}, {"": wanted}).values()
-    assert error <= sized(**TOLERANCES)
+
+@pytest.mark.parametrize(
+    ("groups", "lora", "graph"), [(1, True, True), (1, False, True), (4, True, True), (1, True, False)]
+)
+def test_8b_step(groups, lora, graph, adapted, results, sized, monkeypatch):
+    """The time from one decoding step to the next, with the choice of tokens."""
+    (model, prompts), starts, logits = adapted, [], Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda decoder: starts.append(perf_counter()) or logits(decoder))
+    tokens = sized(smoke=3, gpu=COMPLETION_TOKENS if graph else 24)
+    with nullcontext() if lora else model.disable_adapter():
+        found = vlk.sample_groups(model, prompts[:groups], GROUP, tokens, stop_tokens=[], seed=0, cuda_graph=graph)
+        with torch.no_grad():
+            wanted = vlk.completion_logprobs(model, [prompts[groups - 1]], [found[-1].tokens])
+    errors = relative_errors({"log-probs": torch.stack(found[-1].logprobs)}, {"log-probs": wanted})
+    name = "vlkernels" + " without LoRA" * (not lora) + " eager" * (not graph)
+    case = f"decoding step, {groups} x {GROUP} samples, {prompts[0]['input_ids'].numel():,} prompt tokens"
+    results.add(case=case, name=name, seconds=quantiles(np.diff(starts)), rounds=len(starts) - 1, errors=errors)
+    assert errors["log-probs"] <= sized(**TOLERANCES)
