@@ -216,7 +216,7 @@ def chat_prompt(
 
 
 def append_turn(
-    processor: Any,
+    processor: "ProcessorMixin",
     prompt: Mapping[str, object],
     loss_mask: Tensor | None,
     reply: Tensor | Sequence[int],

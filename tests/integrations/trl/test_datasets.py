@@ -136,6 +136,7 @@ def _skipping(rank, files, rows, output, steps):
     case = {"rows": rows, "options": SKIP | {"freeze_tower": True}, "with_lora": True, "ddp_backend": "gloo", **sizes}
     case |= {"max_steps": steps, "max_completion_length": 2, "activation_checkpointing": False, "optim": "adamw_torch"}
     case |= {"learning_rate": 1e-3, "save_strategy": "steps", "save_steps": steps - 7}
+    case["shuffle_dataset"] = True
     whole, resumed = ours(files, **case), ours(files, **case)
     with _disable_current_modes():
         for run, checkpoint in ((whole, None), (resumed, f"{output}/checkpoint-{steps - 7}")):
@@ -153,6 +154,6 @@ def _skipping(rank, files, rows, output, steps):
 @pytest.mark.slow
 def test_a_hundred_steps_on_two_ranks_with_three_bad_clips_and_an_exact_resume(files, tmp_path):
     bad = [files["rows"][0] | {"video": path} for path in bad_clips(tmp_path, files["rows"][0]["video"])]
-    rows = [*files["rows"][1:4], bad[0], *files["rows"][4:6], *bad[1:], *files["rows"][6:]]
+    rows = [*files["rows"][1:], *bad] * 10
     for named, count in run_ranks(2, _skipping, files, rows, str(tmp_path / "out"), 100):
-        assert count == 30 and all(name in reason for name, reason in zip(BAD, named, strict=True))
+        assert count == 30 and len(named) == 3 and all(name in str(named) for name in BAD)

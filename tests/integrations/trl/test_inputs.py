@@ -204,9 +204,7 @@ def test_a_rollout_function_with_other_ids(files):
 @pytest.mark.parametrize(
     ("name", "case"),
     [
-        ("min_p", {"min_p": 0.1}),
-        ("repetition_penalty", {"repetition_penalty": 1.1}),
-        ("generation_kwargs", {"generation_kwargs": {"num_beams": 2}}),
+        ("generation_kwargs with num_beams:", {"generation_kwargs": {"num_beams": 2, "top_k": 5}}),
         ("cache_implementation", {"cache_implementation": "static"}),
         ("use_transformers_continuous_batching", {"use_transformers_continuous_batching": True}),
         ("max_completion_length", {"max_completion_length": None}),

@@ -1,5 +1,7 @@
 """Our GRPO trainer against TRL's own, on one rank."""
 
+from unittest.mock import patch
+
 import datasets
 import numpy as np
 import peft
@@ -21,7 +23,7 @@ from tests.integrations.trl.runs import (
     packs_of,
     stock_replaying,
 )
-from vlkernels.integrations.trl import GRPOTrainer
+from vlkernels.integrations.trl import GRPOTrainer, rollouts
 
 OFF_POLICY = {"num_iterations": 2, "max_steps": 2}
 CASES = {
@@ -86,6 +88,25 @@ def test_a_rollout_function_with_several_turns(files, record_property):
     (stock := stock_replaying(run, files, extras=extras)).trainer.train()
     assert_small(errors_between(run, stock), record_property)
     assert run.columns["turns"] == [2] * 8
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"generation_kwargs": {"do_sample": False}, "repetition_penalty": 3.0},
+        {"min_p": 1.0, "generation_kwargs": {"max_new_tokens": 4}},
+    ],
+    ids=str,
+)
+def test_sampling_options_give_the_stock_trainers_tokens_in_one_call(files, case):
+    """Each case leaves one token to choose."""
+    rows = [{"prompt": f"Is the number {number} a prime, or is it not?"} for number in range(2)]
+    run, stock = (ours(files, "text", rows, kind=kind, **case) for kind in (GRPOTrainer, trl.GRPOTrainer))
+    with patch.object(rollouts, "sample_groups", wraps=rollouts.sample_groups) as sampler:
+        run.trainer.train()
+    stock.trainer.train()
+    assert run.completions == stock.completions and max(map(len, run.completions[0])) > 2
+    assert sampler.call_count == 1 and len(sampler.call_args.args[1]) == 2
 
 
 def test_a_patched_instance_and_a_subclass_that_scales_the_loss(files):

@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     from trl import GRPOConfig
 
 _WITH_VLLM = "leave it out, or set use_vllm=True"
+_SAMPLING = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+    "eos_token_id",
+)
+_WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache")  # on which tokens are sampled
 
 
 def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
@@ -19,13 +30,12 @@ def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
     candidates = args.use_vllm and args.vllm_importance_sampling_correction
     uncorrected = "TRL would normalise over vLLM's candidates; set vllm_importance_sampling_correction=False"
     structured = args.vllm_structured_outputs_regex or "structured_outputs" in (args.generation_kwargs or {})
+    unknown = [key for key in args.generation_kwargs or {} if key not in (*_SAMPLING, *_WITHOUT_EFFECT)]
     one_each = "start one for each with torchrun --nproc-per-node, or choose one with CUDA_VISIBLE_DEVICES"
     layout = args.parallelism_config
     options = [
         (f"{args.n_gpu} GPUs in one process", args.n_gpu > 1, one_each),
-        ("min_p", own_sampler and args.min_p, _WITH_VLLM),
-        ("repetition_penalty", own_sampler and args.repetition_penalty != 1, _WITH_VLLM),
-        ("generation_kwargs", own_sampler and args.generation_kwargs, _WITH_VLLM),
+        (f"generation_kwargs with {', '.join(unknown)}", own_sampler and unknown, f"it takes {', '.join(_SAMPLING)}"),
         ("cache_implementation", own_sampler and args.cache_implementation, "a group has its own cache; leave it out"),
         ("use_transformers_continuous_batching", args.use_transformers_continuous_batching, _WITH_VLLM),
         ("max_completion_length=None", own_sampler and args.max_completion_length is None, "give a number"),

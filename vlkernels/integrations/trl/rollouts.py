@@ -7,11 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import torch
-
-from vlkernels.api import sample_group
-from vlkernels.backends.transformers.wrappers import gathers_per_call
 from vlkernels.distributed.consistency import RankReport, check_ranks
+from vlkernels.generation.options import SamplingOptions
+from vlkernels.generation.sampling import sample_groups
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.prompts import SKIPPED
 from vlkernels.integrations.trl.ranks import ContextRanks
@@ -61,17 +59,22 @@ class Rollouts:
             pass
 
     def _sample(self, prompts: list[Prompt], sizes: list[int], lengths: list[int]) -> list[list[Ids]]:
-        trainer, asked = self._trainer, self._trainer.generation_kwargs
-        top_k = asked["top_k"] if asked["top_k"] and asked["top_k"] > 0 else None
-        options = dict(temperature=asked["temperature"], top_k=top_k, top_p=asked["top_p"])
-        options["stop_tokens"] = asked["eos_token_id"]
-        (most,) = check_ranks(self._ranks.world, RankReport(counts=[len(prompts)]))
-        with trainer.accelerator.autocast():
-            groups = [
-                sample_group(trainer.model, prompt, size, length, **options)
-                for prompt, size, length in zip(prompts, sizes, lengths, strict=True)
-            ]
-            if gathers_per_call(trainer.model):  # FSDP keeps the ranks in step, so those with fewer make idle calls
-                for _ in range(most - len(prompts)):
-                    sample_group(trainer.model, {"input_ids": torch.tensor([trainer.eos_token_ids[:1]])}, 1, 1)
+        """Return `sizes[i]` completions of prompt i. TRL has merged `generation_kwargs` over its other settings."""
+        asked = self._trainer.generation_kwargs
+        options = SamplingOptions(
+            n=sizes,
+            max_new_tokens=lengths,
+            temperature=asked["temperature"] if asked["do_sample"] else 0.0,
+            top_k=asked["top_k"] if asked["top_k"] and asked["top_k"] > 0 else None,
+            top_p=1.0 if asked["top_p"] is None else asked["top_p"],
+            min_p=asked["min_p"],
+            repetition_penalty=asked["repetition_penalty"] or 1.0,
+            stop_tokens=asked["eos_token_id"],
+            seed=None,
+            cuda_graph=True,
+            max_sequences=256,
+            memory_budget="auto",
+        )
+        with self._trainer.accelerator.autocast():
+            groups = sample_groups(self._trainer.model, prompts, options)
         return [[tokens.tolist() for tokens in group.tokens] for group in groups]
