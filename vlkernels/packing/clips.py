@@ -199,8 +199,8 @@ def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: st
 
 def count_tokens(values: object) -> int:
     """Count the values without copying them. Positions with 3 or 4 axes count once for each token."""
-    if hasattr(values, "shape"):
-        return prod(values.shape) // (max(1, min(4, len(values))) if len(values.shape) > 2 else 1)
+    if (shape := getattr(values, "shape", None)) is not None:
+        return prod(shape) // (max(1, min(4, shape[0])) if len(shape) > 2 else 1)
     if not isinstance(values, Sequence) or isinstance(values, str):
         return 1
     return len(values) if not values or isinstance(values[0], int) else sum(map(count_tokens, values))

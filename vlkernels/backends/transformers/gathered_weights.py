@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from unittest import mock
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+from vlkernels.runtime.stored_weights import parameter_groups
 
 
 def bytes_to_gather(model: nn.Module) -> int:
@@ -37,12 +37,6 @@ def weights_gathered(model: nn.Module) -> Iterator[None]:
             for group in groups:
                 stack.enter_context(mock.patch.object(group, "post_forward_mesh_info", None))
         yield
-
-
-def parameter_groups(unit: FSDPModule) -> list[FSDPParamGroup]:
-    state: Any = unit._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
 
 
 def _units(model: nn.Module) -> list[FSDPModule]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from accelerate import state as accelerate  # type: ignore[import-untyped]
+from accelerate import state as accelerate
 from torch import nn
 from transformers import GradientCheckpointingLayer
 

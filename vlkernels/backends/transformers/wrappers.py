@@ -1,20 +1,18 @@
 """What the libraries around the model mean for the packed path: FSDP, PEFT, Accelerate, DeepSpeed."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import state as accelerate  # type: ignore[import-untyped]
-from accelerate.utils import get_mixed_precision_context_manager  # type: ignore[import-untyped]
+from accelerate import state as accelerate
+from accelerate.utils import get_mixed_precision_context_manager
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from vlkernels.distributed.communicator import Communicator
+from vlkernels.runtime.stored_weights import parameter_groups
 
 
 def check_wrappers(lm: PreTrainedModel, tower: nn.Module | None) -> None:
@@ -82,17 +80,11 @@ def gathers_per_call(module: nn.Module) -> bool:
 
 def fsdp_groups(model: nn.Module) -> list[Communicator]:
     """Return the groups for `check_ranks` that connect all ranks over which the model is sharded."""
-    mesh = next(_fsdp_meshes(model), None)
+    units = (module for module in model.modules() if isinstance(module, FSDPModule))
+    # Parameters tell their mesh only while they are sharded.
+    mesh = next((group.mesh_info.mesh for unit in units for group in parameter_groups(unit)), None)
     if mesh is None or mesh.size() == 1:
         return []
     if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
         return [Communicator(None)]
     return [Communicator(group) for group in mesh.get_all_groups()]
-
-
-def _fsdp_meshes(model: nn.Module) -> Iterator[DeviceMesh]:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            state: Any = module._get_fsdp_state()  # parameters tell their mesh only while they are sharded
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            yield from (group.mesh_info.mesh for group in groups if group is not None)
