@@ -44,7 +44,7 @@ OUR_KERNELS = (
     "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
 )
 TEST_PACKAGES = ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis"]
-HEADLINE_STAGES = ("group", "update", "lengths", "sampling")
+HEADLINE_STAGES = ("group", "iteration", "sampling")
 TIME_LIMIT = 535  # seconds
 LEFT_OVER = "left for a second run"
 REPORT = "vlkernels-gpu-report.json"
@@ -102,9 +102,10 @@ def stages(out: Path, smoke: bool) -> list[Stage]:
     return [
         Stage("correctness", tests(*FIRST_TESTS, in_smoke="reference_group and auto"), 80),
         suite("group", 40, "attention", only="group and not flex", may_run_out=False),
-        suite("update", 170, "update", only="step or memory", may_run_out=False),
+        suite("iteration", 330, "iteration", only="not videos", may_run_out=False),
+        suite("sampling", 70, "sampling", only="8b", may_run_out=False),
+        suite("update", 150, "update", only="step or memory", may_run_out=False),
         suite("lengths", 100, "attention", "first_use", only="not group and not flex"),
-        suite("sampling", 110, "sampling", only="8b", may_run_out=False),
         Stage("build", [sys.executable, "csrc/build.py"], 20),
         Stage("tests", others, 90),
         Stage("doctor", [sys.executable, "-m", "vlkernels", "doctor"], 30, True, doctors),
@@ -168,7 +169,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-results")
     parser.add_argument("--smoke", action="store_true", help="run the same stages on the CPU, at tiny sizes")
-    parser.add_argument("--all", action="store_true", help="leave no stage for a second run; up to 13 minutes")
+    parser.add_argument("--all", action="store_true", help="leave no stage for a second run; up to 18 minutes")
     names = [stage.name for stage in stages(ROOT, smoke=True)]
     parser.add_argument("--stages", nargs="+", choices=names, help="run only these, and add them to the report")
     options = parser.parse_args()
@@ -187,7 +188,7 @@ def main() -> None:
     chosen = [stage for stage in stages(out, options.smoke) if stage.name in (options.stages or names)]
     earlier = json.loads((out / REPORT).read_text()) if options.stages and (out / REPORT).exists() else None
     report = run_stages(chosen, out, options.smoke, start, earlier, math.inf if options.all else TIME_LIMIT)
-    rows = [row for name in HEADLINE_STAGES for row in report.get(name, {}).get("rows", [])]
+    rows = [row for name in (*HEADLINE_STAGES, "update", "lengths") for row in report.get(name, {}).get("rows", [])]
     print(f"\n{headline(rows)}\n\n{memory_table(rows)}")
     if left := [name for name, stage in report.items() if stage["status"] == LEFT_OVER]:
         print(f"\nFor the rest, run: python -m benchmarks.gpu --out {shlex.quote(str(out))} --stages {' '.join(left)}")
