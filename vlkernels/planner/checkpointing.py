@@ -14,7 +14,7 @@ from vlkernels.planner.run import BF16, RunSpec
 from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_itemsize
 
 
-class Checkpoints(NamedTuple):
+class KeptLayers(NamedTuple):
     """How one pipeline stage checkpoints its layers."""
 
     choice: Choice
@@ -44,12 +44,12 @@ class _MegatronStage(NamedTuple):
     number: int
 
 
-def checkpoints_by_flags(run: RunSpec, layout: RankLayout) -> Checkpoints:
+def checkpoints_by_flags(run: RunSpec, layout: RankLayout) -> KeptLayers:
     recomputed = run.model.layers // layout.pp * (run.recompute == "full")
-    return Checkpoints(Choice(recomputed, recomputed, recomputed * run.offloads_checkpoints))
+    return KeptLayers(Choice(recomputed, recomputed, recomputed * run.offloads_checkpoints))
 
 
-def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> Checkpoints:
+def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> KeptLayers:
     """Choose as the runtime would for the step's last pack."""
     tokens, loss_tokens = ceil(work.tokens / layout.cp), ceil(work.loss_tokens / layout.cp)
     if run.trainer.on_megatron:
@@ -60,10 +60,10 @@ def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: Ra
     return checkpoints._replace(min_budget=checkpoints.min_budget + first_pack)
 
 
-def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> Checkpoints:
+def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> KeptLayers:
     level = sizes.first_level_within(budget, offload)
     choice = Choice.at(sizes.max_level if level is None else level, len(sizes.layers), offload)
-    return Checkpoints(choice, budget, sizes.peak(sizes.max_level), level)
+    return KeptLayers(choice, budget, sizes.peak(sizes.max_level), level)
 
 
 def kept_bytes(model: ModelSizes, choice: Choice, kept: KeptBytes, layers: int) -> float:
@@ -112,7 +112,7 @@ def _gradient_bytes(run: RunSpec) -> float:
 
 
 @cache
-def _on_megatron(budget: float, stage: _MegatronStage, tokens: int, loss_tokens: int) -> Checkpoints:
+def _on_megatron(budget: float, stage: _MegatronStage, tokens: int, loss_tokens: int) -> KeptLayers:
     model, tp = stage.model, stage.tp
     mlp, routed = (0.0, model.experts_per_token / tp) if model.experts else (model.mlp_width / tp, 0.0)
     widths = model.width, model.q_width // tp, model.kv_width // tp, mlp

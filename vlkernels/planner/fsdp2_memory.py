@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import head_calls
 from vlkernels.planner.activations import chunked_head, feature_levels, tower_activations
-from vlkernels.planner.checkpointing import Checkpoints
+from vlkernels.planner.checkpointing import KeptLayers
 from vlkernels.planner.layouts import RankLayout, RankWork
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.run import BF16, FP32, RunSpec
@@ -37,7 +37,7 @@ def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> Me
     return MemoryUse(shards / run.gpus, (2 + (work.per_step > 1)) * itemsize * trained / run.gpus)
 
 
-def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: Checkpoints) -> Iterator[MemoryUse]:
+def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: KeptLayers) -> Iterator[MemoryUse]:
     """Yield each candidate for the peak. A unit is gathered through a buffer, which lives until the next is full."""
     model, trainer, tunes_all = run.model, run.trainer, not run.lora_rank
     shards, states, *_ = resident(run, layout, work, stage)

@@ -12,7 +12,7 @@ from vlkernels.planner.activations import (
     feature_levels,
     tower_activations,
 )
-from vlkernels.planner.checkpointing import Checkpoints, KeptBytes, fetched_bytes, kept_bytes
+from vlkernels.planner.checkpointing import KeptBytes, KeptLayers, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import RankLayout, RankWork
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.run import BF16, FP32, RunSpec
@@ -26,7 +26,7 @@ def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> Me
     return MemoryUse(weights, FP32 * counts.trained + (0 if run.offload else 3 * FP32 * counts.optimized))
 
 
-def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: Checkpoints) -> Iterator[MemoryUse]:
+def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: KeptLayers) -> Iterator[MemoryUse]:
     model, tunes_all, choice = run.model, not run.lora_rank, kept.choice
     weights, optimizer, *_ = resident(run, layout, work, stage)
     tokens, layers = work.tokens / layout.cp, model.layers // layout.pp

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from vlkernels.memory.footprint import gathered_bytes
 from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
-from vlkernels.planner.checkpointing import Checkpoints, checkpoints_by_flags, checkpoints_within
+from vlkernels.planner.checkpointing import KeptLayers, checkpoints_by_flags, checkpoints_within
 from vlkernels.planner.layouts import RankLayout, RankWork, valid_layouts, work_of
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.rollout_memory import group_cache_bytes
@@ -22,7 +22,7 @@ _MAX_SECANTS = 6
 
 class Peak(NamedTuple):
     parts: MemoryUse  # what the fullest GPU holds at its fullest moment
-    checkpoints: Checkpoints  # of the first stage, with the largest `min_budget` of any
+    checkpoints: KeptLayers  # of the first stage, with the largest `min_budget` of any
     excess: float  # bytes by which it is too large for the GPU, or the pack for a given budget
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import heads_sent
 from vlkernels.planner.activations import last_layer_share, media_count, mlp_tile_count
-from vlkernels.planner.checkpointing import Checkpoints
+from vlkernels.planner.checkpointing import KeptLayers
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size, work_of
 from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.trainers import TRL
@@ -25,7 +25,7 @@ class _LayerPasses(NamedTuple):
     attention: float  # through its attention, likewise
 
 
-def step_seconds(run: RunSpec, layout: RankLayout, checkpoints: Checkpoints) -> float:
+def step_seconds(run: RunSpec, layout: RankLayout, checkpoints: KeptLayers) -> float:
     work, forwards = work_of(run, layout), forward_passes(run)
     layers = _decoder_seconds(run, layout, work, checkpoints, forwards) / layout.pp
     offloaded = 2 * BF16 * checkpoints.choice.offloaded * run.model.width * work.tokens / (layout.tp * layout.cp)
@@ -62,7 +62,7 @@ def _bandwidth(run: RunSpec, span: int, local_ranks: int = 1) -> float:
     return 1e9 * (run.rates.node_gbytes if run.in_one_node(span) else across)
 
 
-def _decoder_seconds(run: RunSpec, layout: RankLayout, work: RankWork, kept: Checkpoints, forwards: int) -> float:
+def _decoder_seconds(run: RunSpec, layout: RankLayout, work: RankWork, kept: KeptLayers, forwards: int) -> float:
     model, choice, layers = run.model, kept.choice, run.model.layers // layout.pp
     selective = run.recompute == "selective" and run.trainer.on_megatron
     again = model.attending(layers if selective else choice.without_attention) / max(1, model.attending(layers))

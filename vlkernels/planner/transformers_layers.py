@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vlkernels.planner.activations import attention_backward_bytes, last_layer_share, mlp_tile_count
-from vlkernels.planner.checkpointing import Checkpoints, KeptBytes, fetched_bytes, kept_bytes
+from vlkernels.planner.checkpointing import KeptBytes, KeptLayers, fetched_bytes, kept_bytes
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size
 from vlkernels.planner.run import BF16, RunSpec
 
@@ -27,7 +27,7 @@ class BackwardBytes(NamedTuple):
 class LayerActivations:
     """The bytes that the layers keep and need for one pack on one rank."""
 
-    def __init__(self, run: RunSpec, layout: RankLayout, work: RankWork, checkpoints: Checkpoints) -> None:
+    def __init__(self, run: RunSpec, layout: RankLayout, work: RankWork, checkpoints: KeptLayers) -> None:
         self._model, self._choice, self._last_share = run.model, checkpoints.choice, last_layer_share(run, work)
         tokens, self._tiles = work.tokens / layout.cp, mlp_tile_count(run, layout, work)
         self.hidden = hidden = BF16 * tokens * run.model.width
