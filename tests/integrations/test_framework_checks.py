@@ -2,7 +2,7 @@
 
 import pytest
 
-from vlkernels.frameworks.checks import Hooks
+from vlkernels.frameworks.checking import Hooks
 from vlkernels.frameworks.framework import Framework
 
 INSTALLED = Framework("packaging", (Framework("packaging", ()).version,))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from vlkernels.integrations.regroup import SampleStore
 from vlkernels.models.small import small_model, small_processor
+from vlkernels.training.dispatching import RowInfo, dispatch, micro_batches_by_group
 from vlkernels.training.payloads import MediaPayloads
-from vlkernels.training.schedule import RowInfo, dispatch, micro_batches_by_group
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 9)), max_size=30), st.integers(1, 25))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from vlkernels.frameworks import hooks
-from vlkernels.frameworks.checks import Check, EntryPoint, Hooks, OwnEnvironment, Package, Python, Requirement
+from vlkernels.frameworks.checking import EntryPoint, Hooks, OwnEnvironment, Package, Python, Requirement, Verdict
 from vlkernels.frameworks.framework import Framework
 
 MEGATRON = Framework("megatron-core", ("0.16", "0.19", "0.20", "0.21"))
@@ -104,12 +104,12 @@ REQUIREMENTS: dict[str, list[Requirement]] = {
 FRAMEWORKS = tuple(sorted(REQUIREMENTS))
 
 
-def check_requirements(framework: str, load: bool = False) -> list[Check]:
+def check_requirements(framework: str, load: bool = False) -> list[Verdict]:
     """Check the installed metadata. With `load`, also import compiled packages and hooks, which takes seconds."""
     return [requirement.check(load) for requirement in REQUIREMENTS[framework]]
 
 
-def describe_faults(framework: str, checks: Iterable[Check]) -> str:
+def describe_faults(framework: str, checks: Iterable[Verdict]) -> str:
     """Return one message with every fault and then each fix once, or an empty one if there is no fault."""
     if not (failed := [check for check in checks if check.failed]):
         return ""

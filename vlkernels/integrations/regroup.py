@@ -33,11 +33,11 @@ communicates, and for micro-batches that scatter the groups.
 """
 
 from vlkernels.training.cutting import cut_packs
+from vlkernels.training.dispatching import assign_groups
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import has_dropout, needs_old_pass
 from vlkernels.training.plan import Plan, RowPack, Scores
-from vlkernels.training.schedule import assign_groups
 from vlkernels.training.scoring import model_inputs, score, score_ahead, score_rows
 from vlkernels.training.store import SampleStore
 

@@ -20,9 +20,9 @@ from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.job import is_distributed
+from vlkernels.training.dispatching import Rows
 from vlkernels.training.plan import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
-from vlkernels.training.schedule import Rows
 
 _FORWARD_SHARE = 1 / 3  # of a forward and backward pass
 _WORTH_CUTTING = 1.25  # a pack must be this many times as long as its longest part for a cut to save much memory

@@ -13,8 +13,8 @@ from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.models import architecture_of, megatron_refusal
+from vlkernels.training.dispatching import RowInfo, dispatch
 from vlkernels.training.payloads import MediaPayloads
-from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.store import SampleStore
 
 NEMO_RL.check(*NEMO_RL_DRIVER_HOOKS)

@@ -16,9 +16,9 @@ from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.training.cutting import cut_packs
+from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
-from vlkernels.training.schedule import micro_batches_by_group, rows_by_key
 from vlkernels.training.store import SampleStore
 
 NEMO_RL.check(*NEMO_RL_WORKER_HOOKS)

@@ -17,8 +17,8 @@ from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.sample import Sample
+from vlkernels.training.dispatching import RowInfo, dispatch
 from vlkernels.training.payloads import MediaPayloads
-from vlkernels.training.schedule import RowInfo, dispatch
 from vlkernels.training.store import SampleStore
 
 MEDIA = "multimodal_train_inputs"

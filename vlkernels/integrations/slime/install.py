@@ -27,10 +27,10 @@ from vlkernels.integrations.slime.flags import unsupported_flags
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import architecture_of, megatron_refusal
 from vlkernels.training.cutting import cut_packs
+from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import needs_old_pass
-from vlkernels.training.schedule import micro_batches_by_group, rows_by_key
 
 if TYPE_CHECKING:
     from slime.backends.megatron_utils.data import DataIterator

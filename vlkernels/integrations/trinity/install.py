@@ -24,11 +24,11 @@ def _trainer(module: ModuleType) -> None:
     TRINITY.check(*hooks.TRINITY_HOOKS)
     TRINITY_VERL.check(*hooks.VERL_ENGINE_HOOKS)
     from vlkernels.integrations.trinity.worker import SharingWorker
-    from vlkernels.training.verl_engine.balance import Update, regroup_padded_batches
+    from vlkernels.training.verl_engine.regrouping import UpdateConfig, regroup_padded_batches
 
-    def update_of(trainer: "VERLTrainer") -> Update:
+    def update_of(trainer: "VERLTrainer") -> UpdateConfig:
         """Describe the update, whose loss is a sum of the means of its micro-batches."""
-        return Update(trainer.config.actor, trainer.config.actor.ppo_mini_batch_size, sums_rows=False)
+        return UpdateConfig(trainer.config.actor, trainer.config.actor.ppo_mini_batch_size, sums_rows=False)
 
     regroup_padded_batches(module.VERLTrainer, update_of)
     vars(module)["TrinityActorRolloutRefWorker"] = SharingWorker  # the trainer names this class, and has no hook

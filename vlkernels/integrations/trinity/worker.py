@@ -3,11 +3,12 @@
 from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
 
 from vlkernels.frameworks.requirements import TRINITY_VERL
-from vlkernels.training.verl_engine import registry, settings
-from vlkernels.training.verl_engine.trainer import Trainer
+from vlkernels.training.verl_engine import unsupported
+from vlkernels.training.verl_engine.install import install_engines
+from vlkernels.training.verl_engine.trainer_info import TrainerInfo
 
 _USE_FSDP2 = "set trainer.trainer_strategy to fsdp2"
-_TRAINER = Trainer(
+_TRAINER = TrainerInfo(
     "Trinity-RFT",
     TRINITY_VERL,
     use_fsdp2=_USE_FSDP2,
@@ -21,6 +22,6 @@ _TRAINER = Trainer(
 
 class SharingWorker(TrinityActorRolloutRefWorker):
     def __init__(self, *args: object, **kwargs: object) -> None:
-        registry.install(_TRAINER)
+        install_engines(_TRAINER)
         super().__init__(*args, **kwargs)
-        settings.read_worker(self)
+        unsupported.read_worker(self)

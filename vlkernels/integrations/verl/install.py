@@ -19,12 +19,12 @@ from wrapt import register_post_import_hook
 from vlkernels.frameworks import environment, hooks
 from vlkernels.frameworks.requirements import VERL
 from vlkernels.frameworks.wrapping import Function, around
-from vlkernels.training.verl_engine.trainer import Trainer
+from vlkernels.training.verl_engine.trainer_info import TrainerInfo
 
 if TYPE_CHECKING:
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
-_TRAINER = Trainer(
+_TRAINER = TrainerInfo(
     "verl",
     VERL,
     use_fsdp2="pass actor_rollout_ref.actor.strategy=fsdp2 and actor_rollout_ref.ref.strategy=fsdp2",
@@ -62,25 +62,25 @@ def _install_part(part: Callable[[ModuleType], None], module: ModuleType) -> Non
 
 def _engines(module: ModuleType) -> None:
     from vlkernels.integrations.verl import on_policy, stored_media
-    from vlkernels.training.verl_engine import registry
+    from vlkernels.training.verl_engine.install import install_engines
 
-    registry.install(_TRAINER)
+    install_engines(_TRAINER)
     on_policy.install_in_engines(module.BaseEngine)
     stored_media.install_in_engines(module.BaseEngine)
 
 
 def _workers(module: ModuleType) -> None:
-    from vlkernels.training.verl_engine import settings
+    from vlkernels.training.verl_engine import unsupported
 
     @around(module.ActorRolloutRefWorker, "__init__")
     def init(stock: Function, worker: "ActorRolloutRefWorker", /, *args: object, **kwargs: object) -> None:
         stock(worker, *args, **kwargs)
-        settings.read_worker(worker)
+        unsupported.read_worker(worker)
 
 
 def _trainer(module: ModuleType) -> None:
     from vlkernels.integrations.verl import agent_loop, on_policy
-    from vlkernels.training.verl_engine.balance import regroup_queued_batch
+    from vlkernels.training.verl_engine.regrouping import regroup_queued_batch
 
     around(module.PPOTrainer, "_balance_batch")(regroup_queued_batch)
     on_policy.install_in_trainer(module.PPOTrainer)
@@ -89,9 +89,9 @@ def _trainer(module: ModuleType) -> None:
 
 def _legacy_trainer(module: ModuleType) -> None:
     from vlkernels.integrations.verl import agent_loop
-    from vlkernels.training.verl_engine.balance import Update, regroup_padded_batches
+    from vlkernels.training.verl_engine.regrouping import UpdateConfig, regroup_padded_batches
 
-    regroup_padded_batches(module.RayPPOTrainer, Update.of_verl)
+    regroup_padded_batches(module.RayPPOTrainer, UpdateConfig.of_verl)
     agent_loop.install_in_trainer(module.RayPPOTrainer)
 
 

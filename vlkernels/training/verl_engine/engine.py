@@ -32,12 +32,12 @@ from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import has_dropout
 from vlkernels.training.store import SampleStore
-from vlkernels.training.verl_engine import settings
+from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.losses import sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, Origins
 from vlkernels.training.verl_engine.passes import MicroBatches, Pass, PassAtOrigins
 from vlkernels.training.verl_engine.rows import read_samples
-from vlkernels.training.verl_engine.trainer import Trainer, logger, say_not_shared
+from vlkernels.training.verl_engine.trainer_info import TrainerInfo, logger, say_not_shared
 
 if TYPE_CHECKING:
     from verl.workers.config import EngineConfig, HFModelConfig
@@ -56,7 +56,7 @@ class SharedEngine:
     engine_config: "EngineConfig"
     get_data_parallel_group: Callable[[], dist.ProcessGroup]
 
-    def __init__(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
+    def __init__(self, trainer: TrainerInfo, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.trainer, self.shares = trainer, True
         self.has_dropout = self.has_balance_loss = self.freezes_tower = False  # until the model is built
@@ -71,7 +71,7 @@ class SharedEngine:
             self.stop_sharing(str(error))
         if getattr(self, "_qat_enabled", False):
             self.stop_sharing("qat.enable is set")
-        for reason in settings.worker_reasons:
+        for reason in unsupported.worker_reasons:
             self.stop_sharing(reason)
 
     @property
@@ -104,7 +104,7 @@ class SharedEngine:
 
     def reason_not_to_share(self, data: TensorDict) -> str | None:
         """Say why this batch cannot run as packs, on all ranks alike."""
-        return settings.reason_in_batch(data)
+        return unsupported.reason_in_batch(data)
 
     def stop_at_batch(self, reason: str) -> None:
         """Give way to verl for a batch that asks for what the worker's config did not announce."""

@@ -14,7 +14,7 @@ from vlkernels.training.gradient_cache import surrogate
 from vlkernels.training.plan import Plan, RowPack, Scores
 from vlkernels.training.scoring import score
 from vlkernels.training.verl_engine.origins import Origins
-from vlkernels.training.verl_engine.rows import Layout, model_output
+from vlkernels.training.verl_engine.rows import ScoredTokens, model_output
 
 Result = dict[str, Any]  # a micro-batch's entry in verl's results
 Loss = Callable[[dict[str, Tensor], TensorDict], tuple[Tensor, Result]]  # of its model output and its data
@@ -37,7 +37,7 @@ class Pass:
     def __init__(self, data: TensorDict, plan: Plan, micro_batches: MicroBatches, learns: bool) -> None:
         self.plan, self.remaining, self.indices = plan, iter(plan.packs), micro_batches.indices
         self._micro_batches, self._rows = micro_batches.data, micro_batches.rows
-        self._layouts = [Layout(sample.length, sample.scored) for sample in plan.samples]
+        self._layouts = [ScoredTokens(sample.length, sample.scored) for sample in plan.samples]
         self.temperature = float(tu.get(data, "temperature"))
         self.entropy = bool(tu.get(data, "calculate_entropy"))
         self._keeps_output = not learns or tu.get(data, "return_model_output")

@@ -16,7 +16,7 @@ from vlkernels.training.plan import Scores
 from vlkernels.training.store import SampleStore
 
 
-class Layout(NamedTuple):
+class ScoredTokens(NamedTuple):
     """A sequence's length, and the indexes of its scored tokens."""
 
     tokens: int
@@ -37,7 +37,7 @@ def media_of(data: TensorDict) -> list[Any]:
     return _column(data, "multi_modal_inputs")
 
 
-def model_output(rows: Sequence[Layout], scores: Scores) -> dict[str, Tensor]:
+def model_output(rows: Sequence[ScoredTokens], scores: Scores) -> dict[str, Tensor]:
     """Make jagged tensors with a value for every token: a log-prob at the token that predicts it, and else zero."""
     offsets = offsets_of(np.array([row.tokens for row in rows]))
     places = np.concatenate([start + row.scored - 1 for start, row in zip(offsets, rows, strict=False)])

@@ -11,7 +11,7 @@ logger.setLevel(logging.INFO)  # verl sets the root's level to WARNING
 
 
 @dataclass(frozen=True)
-class Trainer:
+class TrainerInfo:
     name: str
     verl: Framework  # the releases of verl that it has been tested on
     use_fsdp2: str  # each of these is a fix, in the trainer's own flags

@@ -15,11 +15,11 @@ from verl.trainer.ppo.utils import need_teacher_policy
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
 from vlkernels.frameworks.wrapping import Function, around
-from vlkernels.training.schedule import RowInfo, dispatch
+from vlkernels.training.dispatching import RowInfo, dispatch
 from vlkernels.training.verl_engine.engine import Actor, sharing_actor
 from vlkernels.training.verl_engine.losses import config_sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, origins_of
-from vlkernels.training.verl_engine.trainer import logger
+from vlkernels.training.verl_engine.trainer_info import logger
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Metrics = dict[str, object]
 
 
-class Update(NamedTuple):
+class UpdateConfig(NamedTuple):
     """How a trainer's update will read the batch."""
 
     actor: "DictConfig"
@@ -39,7 +39,7 @@ class Update(NamedTuple):
     sums_rows: bool  # whether a row has the same weight in any micro-batch
 
     @classmethod
-    def of_verl(cls, trainer: "PPOTrainer | RayPPOTrainer") -> "Update":
+    def of_verl(cls, trainer: "PPOTrainer | RayPPOTrainer") -> "UpdateConfig":
         config = trainer.config.actor_rollout_ref
         sums_rows = config_sums_rows(config.actor) and not need_teacher_policy(trainer.config)
         return cls(config.actor, config.actor.ppo_mini_batch_size * config.rollout.n, sums_rows)
@@ -47,7 +47,7 @@ class Update(NamedTuple):
 
 def _regroup(
     trainer: "PPOTrainer | RayPPOTrainer",
-    update: Update,
+    update: UpdateConfig,
     uids: Sequence[Hashable],
     prompt_lengths: Sequence[int],
     lengths: Sequence[int],
@@ -84,7 +84,7 @@ def regroup_queued_batch(
     batch = stock(trainer, batch, metrics, *args, **kwargs)  # which also pads it
     uids = [key.rsplit("_", 2)[0] for key in batch.keys]
     prompt_lengths, lengths = ([tag.get(name, 0) for tag in batch.tags] for name in ("prompt_len", "seq_len"))
-    if regrouped := _regroup(trainer, Update.of_verl(trainer), uids, prompt_lengths, lengths, metrics):
+    if regrouped := _regroup(trainer, UpdateConfig.of_verl(trainer), uids, prompt_lengths, lengths, metrics):
         order, origins = regrouped
         batch.reorder(order)
         fields = TensorDict({ORIGINS: origins}, len(uids))
@@ -92,7 +92,7 @@ def regroup_queued_batch(
     return batch
 
 
-def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrainer"], Update]) -> None:
+def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrainer"], UpdateConfig]) -> None:
     """Extend the `_balance_batch` of a trainer that reorders a `DataProto` in place. It has no hook there."""
 
     @around(trainer_class, "_balance_batch")
@@ -110,7 +110,7 @@ def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrai
             batch.batch[ORIGINS] = origins
 
 
-def _reason_to_stay(actor: Actor, update: Update, rows: int, has_critic: bool) -> str | None:
+def _reason_to_stay(actor: Actor, update: UpdateConfig, rows: int, has_critic: bool) -> str | None:
     if has_critic:
         return "the critic trains on the same order"
     if update.actor.shuffle and rows > update.mini_batch:

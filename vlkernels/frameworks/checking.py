@@ -14,7 +14,7 @@ from vlkernels.frameworks.framework import Framework
 
 
 @dataclass(frozen=True)
-class Check:
+class Verdict:
     name: str
     found: str | None
     wanted: str
@@ -35,7 +35,7 @@ class Check:
 
 
 class Requirement(Protocol):
-    def check(self, load: bool, /) -> Check: ...
+    def check(self, load: bool, /) -> Verdict: ...
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Python:
     oldest: str
     reason: str
 
-    def check(self, _: bool) -> Check:
+    def check(self, _: bool) -> Verdict:
         version, wanted = platform.python_version(), f">={self.oldest}"
         if SpecifierSet(wanted).contains(version.rstrip("+"), prereleases=True):
-            return Check("Python", version, wanted, "ok")
+            return Verdict("Python", version, wanted, "ok")
         fix = f"python{self.oldest} -m venv .venv, and install there"
-        return Check("Python", version, wanted, "unfit", fix, self.reason)
+        return Verdict("Python", version, wanted, "unfit", fix, self.reason)
 
 
 @dataclass(frozen=True)
@@ -60,24 +60,24 @@ class Package:
     fix: str = ""
     compiled: str = ""  # a module that is built for one torch, so that only importing it shows whether it works
 
-    def check(self, load: bool) -> Check:
+    def check(self, load: bool) -> Verdict:
         name, version, tested = self.framework.distribution, self.framework.version, self.framework.tested
         pin = self.allowed or (f"=={tested[-1]}.*" if tested else "")
         fix = self.fix or f'pip install "{name}{pin}"'
         wanted = self.framework.source if self.framework.source_only else self.allowed or ", ".join(tested) or "any"
         if not _is_importable(self.module):
-            return Check(name, None, wanted, "missing", fix)
+            return Verdict(name, None, wanted, "missing", fix)
         if version and not SpecifierSet(self.allowed).contains(version, prereleases=True):
-            return Check(name, version, wanted, "unfit", fix, self.reason)
+            return Verdict(name, version, wanted, "unfit", fix, self.reason)
         if load and self.compiled:
             try:
                 importlib.import_module(self.compiled)
             except Exception as error:  # its loader raises many kinds
                 reason = f"importing it fails with {type(error).__name__}: {' '.join(str(error).split())[:200]}"
-                return Check(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {fix}", reason)
+                return Verdict(name, version, wanted, "unfit", f"pip uninstall {name}-torch; {fix}", reason)
         if tested and not self.framework.is_tested:
-            return Check(name, version, wanted, "untested", fix)
-        return Check(name, version, wanted, "ok")
+            return Verdict(name, version, wanted, "untested", fix)
+        return Verdict(name, version, wanted, "ok")
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ class EntryPoint:
 
     group: str
 
-    def check(self, _: bool) -> Check:
+    def check(self, _: bool) -> Verdict:
         if metadata.entry_points(group=self.group, name="vlkernels"):
-            return Check("vlkernels plugin", self.group, self.group, "ok")
-        return Check("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
+            return Verdict("vlkernels plugin", self.group, self.group, "ok")
+        return Verdict("vlkernels plugin", None, self.group, "missing", "pip install . in the vlkernels checkout")
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,11 @@ class OwnEnvironment:
     reason: str
     fix: str
 
-    def check(self, _: bool) -> Check:
+    def check(self, _: bool) -> Verdict:
         found, wanted = os.environ.get(self.variable), f"{self.variable}=0"
         if found == "0":
-            return Check(self.name, wanted, wanted, "ok")
-        return Check(self.name, None, wanted, "note", self.fix, self.reason)
+            return Verdict(self.name, wanted, wanted, "ok")
+        return Verdict(self.name, None, wanted, "note", self.fix, self.reason)
 
 
 @dataclass(frozen=True)
@@ -116,16 +116,16 @@ class Hooks:
     hooks: tuple[str, ...]
     fix: str = ""
 
-    def check(self, load: bool) -> Check:
+    def check(self, load: bool) -> Verdict:
         name, wanted = f"{self.framework.distribution} hooks", str(len(self.hooks))
         fix = self.fix or f'pip install "{self.framework.distribution}=={self.framework.tested[-1]}.*"'
         if not load or not _is_importable(self.hooks[0].partition(".")[0]):
-            return Check(name, None, wanted, "untested", fix)
+            return Verdict(name, None, wanted, "untested", fix)
         try:
             self.framework.require(*self.hooks)
         except Exception as error:  # a framework's imports raise many kinds
-            return Check(name, None, wanted, "unfit", fix, " ".join(str(error).split()))
-        return Check(name, wanted, wanted, "ok")
+            return Verdict(name, None, wanted, "unfit", fix, " ".join(str(error).split()))
+        return Verdict(name, wanted, wanted, "ok")
 
 
 def _is_importable(module: str) -> bool:

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from verl.workers.engine.base import BaseEngine, EngineRegistry
 
 from vlkernels.frameworks.hooks import VERL_MEGATRON_HOOKS
-from vlkernels.training.verl_engine.trainer import Trainer, say_not_shared
+from vlkernels.training.verl_engine.trainer_info import TrainerInfo, say_not_shared
 
 
-def install(trainer: Trainer) -> None:
+def install_engines(trainer: TrainerInfo) -> None:
     """Install in a worker's process, once `VERL_ENGINE_HOOKS` have been checked. A second call changes nothing."""
     if hasattr(EngineRegistry, "vlkernels_trainer"):
         return
@@ -24,7 +24,7 @@ def install(trainer: Trainer) -> None:
     EngineRegistry.new, EngineRegistry.vlkernels_trainer = staticmethod(new), trainer
 
 
-def _shared_engine(stock: type, backend: str, trainer: Trainer) -> type[BaseEngine] | None:
+def _shared_engine(stock: type, backend: str, trainer: TrainerInfo) -> type[BaseEngine] | None:
     """Choose our subclass of `stock`. There is none for a critic's engine, or a user's or a vendor's."""
     name = stock.__name__ if stock.__module__.startswith("verl.") else f"{stock.__module__}.{stock.__name__}"
     if name == "FSDPEngineWithLMHead" and backend == "fsdp2":
