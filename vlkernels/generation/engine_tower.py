@@ -14,29 +14,30 @@ from vlkernels.packing.placement import place_pairs
 from vlkernels.runtime.tower import encode_chunks, grids_of
 
 Grids = Sequence[Sequence[int]]
-Encode = Callable[[Tensor, list[list[int]]], Tensor]  # patch rows and their grids -> one row per token
+Encode = Callable[[Tensor, list[list[int]]], Tensor]  # takes [patches, values] and their grids to [tokens, width]
 
 
 class EngineGroup(Protocol):
-    """What is used of an engine's tensor-parallel group."""
+    """The part of an engine's tensor-parallel group that is used here."""
 
     rank_in_group: int
     world_size: int
 
-    def broadcast(self, tensor: Tensor, src: int) -> Any: ...
+    def broadcast(self, tensor: Tensor, src: int) -> object: ...
 
 
 def encode_in_chunks(encode: Encode, pixels: Tensor, grids: Grids, budget: int) -> Tensor:
+    """Call `encode` on at most `budget` patches at a time, in whole frame pairs, and join the results."""
     chunks = plan_chunks(_pairs(pixels, grids), budget)
     if len(chunks) <= 1:
         return encode(pixels, [list(grid) for grid in grids])
-    rows = iter(pixels.split([patches_in(chunk) for chunk in chunks]))
-    (out,) = encode_chunks(chunks, lambda chunk: [encode(next(rows), grids_of(chunk))], [], len(chunks))
+    parts = iter(pixels.split([patches_in(chunk) for chunk in chunks]))
+    (out,) = encode_chunks(chunks, lambda chunk: [encode(next(parts), grids_of(chunk))], [], len(chunks))
     return out
 
 
 def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, ranks: EngineGroup) -> Tensor:
-    """Every rank has the whole tower and all the pixels. It encodes its share of the pairs and gets all the output."""
+    """Encode this rank's share of the frame pairs, and return all the features. Each rank has the tower and pixels."""
     pairs, per_token = _pairs(pixels, grids), tower.spatial_merge_size**2
     patches = np.array([pair.patches for pair in pairs], dtype=np.int64)
     encoders = place_pairs(patches, tower.hidden_size, ranks.world_size).tolist()
@@ -50,8 +51,8 @@ def encode_across_ranks(tower: Any, pixels: Tensor, grids: Grids, budget: int, r
             if encoder == ranks.rank_in_group:
                 out[start // per_token : done // per_token] = tower(pixels[start:done], grids_of(chunk))
         runs.append((out[first // per_token : done // per_token], encoder))
-    for rows, encoder in runs:  # only now, or the ranks would take turns at encoding
-        ranks.broadcast(rows, encoder)
+    for features, encoder in runs:  # only now, or the ranks would take turns at encoding
+        ranks.broadcast(features, encoder)
     return out
 
 

@@ -1,11 +1,11 @@
-"""`check_rollout`: did the engine sample from the prompt, and the policy, that the trainer scores?"""
+"""`check_rollout`: did the engine sample from the prompt, and the policy, that the trainer has?"""
 
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from torch.nn.functional import logsigmoid
 from vlkernels.layout.spans import Ints
 from vlkernels.models.processors import explain_difference
 from vlkernels.packing.clips import read_integers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,11 @@ class RolloutReport:
     max_gap: float
     kl: float
     js: float
-    ok: bool  # every log-prob is finite, and every bound that was set holds
+    ok: bool
 
 
 def check_rollout(
-    processor: Any,
+    processor: "ProcessorMixin | PreTrainedTokenizerBase",
     prompts: Sequence[Mapping[str, Any]],
     rollout_prompt_ids: Sequence[Any],
     trainer_logprobs: Tensor,
@@ -98,7 +101,7 @@ def check_rollout(
     return RolloutReport(tokens=len(log_ratio), **figures, ok=not faults)
 
 
-def _check_prompts(processor: Any, prompts: Any, rollout_ids: Sequence[Any], groups: int) -> None:
+def _check_prompts(processor: object, prompts: object, rollout_ids: Sequence[object], groups: int) -> None:
     if not hasattr(processor, "decode"):
         raise TypeError(f"processor must be a Transformers processor or tokenizer, got {type(processor).__name__}")
     if not isinstance(prompts, Sequence) or not all(isinstance(p, Mapping) and "input_ids" in p for p in prompts):
@@ -113,7 +116,7 @@ def _check_prompts(processor: Any, prompts: Any, rollout_ids: Sequence[Any], gro
         check_prompt_ids(_unpadded_ids(prompt), theirs, processor, f"prompt {index}")
 
 
-def check_prompt_ids(trainer: Ints, rollout: Ints, processor: Any, name: str) -> None:
+def check_prompt_ids(trainer: Ints, rollout: Ints, processor: object, name: str) -> None:
     if not np.array_equal(trainer, rollout):
         raise ValueError(
             f"{name} has {len(trainer):,} ids in the trainer and {len(rollout):,} in the rollout, and they "
@@ -127,7 +130,7 @@ def _unpadded_ids(prompt: Mapping[str, Any]) -> Ints:
 
 
 def _log_ratios(trainer: Tensor, rollout: Sequence[Sequence[Any]]) -> Tensor:
-    """[tokens] log(trainer / rollout) of each sampled token, in float64."""
+    """Return log(trainer / rollout) of each sampled token, as [tokens] in float64."""
     shape = "rollout_logprobs[i] must be a list with one 1-D sequence of numbers for each completion of prompt i"
     try:
         rows = [torch.as_tensor(row, dtype=torch.float64, device="cpu").detach() for group in rollout for row in group]
@@ -140,7 +143,7 @@ def _log_ratios(trainer: Tensor, rollout: Sequence[Sequence[Any]]) -> Tensor:
     if trainer.ndim != 2 or len(trainer) != len(rows) or (lengths > trainer.shape[1]).any():
         raise ValueError(
             f"trainer_logprobs has shape {tuple(trainer.shape)}, but the rollout has {len(rows)} completions of up to "
-            f"{max(lengths.tolist(), default=0)} tokens; score the same completions, stop tokens included"
+            f"{max(lengths.tolist(), default=0)} tokens; pass the same completions, stop tokens included"
         )
     return trainer[torch.arange(trainer.shape[1]) < lengths[:, None]] - torch.cat([trainer.new_zeros(0), *rows])
 
