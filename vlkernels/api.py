@@ -182,17 +182,18 @@ def chat_prompt(
     own `apply_chat_template`, with the videos decoded as by `load_video`. A turn that the template would leave out, as
     for its role, is refused.
 
-    A part may have these keys, which but for `resample_fps` are qwen-vl-utils'. The defaults are the processor's.
+    A part may have these keys, which but for `resample_fps` are qwen-vl-utils'. The defaults are the processor's,
+    with any frame settings that a checkpoint recorded in it.
 
     | Key | Meaning |
     |---|---|
     | `fps`, `min_frames`, `max_frames` | Of a file: frames a second, and limits on their number; Qwen's are 2, 4, 768 |
-    | `nframes` or `num_frames` | That many frames, in place of a rate. An odd number is kept. |
+    | `nframes`, `num_frames` | That many frames, in place of a rate. `nframes` and `fps` give whole pairs. |
     | `video_start`, `video_end` | As `load_video`'s `start` and `end` |
     | `fps`, `sample_fps` or `raw_fps` | Of a folder, list or array: its rate, 2 by default. All its frames are taken. |
     | `resample_fps` | Of any video: frames a second to take, as `load_video`'s `sample_fps` |
     | `max_pixels`, `min_pixels` | The area of an image, or of one frame |
-    | `total_pixels` | The area of a whole video, where a pair of frames counts once |
+    | `total_pixels` | The area of a whole video, where a pair of frames counts once. `min_pixels` wins over it. |
     | `resized_height`, `resized_width` | The size, rounded to whole tokens. It overrides those limits. |
 
     A processor with a fixed size or with tiles, such as SmolVLM's, keeps its size, and a key that it would not meet is

@@ -8,12 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import vlkernels as vlk
 from instruments import plan_cases
 from instruments.fsdp2_runs import prepared, trace_of
 from instruments.planned_runs import planned_config
 from instruments.reference_workload import random_model
-from tests.support.models import processor, tiny_frames
+from tests.support.models import new_text_model, processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
+from vlkernels.integrations import regroup
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
 from vlkernels.planner.model_lookup import BUILT_IN, find_model
 from vlkernels.planner.prompt_size import PromptSize, frame_token_budget, image_token_budget, video_prompt, with_images
@@ -145,14 +147,14 @@ def test_ulysses_sizes_are_those_that_attention_picks(arguments):
     assert len(sizes) > 1
 
 
-@pytest.mark.parametrize(
-    ("batch", "steps", "cap", "packs", "samples"),
-    [(128, 1, None, 2, 16), (128, 1, 5, 8, 5), (16, 4, None, 1, 4), (32, 4, 3, 3, 3)],
-)
-def test_a_pack_ends_with_its_group_or_at_the_cap(batch, steps, cap, packs, samples):
+@pytest.mark.parametrize(("batch", "steps", "cap"), [(128, 1, None), (128, 1, 5), (16, 4, None), (32, 4, 3)])
+def test_packs_are_the_plugins(batch, steps, cap):
     run, layout = plan_cases.parse(f"--model 8B --global-batch {batch} --steps-per-generation {steps} --cp 2")
-    work = work_of(replace(run, pack_samples=cap), layout)
-    assert (work.per_step, work.samples) == (packs, samples)
+    work, model = work_of(replace(run, pack_samples=cap), layout), vlk.patch(new_text_model())
+    store = regroup.SampleStore(model.config)
+    samples = [store.read([row // run.group] * 20 + [row], [1]) for row in range(batch // layout.dp)]
+    packs = regroup.cut_packs(model, samples, max_sequences=cap, same_cuts=True).packs
+    assert (work.per_step, work.samples) == (len(packs), max(len(pack.rows) for pack in packs))
 
 
 @settings(max_examples=100)

@@ -9,6 +9,8 @@ from numbers import Real
 
 import numpy as np
 
+__all__ = ["answer_reward", "compute_score"]
+
 Completion = str | Sequence[Mapping[str, object]]
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL | re.IGNORECASE)

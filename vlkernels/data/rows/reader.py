@@ -180,14 +180,6 @@ class RowReader:
                 self._checked_roles.add(roles)
         return example
 
-    def with_frame_settings(self, messages: Iterable[Message]) -> list[Message]:
-        """Return later turns, such as a tool's, with this run's frame settings in their videos and images."""
-        messages = [{**message, "content": turns.parts_of(message.get("content"))} for message in messages]
-        for kind in _KINDS:
-            for part in turns.of_kind(messages, kind):
-                part.update(self._with_keys(part, kind, {}))
-        return messages
-
     def _roots(self, row: Row) -> list[str]:
         """List where a relative path may start. The last is the working directory."""
         if self.options.media_root is not None:
