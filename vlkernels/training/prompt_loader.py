@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import xxhash
@@ -16,6 +17,7 @@ from vlkernels.distributed.consistency import failing_together
 from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.training.pixel_exchange import PixelExchange
 
+T = TypeVar("T")
 Prompt = dict[str, Any]  # a processor's output for one conversation: `input_ids` [1, tokens], and any pixels
 Messages = list[dict[str, Any]]
 
@@ -71,6 +73,8 @@ class PromptLoader:
         self._make, self._cp, self._world = make, cp, world
         self.videos, self.exchange = HeldVideos(cache), PixelExchange(cp)
         self._jobs: dict[str, Future[dict[str, _Loaded]]] = {}  # by key
+        self._other_jobs: dict[Hashable, Future[Any]] = {}
+        self._threads = ThreadPoolExecutor(_THREADS, "vlkernels-video")  # which end when the loader is dropped
 
     def start(self, requests: Sequence[PromptRequest]) -> None:
         """Begin to load what `get` is expected to be asked for. A wrong guess costs only time."""
@@ -89,10 +93,15 @@ class PromptLoader:
             results = {request.key: self._result(request) for request in own}
         return {key: result for theirs in self.exchange.all_gather(results) for key, result in theirs.items()}
 
+    def on_thread(self, key: Hashable, work: Callable[[], T]) -> Future[T]:
+        """Begin other work on files for this rank alone, unless it has been begun under this key."""
+        if key not in self._other_jobs:
+            self._other_jobs[key] = self._run(work)
+        return self._other_jobs[key]
+
     def cancel(self) -> None:
         """Drop the work that has not begun."""
-        for job in self._jobs.values():
-            job.cancel()
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _share_of(self, requests: Sequence[PromptRequest]) -> list[list[PromptRequest]]:
         """Pool the group's requests, and return the clusters of them that this rank loads."""
@@ -102,12 +111,14 @@ class PromptLoader:
         return [cluster for number, cluster in _clusters(pooled).items() if number % size == rank]
 
     def _submit(self, clusters: list[list[PromptRequest]]) -> None:
-        threads = ThreadPoolExecutor(_THREADS, "vlkernels-video")
         for cluster in clusters:
             if new := [request for request in cluster if request.key not in self._jobs]:
-                _running.add(job := threads.submit(self._load, new))
+                job = self._run(partial(self._load, new))
                 self._jobs.update({request.key: job for request in new})
-        threads.shutdown(wait=False)  # they end with their work
+
+    def _run(self, work: Callable[[], T]) -> Future[T]:
+        _running.add(job := self._threads.submit(work))
+        return job
 
     def _load(self, cluster: list[PromptRequest]) -> dict[str, _Loaded]:
         loaded = {}

@@ -181,7 +181,35 @@ def test_turns_with_images_and_clips(files, record_property):
     assert run.counts["video tokens"] == first_video + second_video + 2 * image + 2 * zooms, "each shared start once"
 
 
-def test_a_result_that_is_too_long_is_taken_back_with_its_pixels(files, record_property):
+def test_each_round_of_sampling_runs_a_groups_start_once(files):
+    options = {"environment_factory": Player, "processing_class": tool_processor()}
+    run = ours(files, options=options, gradient_accumulation_steps=2, **SIZES)
+    tokens = []
+    layer = run.trainer.model.model.language_model.layers[0]
+    layer.self_attn.k_proj.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[:-1].numel()))
+    with scripted([ZOOM, ZOOM, PAST_THE_END, PAST_THE_END]):
+        run.trainer.train()
+    prompt = run.trainer._generation.prompts[0]["input_ids"].numel()
+    first_round, second_round, update = (count for count in tokens if count > 4)
+    assert prompt == first_round < second_round <= update < 1.5 * prompt
+
+
+def test_a_tools_own_mistake_is_named(files):
+    def look(seed: int):
+        """Look.
+
+        Args:
+            seed: Where.
+        """
+        return {"type": "image", "image": picture(seed), "pixels": 4096}
+
+    run = ours(files, options={"tools": [look], "processing_class": tool_processor()}, **SIZES)
+    with scripted([LOOK]), pytest.warns(UserWarning, match=r"a tool's result cannot be shown.*pixels"):
+        run.trainer.train()
+    assert run.trainer.state.log_history[0]["tools/failure_frequency"] == 1
+
+
+def test_a_result_that_is_too_long_is_taken_back_with_its_pixels(files):
     run = ours(
         files, options={"environment_factory": Player, "processing_class": tool_processor()}, max_completion_length=90
     )

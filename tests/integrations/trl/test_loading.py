@@ -13,13 +13,14 @@ import pytest
 import torch
 import transformers
 import trl
+from PIL import Image
 
 import vlkernels as vlk
 from instruments.hosts.trl_run import join_ranks, save_clip
 from tests.integrations.trl.runs import count_work, ours
 from tests.support.ranks import run_ranks
 from vlkernels.data.video import container
-from vlkernels.integrations.trl.intake import Intake
+from vlkernels.data.video.sources import File
 from vlkernels.training.prompt_loader import PromptLoader
 
 # One prompt in each generation, and one generation in each step.
@@ -81,6 +82,29 @@ def test_every_later_generation_is_begun_ahead_and_no_more(files, case):
     assert len(late) >= 3 and late == [True] + [False] * (len(late) - 1)
     assert len(seen) == len(late)
     assert threading.main_thread() not in {thread for _, thread in seen}
+
+
+def test_no_file_is_opened_on_the_training_thread(files, tmp_path):
+    """Neither a clip, a folder of frames nor an image, for the model, the rewards or the log."""
+    (tmp_path / "frames").mkdir()
+    for name in ("frames/0.png", "frames/1.png", "still.png"):
+        Image.new("RGB", (64, 64)).save(tmp_path / name)
+    save_clip(tmp_path / "clip.mp4", 4)
+    pairs = [(str(tmp_path / video), None) for video in ("clip.mp4", "frames")] + [(None, str(tmp_path / "still.png"))]
+    rows = datasets.Dataset.from_list([{"prompt": "What?", "video": video, "image": image} for video, image in pairs])
+    run = ours(files, rows=rows.cast_column("image", datasets.Image()), max_steps=3, log_completions=True, **ONE)
+    opened, reading = [], File.reading
+
+    def recording(file):
+        opened.append((Path(file.name).name, threading.current_thread()))
+        return reading(file)
+
+    with patch.object(File, "reading", recording), decodes() as seen:
+        run.trainer.train()
+    opened += seen
+    assert {name for name, _ in opened} == {"clip.mp4", "0.png", "1.png", "still.png"}
+    assert threading.main_thread() not in {thread for _, thread in opened}
+    assert run.columns["image"][0].size == (64, 64)
 
 
 def test_the_rows_are_trls_and_its_checkpoint_resumes_on_them(files):
@@ -182,7 +206,7 @@ def test_a_fork_waits_for_the_decoders(files):
         order.append(read(*arguments) and "decoded")
 
     with patch.object(container, "read_container", slow):
-        Intake.start(trainer._intake, files["rows"][:1])
+        trainer._intake.start(files["rows"][:1])
         began.wait()
         child = multiprocessing.get_context("fork").Process(target=int)
         threading.Timer(0.2, forking.set).start()

@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import pytest
+import transformers
 from torch.utils._python_dispatch import _disable_current_modes
 
 import vlkernels as vlk
@@ -10,7 +11,7 @@ from instruments.hosts.trl_run import QUIET, allow_fsdp_on_cpu, join_ranks
 from tests.integrations.trainers.comparing import assert_small
 from tests.integrations.trl.runs import ARGUMENTS, LOSS_TYPES, compared, count_work, ours, packs_of, totals
 from tests.support.ranks import run_ranks
-from vlkernels.models.small import small_processor
+from vlkernels.models.small import small_model, small_processor
 
 # Each rank has half a group, and each CP group a whole one.
 CP2 = {"ddp_backend": "gloo", "options": {"cp_size": 2}, "activation_checkpointing": False}
@@ -77,7 +78,15 @@ def _with_defaults(rank, files):
 
 
 @pytest.mark.slow
-def test_trls_defaults_at_dp2(files, record_property):
+def test_trls_defaults_at_dp2(files, tmp_path, record_property):
+    model = small_model(small_processor(), 64, num_hidden_layers=3)
+    model.get_input_embeddings().weight.data[:, 0] = 4  # a constant channel, which stands in for a bias
+    model.lm_head.weight.data[256:] = 0
+    model.lm_head.weight.data[256:, 0] = -10  # with no top_k, only this keeps out the placeholders that stock dies of
+    model.generation_config = transformers.GenerationConfig.from_pretrained(files["dense"])
+    for part in (model, small_processor()):
+        part.save_pretrained(tmp_path / "model")
+    files = files | {"dense": str(tmp_path / "model")}
     for errors in run_ranks(2, _unrecorded, _with_defaults, files, check=False):
         assert_small(errors, record_property)
 

@@ -6,10 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from vlkernels.data.video.images import read_image
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.objects import all_gather_objects
-from vlkernels.integrations.trl.intake import LoadedRows
+from vlkernels.integrations.trl.intake import LoadedRows, opening_images
 from vlkernels.training.prompt_loader import Messages
 
 if TYPE_CHECKING:
@@ -24,9 +23,7 @@ def log_media(trainer: GRPOTrainer, loaded: LoadedRows, world: Communicator | No
         return
     trainer._log_completion_extra("media_files", [", ".join(example.names) for example in loaded.examples])
     if trainer.log_multimodal:
-        distinct = {request.key: request.images for request in loaded.requests}
-        opened = {key: [read_image(source, "an image") for source in sources] for key, sources in distinct.items()}
-        own = [opened[request.key] for request in loaded.requests]
+        own = [opening_images(request, loaded.loader).result() for request in loaded.requests]
         images = [one for theirs in all_gather_objects(own, world) for one in theirs]
         if any(images) or trainer._logs["images"]:
             trainer._logs["images"].extend(images)

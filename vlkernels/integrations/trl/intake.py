@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vlkernels.data.rows import Example, MediaError, RowReader, names
-from vlkernels.data.video_cache import VideoCache
+from vlkernels.data.rows.paths import files_of
+from vlkernels.data.video.images import read_image
+from vlkernels.data.video_cache import VideoCache, version_of
 from vlkernels.distributed.consistency import failing_together
 from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.integrations.trl.prompts import SKIPPED, PromptMaker, placeholder_request
@@ -18,6 +22,7 @@ from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.training.prompt_loader import Messages, Prompt, PromptLoader, PromptRequest
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from trl import GRPOTrainer
 
 Row = Mapping[str, Any]
@@ -70,11 +75,15 @@ class Intake:
 
     def start(self, rows: Sequence[Row]) -> None:
         """Begin to decode the files of the next generation in training."""
-        requests = []
+        self._ahead, requests = self._new_loader(), []
         for row in rows:
             with suppress(Exception):  # `load` raises it on all ranks, if the row's turn comes
-                requests.append(self.maker.request(self._read(row).chat, row))
-        self._ahead = self._new_loader()
+                example = self._read(row)
+                requests.append(self.maker.request(example.chat, row))
+                if example.image_columns:
+                    _opening_columns(example, self._ahead)
+                if self._trainer.log_completions and self._trainer.log_multimodal:
+                    opening_images(requests[-1], self._ahead)
         self._ahead.start(requests)
 
     def stop(self) -> None:
@@ -94,7 +103,7 @@ class Intake:
             loaded = LoadedRows(examples, [], requests, loader or self._new_loader())
             for example, request in zip(examples, requests, strict=True):
                 try:
-                    loaded.columns.append(example.columns())
+                    loaded.columns.append(_columns_of(example, loaded.loader))
                 except MediaError as error:
                     loaded.columns.append(example.row)
                     errors[request.key] = error
@@ -170,6 +179,26 @@ class Intake:
     def _warn(self, message: str) -> None:
         if self._trainer.accelerator.is_main_process:
             warnings.warn(f"vlkernels: {message}", stacklevel=1)
+
+
+def opening_images(request: PromptRequest, loader: PromptLoader) -> Future[list[Image]]:
+    """Begin to open a prompt's images, for the log of completions."""
+    key = request.key, *map(version_of, request.images)
+    return loader.on_thread(key, lambda: [read_image(source, "an image") for source in request.images])
+
+
+def _opening_columns(example: Example, loader: PromptLoader) -> Future[dict[str, Any]]:
+    """Begin to open the images that a row's columns hold for the rewards, once for all the rows that have them."""
+    key = tuple((name, *map(version_of, files_of(example.row[name]))) for name in example.image_columns)
+    is_known = not any(None in column for column in key)
+    return loader.on_thread(key if is_known else object(), example.columns)
+
+
+def _columns_of(example: Example, loader: PromptLoader) -> dict[str, Any]:
+    if not example.image_columns:
+        return example.row
+    opened = _opening_columns(example, loader).result()
+    return example.row | {name: deepcopy(opened[name]) for name in example.image_columns}  # a reward may draw on them
 
 
 class _WithoutImages(dict[str, Any]):

@@ -39,7 +39,7 @@ def episodes_of(
     if env_masks is None or len(episodes) != len(prompts):
         raise ValueError(
             f"rollout_func gave {len(episodes)} episodes for {len(prompts)} prompts"
-            f"{'' if env_masks else ', and no env_mask'}; return an episode and an env_mask for each"
+            f"{', and no env_mask' if env_masks is None else ''}; return an episode and an env_mask for each"
         )
     for row, (episode, prompt, completion) in enumerate(zip(episodes, prompts, completions, strict=True)):
         whole = np.concatenate([prompt["input_ids"][0].numpy(), np.asarray(completion)])

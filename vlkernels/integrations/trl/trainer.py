@@ -263,9 +263,9 @@ class GRPOTrainer(StockTrainer):
             self._begin_generation(loaded, prompt_ids)
             with failing_together(self._ranks.world):
                 episodes = rollout_func.episodes_of(extras, self._generation.own_prompts(), completion_ids, env_masks)
-            self._generation.add_episodes(
-                episodes, completion_ids, env_masks or [[1] * len(one) for one in completion_ids]
-            )
+            if env_masks is None:
+                env_masks = [[1] * len(ids) for ids in completion_ids]
+            self._generation.add_episodes(episodes, completion_ids, env_masks)
         return results
 
     def _begin_generation(self, loaded: LoadedRows, given_ids: list[Ids] | None = None) -> None:
