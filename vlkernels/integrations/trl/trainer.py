@@ -38,7 +38,7 @@ from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.rollouts import Ids, Rollouts
 from vlkernels.integrations.trl.skipping import without_rows
 from vlkernels.integrations.trl.tools import ToolTurns
-from vlkernels.integrations.trl.update import ROW_NUMBER, Update, logprob_temperature
+from vlkernels.integrations.trl.update import ROW_NUMBER, MicroBatchUpdate, logprob_temperature
 from vlkernels.models import architecture_of
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
@@ -416,7 +416,7 @@ class GRPOTrainer(StockTrainer):
         """Run micro-batches as packs, with backward if gradients are enabled."""
         metrics = self._step_metrics[self._mode]
         with metrics.timing("update_seconds"), self._encoded.serving(self.model):
-            update = Update(self, self._generation, self._ranks, batches)
+            update = MicroBatchUpdate(self, self._generation, self._ranks, batches)
             if self.model.training:
                 self._sharing.note(update.plan, self.num_generations)
             metrics.add("tokens_saved", update.tokens_saved if self._ranks.rank == 0 else 0)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 ROW_NUMBER = "vlk_row"  # in a batch, each row's number in its `Generation`
 
 
-class Update:
+class MicroBatchUpdate:
     """Micro-batches of one generation that all meet the same weights. Every rank gives equally many."""
 
     def __init__(self, trainer: GRPOTrainer, generation: Generation, ranks: ContextRanks, own: Sequence[Batch]) -> None:
