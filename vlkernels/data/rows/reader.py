@@ -99,7 +99,7 @@ class RowReader:
             self._columns.typed[name := names.standard_name(column)] = feature._type.lower()
             if feature._type == "Image" and feature.decode:
                 self._opened_columns.add(name)
-        return files
+        return files if typed else dataset
 
     def read(self, given: Row) -> Example:
         """Find the row's prompt, media and solution, or raise a ValueError that says what is amiss."""
