@@ -1,11 +1,12 @@
 """A decoding step of the batch: the logits of one more token for each running completion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as all_modules
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from transformers import PreTrainedModel
@@ -43,24 +44,20 @@ class Decoder:
         self._batch, self._parts, self._settings, self._obstacle = batch, parts, settings, obstacle
         self._architecture = architecture = parts.architecture
         self.backend = settings.backend
-        weight = next(parts.decoder.parameters())
-        self._has_kernel = uses_kernel("decode", settings.backend, weight.new_empty(0, device=batch.device))
+        example = torch.empty(0, dtype=next(parts.decoder.parameters()).dtype, device=batch.device)
+        self._has_kernel = uses_kernel("decode", settings.backend, example)
         self._planner = DecodePlanner.of(architecture.heads, architecture.kv_heads, PAGE_SIZE, batch.device)
         if not self._has_kernel:  # PyTorch's kernel takes any number of sequences at once
             self._planner = DecodePlanner(PAGE_SIZE, members=batch.size, splits=1)
-        self._inputs: Tensor | None = None  # [3 + axes, batch.size], as `Completion.step_inputs`
+        self._inputs = batch.table.new_zeros((3, batch.size), dtype=torch.int64)  # tokens, slots and counts of keys
+        self._positions = self._inputs.new_zeros((1, batch.size))  # [axes, batch.size]
         self._may_capture = wants_graph and self._has_kernel and on_gpu(batch.table)
         self._graphs: dict[int, GraphedStep] = {}
 
     def logits(self) -> Tensor:
         """Return [running, vocabulary], which holds until the next call."""
         running = self._batch.running
-        columns = np.array([completion.step_inputs() for completion in running]).T
-        inputs = torch.from_numpy(np.pad(columns, ((0, 0), (0, self._batch.size - len(running)))))
-        if self._inputs is None:
-            self._inputs = torch.empty(inputs.shape, dtype=torch.int64, device=self._batch.device)
-        self._inputs.copy_(inputs)
-
+        self._write_inputs([completion.step_inputs() for completion in running])
         if (size := self._graph_size()) is None:
             return self.step(len(running))
         logits = self._graphs[size](partial(self.step, size))
@@ -69,8 +66,7 @@ class Decoder:
 
     def step(self, size: int) -> Tensor:
         """Run the batch's first rows on the inputs that `logits` left."""
-        assert self._inputs is not None
-        (tokens, slots, lengths), positions = self._inputs[:3, :size], self._inputs[3:, :size]
+        (tokens, slots, lengths), positions = self._inputs[:, :size], self._positions[:, :size]
         plan = self._planner.plan(self._batch.table[:size], lengths.int(), self.backend)
         return self._run(tokens, positions, partial(self._attend, slots, plan), self._recur)
 
@@ -78,6 +74,23 @@ class Decoder:
         """Make the calls of a step, and so FSDP's collectives, on one token that nobody reads."""
         zeros = torch.zeros((self._architecture.position_axes, 1), dtype=torch.int64, device=self._batch.device)
         self._run(zeros[0], zeros, lambda q, *_: q, self._recur_on_nothing)
+
+    def _write_inputs(self, sequences: Sequence[Sequence[int]]) -> None:
+        """Put each running completion's `step_inputs` where a step reads them.
+
+        On a generic model, a prompt with media may have positions on several axes, or fractional ones, while a prompt
+        of text has one whole number for all axes. So the positions take the widest form that has come so far.
+        """
+        axes = max(len(self._positions), *(len(inputs) - 3 for inputs in sequences))
+        table = np.zeros((self._batch.size, 3 + axes))  # float64 holds these integers exactly
+        table[: len(sequences)] = [[*inputs, *inputs[-1:] * (3 + axes - len(inputs))] for inputs in sequences]
+        dtype = torch.float32 if (table % 1).any() else self._positions.dtype
+        if (axes, dtype) != (len(self._positions), self._positions.dtype):
+            self._positions = self._positions.new_empty((axes, self._batch.size), dtype=dtype)
+            self._graphs.clear()  # they read the old tensor
+        columns = torch.from_numpy(table.T)
+        self._inputs.copy_(columns[:3])
+        self._positions.copy_(columns[3:])
 
     def _graph_size(self) -> int | None:
         """Return the rows of the graph for this step, which is made if need be, or None for an eager step."""
@@ -92,7 +105,8 @@ class Decoder:
         if steps_left < (FEWEST_STEPS if larger is None else _STEPS_TO_SHRINK):
             return larger
         states = [state[:fitting] for state in self._batch.state_tensors()]
-        self._graphs[fitting] = GraphedStep(states, self._batch.device, self._settings.warn_once, self._obstacle)
+        obstacle = self._obstacle or _fsdp_obstacle(self._parts)
+        self._graphs[fitting] = GraphedStep(states, self._batch.device, self._settings.warn_once, obstacle)
         return fitting
 
     def _run(
@@ -125,6 +139,14 @@ def unreplayable(lm: PreTrainedModel, parts: Parts) -> str | None:
         return "a dispatch mode or a global hook is active"
     called = (lm.base_model, *parts.decoder.modules(), *parts.head.modules())
     return next((f"a {type(module).__name__} has a hook" for module in called if _has_hook(module)), None)
+
+
+def _fsdp_obstacle(parts: Parts) -> str | None:
+    """A root of FSDP makes other streams wait as its call begins. Within a step, that would break the capture."""
+    units = (module for module in (*parts.decoder.modules(), *parts.head.modules()) if isinstance(module, FSDPModule))
+    if any(unit._get_fsdp_state()._state_ctx.iter_forward_root is None for unit in units):
+        return "parts of the model are sharded by FSDP, but the model that was passed is not"
+    return None
 
 
 def _has_hook(module: nn.Module) -> bool:

@@ -67,7 +67,7 @@ def _project_step(x: Tensor, projections: Sequence[Projection], dtype: torch.dty
     if not len(adapters) == len(projections) <= step_lora.MAX_PROJECTIONS:
         return None
     (backend, copies), x = constant, x.to(dtype)
-    key = dtype, *(id(down) for down, _, _ in adapters)
+    key = dtype, *((id(down), id(up), scale) for down, up, scale in adapters)  # layers may share one of the two
     if key not in copies:
         copies[key] = StackedAdapters.of(adapters, dtype), projections  # which keeps those ids in use
     updates = step_lora.step_updates(x, copies[key][0], backend)
