@@ -75,7 +75,7 @@ class Decoder:
         zeros = torch.zeros((self._architecture.position_axes, 1), dtype=torch.int64, device=self._batch.device)
         self._run(zeros[0], zeros, lambda q, *_: q, self._recur_on_nothing)
 
-    def _write_inputs(self, sequences: Sequence[Sequence[int]]) -> None:
+    def _write_inputs(self, sequences: Sequence[list[int]]) -> None:
         """Put each running completion's `step_inputs` where a step reads them.
 
         On a generic model, a prompt with media may have positions on several axes, or fractional ones, while a prompt
