@@ -110,7 +110,7 @@ def test_a_broken_logprob_fails_without_any_bound(broken):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: check(torch.zeros(1, 2), [[0.0] * 3]), "score the same completions"),
+        (lambda: check(torch.zeros(1, 2), [[0.0] * 3]), "pass the same completions"),
         (lambda: check(torch.zeros(2, 2), [[0.0]]), "has 1 completions"),
         (lambda: check(torch.zeros(1, 1), [[{5: -1.0}]]), "1-D sequence of numbers"),
         (lambda: check(torch.zeros(1, 1), [0.0]), "1-D sequence of numbers"),
