@@ -41,9 +41,9 @@ FLA_TESTS = ["test_the_librarys_kernels", "test_a_model_checks_the_library"]
 # Every kernel in bf16, which takes attention through wgmma and TMA, accumulating and not.
 SANITIZED = "tests/ops/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
 OUR_KERNELS = (
-    "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages)_.*kernel$|pack_frames"
+    "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages|step)_.*kernel$|pack_frames"
 )
-TEST_PACKAGES = ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis"]
+TEST_PACKAGES = ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis", "prefix-grouper"]
 HEADLINE_STAGES = ("group", "iteration", "sampling")
 TIME_LIMIT = 535  # seconds
 LEFT_OVER = "left for a second run"
