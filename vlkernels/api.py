@@ -15,6 +15,8 @@ from vlkernels.generation.samples import Samples
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
 
+    from vlkernels.generation.shared_prompts import SharedPrompts
+
 
 AnyModel = TypeVar("AnyModel", bound=nn.Module)
 
@@ -278,9 +280,38 @@ def encode_prompt(model: nn.Module, prompt: Mapping[str, object]) -> Any:
     return encoding.encode_prompt(_backend(model, "encode_prompt"), prompt)
 
 
+def shared_prompts(model: nn.Module, prompts: Sequence[Mapping[str, object]]) -> "SharedPrompts":
+    """Run the prompts once for a whole on-policy iteration: its sampling, and its update in any number of waves.
+
+        with vlk.shared_prompts(model, prompts) as kept:  # the prompts' only forward pass
+            completions = [group.tokens for group in vlk.sample_groups(model, kept)]
+            for wave in kept.waves(completions):
+                loss(vlk.completion_logprobs(model, kept, wave.completions), wave.indexes).backward()
+        # Leaving the block runs their only backward pass. The gradients are complete only now.
+
+    - Prompts that start alike, such as questions on one video, run that start once.
+    - A video, or a pack of short prompts, that no wave's backward has reached gets no backward pass. Parameters that
+      are left without a gradient get zeros. An exception frees the prompts, and leaves the gradients incomplete.
+    - The activation budget covers the prompts' graph, their keys and values, the fp32 gradients of those, and a wave.
+    - A call raises if a weight, an adapter, the autocast or what is trained has changed since the block began. So does
+      a wave's backward after the block's end, and `torch.autograd.grad`. For a reference, pass the prompts themselves.
+    - With dropout, sampling prefills again, and the waves share one mask for each prompt.
+    - Under DDP, leaving the block reduces the gradients, unless that is within `no_sync`. Ranks may have any numbers
+      of prompts and waves. Under FSDP2 they make equally many calls, as `kept.waves` sees to.
+    - It refuses `return_aux_loss`, compiled decoder layers, DDP's `static_graph`, FSDP1 and DeepSpeed.
+
+    Args:
+        model: a patched model, as the trainer holds it.
+        prompts: as for `completion_logprobs`.
+    """
+    from vlkernels.generation.shared_prompts import SharedPrompts
+
+    return SharedPrompts(model, prompts)
+
+
 def completion_logprobs(
     model: nn.Module,
-    prompts: Sequence[Mapping[str, object]],
+    prompts: "Sequence[Mapping[str, object]] | SharedPrompts",
     completions: Sequence[Sequence[Tensor]],
     temperature: float = 1.0,
     *,
@@ -296,6 +327,7 @@ def completion_logprobs(
         model: a patched model, as the trainer holds it. It is entered once, through its outermost `__call__`.
         prompts: one processor output, `video_prompt` or `chat_prompt` per prompt. Videos, images and text mix
             freely. The pixels may stay on the CPU, and must not change before backward, which reads them again.
+            Or the result of `shared_prompts`, and then only the completions run.
         completions: `completions[i]` is a list of 1-D token tensors for prompt i, without padding.
         temperature: divides the logits.
         return_entropy: also return each position's entropy, in the same shape.
@@ -305,7 +337,11 @@ def completion_logprobs(
         float32 [all completions, longest], in order, with zeros past each end. It may be edited in place. With either
         flag, a tuple of the log-probs, then the entropy, then the loss.
     """
+    from vlkernels.generation.shared_prompts import SharedPrompts
+
     options = LogprobOptions(temperature, return_entropy, return_aux_loss)
+    if isinstance(prompts, SharedPrompts):
+        return prompts.completion_logprobs(model, completions, options)
     return logprobs.completion_logprobs(_backend(model, "completion_logprobs"), prompts, completions, options)
 
 
@@ -348,7 +384,7 @@ def trajectory_logprobs(
 
 def sample_groups(
     model: nn.Module,
-    prompts: Sequence[Mapping[str, object]],
+    prompts: "Sequence[Mapping[str, object]] | SharedPrompts",
     n: int | Sequence[int] = 16,
     max_new_tokens: int | Sequence[int] = 124,
     *,
@@ -392,7 +428,8 @@ def sample_groups(
 
     Args:
         model: a patched model, as the trainer holds it. Its generation config supplies nothing but stop tokens.
-        prompts: each one processor output, `video_prompt` or `chat_prompt`, or its `encode_prompt`.
+        prompts: each one processor output, `video_prompt` or `chat_prompt`, or its `encode_prompt`. Or the result of
+            `shared_prompts`, which takes the place of the prefill.
         n: the size of every group, or of each.
         max_new_tokens: for all prompts, or for each.
         temperature: divides the logits. 0 takes the likeliest token, and reports log-probs at temperature 1.
@@ -422,7 +459,7 @@ def sample_groups(
 
 def sample_group(
     model: nn.Module,
-    prompt: Mapping[str, object],
+    prompt: "Mapping[str, object] | SharedPrompts",
     n: int = 16,
     max_new_tokens: int = 124,
     *,
@@ -442,4 +479,5 @@ def sample_group(
 
     choice = temperature, top_k, top_p, min_p, repetition_penalty, stop_tokens, seed
     options = SamplingOptions(n, max_new_tokens, *choice, cuda_graph, max_sequences, memory_budget)
-    return sampling.sample_groups(model, [prompt], options, "sample_group")[0]
+    prompts = prompt if isinstance(prompt, sampling.SharedPrompts) else [prompt]
+    return sampling.sample_groups(model, prompts, options, "sample_group")[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vlkernels.backends.protocol import LogprobOptions, ModelBackend
+from vlkernels.backends.protocol import LogprobOptions, ModelBackend, PackOutput
 from vlkernels.packing.arguments import read_completions, read_trajectories
 from vlkernels.packing.sample import Sample, pack_samples
 
@@ -34,8 +34,10 @@ def _logprobs(backend: ModelBackend, read: Callable[[], list[Sample]], noun: str
     # The job is planned before the model is called, so that bad input never leaves DDP or FSDP halfway through.
     job = backend.plan(lambda: pack_samples(read(), backend.architecture, backend.ranks, noun=noun), options)
     output = backend.read_output(backend.model(vlk_job=job))
-    if not backend.is_last_stage:
-        return output.values
+    return columns_of(output) if backend.is_last_stage else output.values
+
+
+def columns_of(output: PackOutput) -> Logprobs:
     # Copies, because autograd forbids editing one of several views in place.
     results = [column.to(torch.float32, copy=True) for column in output.values.unbind(-1)]
     if output.aux_loss is not None:

@@ -14,6 +14,7 @@ from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
 from vlkernels.packing.pack import Pack, padded
 from vlkernels.packing.sample import PackedSamples
+from vlkernels.packing.wave import PackedWave
 from vlkernels.runtime.job import Job, Request
 
 
@@ -39,7 +40,7 @@ class LogprobOptions:
     entropy: bool = False
     aux_loss: bool = False
 
-    def request(self, packed: PackedSamples, multiple: int = 1) -> Request:
+    def request(self, packed: PackedSamples | PackedWave, multiple: int = 1) -> Request:
         given = self.temperature
         if not isinstance(given, Real) or not 0 < float(given) < math.inf:
             raise ValueError(f"temperature must be a positive number, got {given!r}; use 1.0 for greedy rollouts")

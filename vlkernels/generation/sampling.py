@@ -21,11 +21,12 @@ from vlkernels.generation.capacity import Capacity
 from vlkernels.generation.decoding import Decoder, unreplayable
 from vlkernels.generation.kv_cache import KVCache
 from vlkernels.generation.options import GroupOptions, SamplingOptions, read_groups, read_stop_tokens
-from vlkernels.generation.prefill import Prefill, PrefillPack
+from vlkernels.generation.prefill import FreshPass, Prefill, PrefillPack
 from vlkernels.generation.rollout import Results, Rollout
 from vlkernels.generation.sampler import Sampler
 from vlkernels.generation.samples import Samples
-from vlkernels.generation.schedule import schedule
+from vlkernels.generation.schedule import idle_pack, schedule
+from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.layout.limits import check_token_count
 from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
@@ -36,7 +37,7 @@ Inputs = Mapping[str, object]
 
 @torch.no_grad()
 def sample_groups(
-    model: nn.Module, prompts: Sequence[Inputs], options: SamplingOptions, caller: str = "sample_groups"
+    model: nn.Module, prompts: Sequence[Inputs] | SharedPrompts, options: SamplingOptions, caller: str = "sample_groups"
 ) -> list[Samples]:
     lm, parts, settings = patched_lm(model, caller)
     device, cp = compute_device(parts.decoder), Parallelism(settings.cp).cp
@@ -44,29 +45,30 @@ def sample_groups(
     parts.check_on_first_use(model)
     try:
         check_setup(model, lm, parts, caller)
-        _check_prompts(prompts, caller)
-        groups, sampler = read_groups(options, len(prompts), device), Sampler(options)
+        read, kept = _read_prompts(model, prompts, parts, settings, caller)
+        groups, sampler = read_groups(options, len(read), device), Sampler(options)
         eos = lm.generation_config.eos_token_id if options.stop_tokens is None else None
         stop_tokens = read_stop_tokens(options.stop_tokens, eos, parts.architecture.vocabulary)
-        packs = _prefill_packs(read_prompts(prompts, parts.architecture, settings.warn_once), groups, parts, settings)
+        packs = _prefill_packs(read, kept, groups, parts, settings)
         capacity = Capacity(packs, groups, options, model, parts, settings)
     except Exception as error:
         check_ranks([*cp_groups, *mesh_groups], error)
         raise
     must_match = {
-        "prompts": [(pack.prompts, len(pack.packed.pack.tokens)) for pack in packs],
+        "prompts": ([(pack.prompts, len(pack.packed.pack.tokens)) for pack in packs], kept is None),
         "options": ([replace(group, seed=(0, 0)) for group in groups], options.temperature, sorted(stop_tokens)),
     }
     report = RankReport(must_match if cp else {}, counts=[len(packs), not capacity.holds_weights])
     prefill_count, is_crowded = check_ranks([*cp_groups, *mesh_groups], report)
 
-    packs += [_idle_pack(parts, settings)] * (prefill_count - len(packs))
+    packs += [PrefillPack(idle_pack(parts.architecture, settings.cp_size), [], [])] * (prefill_count - len(packs))
+    sources = kept.passes if kept else [_plan_pass(pack, groups, model, parts, settings) for pack in packs]
     gathers_each_step = gathers_per_call(model) and bool(is_crowded)
     sequences, pages = capacity.sizes(with_weights=not gathers_each_step)
     batch = Batch(sequences, capacity.max_pages, KVCache(pages), sampler, stop_tokens, device)
     obstacle = "FSDP's gathered weights do not fit" if gathers_each_step else unreplayable(lm, parts)
     rollout = Rollout(
-        [_plan_prefill(pack, groups, model, parts, settings) for pack in packs],
+        [Prefill(pack, source) for pack, source in zip(packs, sources, strict=True)],
         groups,
         batch,
         Decoder(batch, parts, settings, options.cuda_graph, obstacle),
@@ -79,6 +81,19 @@ def sample_groups(
     return [_samples(results, prompt, group, stop_tokens, device) for prompt, group in enumerate(groups)]
 
 
+def _read_prompts(
+    model: nn.Module, prompts: Sequence[Inputs] | SharedPrompts, parts: Parts, settings: PatchSettings, caller: str
+) -> tuple[list[Prompt], SharedPrompts | None]:
+    """Also return the kept prompts, if sampling may read them. With dropout it prefills for itself."""
+    if not isinstance(prompts, SharedPrompts):
+        _check_prompts(prompts, caller)
+        return read_prompts(prompts, parts.architecture, settings.warn_once), None
+    is_exact = prompts.check(model) and not prompts.has_dropout
+    if caller == "sample_group" and len(prompts.prompts) != 1:
+        raise ValueError(f"sample_group takes one prompt, but these are {len(prompts.prompts)}; call sample_groups")
+    return prompts.prompts, prompts if is_exact else None
+
+
 def _check_prompts(prompts: object, caller: str) -> None:
     if not isinstance(prompts, Sequence):
         raise TypeError(f"prompts must be a list, got {type(prompts).__name__}; put a single prompt in brackets")
@@ -89,7 +104,11 @@ def _check_prompts(prompts: object, caller: str) -> None:
 
 
 def _prefill_packs(
-    prompts: Sequence[Prompt], groups: Sequence[GroupOptions], parts: Parts, settings: PatchSettings
+    prompts: Sequence[Prompt],
+    kept: SharedPrompts | None,
+    groups: Sequence[GroupOptions],
+    parts: Parts,
+    settings: PatchSettings,
 ) -> list[PrefillPack]:
     for prompt, group in zip(prompts, groups, strict=True):
         check_token_count(len(prompt.ids) + group.samples * group.max_new_tokens)
@@ -97,23 +116,21 @@ def _prefill_packs(
     samples = [Sample(prompt) for prompt in prompts]
     sizes, new_tokens = [group.samples for group in groups], [group.max_new_tokens for group in groups]
     plan = schedule(pack(samples).rows, sizes, new_tokens, settings.cp_size)
-    return [
-        PrefillPack(pack([samples[index] for index in indexes]), indexes, [plan.ranks[index] for index in indexes])
-        for indexes in plan.prefills
-    ]
+    if kept is None:
+        passes = [(pack([samples[index] for index in indexes]), indexes) for indexes in plan.prefills]
+    else:
+        passes = [(one.packed, indexes) for one, indexes in zip(kept.passes, kept.pass_prompts, strict=True)]
+        longest = max((len(prompt.ids) + new for prompt, new in zip(prompts, new_tokens, strict=True)), default=0)
+        if (limit := parts.length_limit()) and (reason := limit.reason(longest)):
+            raise ValueError(f"vlkernels cannot sample from these prompts: {reason}; lower max_new_tokens")
+    return [PrefillPack(packed, indexes, [plan.ranks[index] for index in indexes]) for packed, indexes in passes]
 
 
-def _idle_pack(parts: Parts, settings: PatchSettings) -> PrefillPack:
-    """Make a pack of one token and no samples, for a rank that FSDP keeps in step with ranks that have more prompts."""
-    (prompt,) = read_prompts([{"input_ids": [0]}], parts.architecture, settings.warn_once)
-    return PrefillPack(pack_samples([Sample(prompt)], parts.architecture, settings.cp_size), [], [])
-
-
-def _plan_prefill(
+def _plan_pass(
     pack: PrefillPack, groups: Sequence[GroupOptions], model: nn.Module, parts: Parts, settings: PatchSettings
-) -> Prefill:
+) -> FreshPass:
     new_tokens = max((groups[prompt].max_new_tokens for prompt in pack.prompts), default=0)
-    return plan_model_job(partial(Prefill, pack, new_tokens, parts, settings), model, parts, None, settings)
+    return plan_model_job(partial(FreshPass, pack.packed, new_tokens, parts, settings), model, parts, None, settings)
 
 
 def _samples(

@@ -1,11 +1,15 @@
 """Which prompts are prefilled together, and which context-parallel rank decodes which samples."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from vlkernels.layout.spans import Ints
+from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.reading import read_prompts
+from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
 
 _SHORT_PACK = 8192  # up to so many tokens, unrelated prompts share a prefill, as a pass over fewer leaves a GPU idle
 
@@ -41,6 +45,17 @@ def schedule(tokens: Sequence[Ints], samples: Sequence[int], new_tokens: Sequenc
     """
     steps = _depth_first(tokens)
     return Schedule(_prefills(steps), _ranks_of_samples(steps, samples, new_tokens, ranks))
+
+
+def prompt_passes(tokens: Sequence[Ints]) -> list[list[int]]:
+    """Return the `prefills` of that schedule, which do not depend on the samples."""
+    return _prefills(_depth_first(tokens))
+
+
+def idle_pack(architecture: Architecture, ranks: int) -> PackedSamples:
+    """Make a pack of one token, for a rank that FSDP keeps in step with ranks that have more prompts."""
+    (prompt,) = read_prompts([{"input_ids": [0]}], architecture, warnings.warn)
+    return pack_samples([Sample(prompt)], architecture, ranks)
 
 
 def _depth_first(tokens: Sequence[Ints]) -> list[_Step]:

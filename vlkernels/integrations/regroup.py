@@ -32,11 +32,12 @@ Every rank of TP x CP gets all the log-probs and must compute the same loss. `cu
 communicates, and for micro-batches that scatter the groups.
 """
 
+from vlkernels.runtime.dropout import has_dropout
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import assign_groups
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
-from vlkernels.training.on_policy import has_dropout, needs_old_pass
+from vlkernels.training.on_policy import needs_old_pass
 from vlkernels.training.plan import Plan, RowPack, Scores
 from vlkernels.training.scoring import model_inputs, score, score_ahead, score_rows
 from vlkernels.training.store import SampleStore

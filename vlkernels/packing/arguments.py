@@ -12,6 +12,7 @@ from vlkernels.packing.architecture import Architecture, Vocabulary
 from vlkernels.packing.batches import Warn
 from vlkernels.packing.clips import count_tokens, read_integers
 from vlkernels.packing.placeholders import refuse_vision_spans
+from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import Inputs, SampleReader, read_prompts
 from vlkernels.packing.sample import Sample
 
@@ -20,24 +21,28 @@ _COMPLETIONS = "completions[i] must be a list of 1-D token tensors for prompt i"
 
 def read_completions(prompts: object, completions: object, architecture: Architecture, warn: Warn) -> list[Sample]:
     """Make a sample of each completion. A prompt without any is checked, but is in no sample."""
-    outputs = _processor_outputs(prompts, "prompts", "prompt")
+    outputs = processor_outputs(prompts, "prompts", "prompt")
     check_token_count(count_tokens([prompt["input_ids"] for prompt in outputs]) + count_tokens(completions))
+    return completion_samples(read_prompts(outputs, architecture, warn), completions, architecture.vocabulary)
+
+
+def completion_samples(prompts: Sequence[Prompt], completions: object, vocabulary: Vocabulary) -> list[Sample]:
+    check_token_count(count_tokens(completions))
     if not isinstance(completions, Sequence | Tensor) or not all(isinstance(g, Sequence | Tensor) for g in completions):
         raise TypeError(f"{_COMPLETIONS}, got {type(completions).__name__} of something else")
     groups = [
-        [_completion(ids, index, number, architecture.vocabulary) for number, ids in enumerate(group)]
+        [_completion(ids, index, number, vocabulary) for number, ids in enumerate(group)]
         for index, group in enumerate(completions)
     ]
-    if len(groups) != len(outputs):
+    if len(groups) != len(prompts):
         raise ValueError(
-            f"got {len(outputs)} prompts but {len(groups)} lists of completions; pass one list for each prompt"
+            f"got {len(prompts)} prompts but {len(groups)} lists of completions; pass one list for each prompt"
         )
-    pairs = zip(read_prompts(outputs, architecture, warn), groups, strict=True)
-    return [Sample.of_completion(prompt, ids) for prompt, group in pairs for ids in group]
+    return [Sample.of_completion(prompt, ids) for prompt, group in zip(prompts, groups, strict=True) for ids in group]
 
 
 def read_trajectories(trajectories: object, loss_masks: object, architecture: Architecture) -> list[Sample]:
-    outputs = _processor_outputs(trajectories, "trajectories", "trajectory")
+    outputs = processor_outputs(trajectories, "trajectories", "trajectory")
     check_token_count(count_tokens([trajectory["input_ids"] for trajectory in outputs]))
     if not isinstance(loss_masks, Sequence | Tensor | np.ndarray):
         raise TypeError(
@@ -74,7 +79,7 @@ def read_loss_mask(loss_mask: object, index: int, name: str, tokens: int) -> Int
     return np.flatnonzero(marks != 0)
 
 
-def _processor_outputs(given: object, name: str, noun: str) -> Sequence[Inputs]:
+def processor_outputs(given: object, name: str, noun: str) -> Sequence[Inputs]:
     if not isinstance(given, Sequence) or not all(isinstance(one, Mapping) and "input_ids" in one for one in given):
         raise TypeError(
             f"{name} must be a list with one processor output per {noun}, each with input_ids; "

@@ -104,6 +104,7 @@ class Job:
             must_run = len(pack.clips.clips) > len(self._known) or is_awaited
             self.tower_work = TowerWork(chunks, calls=max(len(chunks), int(must_run)))
         self.checkpoint_policy = CheckpointPolicy()  # a backend that knows its layers' sizes sets one from the budget
+        self.position_shifts: Tensor | None = None  # [axes, shard.rows], for a generic model's wave after media
         self.needs_all_tokens = True  # whether the last layer must compute them all
         self._layer_states: dict[int, ModuleState] = {}
 

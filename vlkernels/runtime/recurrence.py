@@ -56,9 +56,9 @@ class Recurrence:
         ]
 
     @torch.compiler.disable
-    def __call__(self, inputs: DeltaInputs) -> Tensor:
-        """Return [shard.rows, value heads, value dim]."""
-        return self._run(inputs)[0]
+    def __call__(self, inputs: DeltaInputs, start: DeltaState | None = None) -> Tensor:
+        """Return [shard.rows, value heads, value dim]. A pack of roots alone may go on from a `start` for each."""
+        return self._run(inputs, start)[0]
 
     def with_state(self, inputs: DeltaInputs, rows: Ints) -> tuple[Tensor, DeltaState]:
         """Also return the state after each of these tokens, which end segments of the pack. Every rank gets it all."""
@@ -77,7 +77,7 @@ class Recurrence:
             history = gather(history.T, (shares * x.shape[2]).tolist())[to_device(firsts, device)].T
         return out, DeltaState(matrix, history.unflatten(0, (len(rows), net.kernel - 1)))
 
-    def _run(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def _run(self, inputs: DeltaInputs, start: DeltaState | None = None) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the output and, for this rank's bundles, the convolution's inputs and each level's final states."""
         net, backend = self._net, self._backend
         x, gates, weight = self._spread(inputs)
@@ -90,6 +90,8 @@ class Recurrence:
             return self._collect(out, 0), x, [state.new_zeros((len(self._lengths), *state.shape[1:]))]
 
         history = place_rows(x.flatten(1), self._history, backend).view(len(self._lengths), net.kernel - 1, len(weight))
+        if start is not None:
+            state, history = self._own_part(start, x.dtype)
         mixed = convolve(x.flatten(1), weight, history, self._lengths, backend).view(x.shape)
         sizes, outs, finals = [sum(level) for level in self._levels.lengths], [], []
         for lengths, parents, rows, level_gates in zip(
@@ -102,6 +104,17 @@ class Recurrence:
             outs.append(out)
             finals.append(state)
         return self._collect(torch.cat(outs), x.shape[1]), x, finals
+
+    def _own_part(self, start: DeltaState, dtype: torch.dtype) -> DeltaState:
+        """Take this rank's heads and channels from a whole state."""
+        assert len(self._levels.lengths) == 1, "only roots have a start"
+        matrix, history = start.matrix, start.history.to(dtype)
+        if self._exchange is None:
+            return DeltaState(matrix, history)
+        mine = self._exchange.mine
+        bundled = _bundled(history.flatten(0, 1), self._net, self._bundles)[mine]
+        history = rearrange(bundled, "u (s t) c -> s t (u c)", s=len(matrix))
+        return DeltaState(matrix.unflatten(1, (self._bundles, -1))[:, mine].flatten(1, 2).contiguous(), history)
 
     def _spread(self, inputs: DeltaInputs) -> tuple[Tensor, Tensor, Tensor]:
         """Return `qkv` and the gates as [all tokens by level, this rank's bundles, width], and their weight."""

@@ -36,11 +36,7 @@ def is_frozen(tower: nn.Module) -> bool:
 
 def origin_of(tower: nn.Module, comm: Communicator | None) -> Origin:
     """Describe the tower as it is now. This reads each weight once; under FSDP2, this rank's shard of it."""
-    adapters = [module for module in tower.modules() if hasattr(type(module), "adapter_layer_names")]
-    digest = xxhash.xxh3_128(
-        repr([[getattr(one, name, None) for name in _ADAPTER_SWITCHES] for one in adapters]).encode()
-    )
-    digest.update(repr([setting for module in tower.modules() for setting in _settings(module)]).encode())
+    digest = xxhash.xxh3_128(switches_of(tower).encode())
     for tensor in _stored_tensors(tower):
         digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
         if has_values(tensor) and tensor.numel():
@@ -48,6 +44,13 @@ def origin_of(tower: nn.Module, comm: Communicator | None) -> Origin:
             digest.update(to_numpy(row_checksums(pad(data, (0, -len(data) % _ROW_BYTES)).view(-1, _ROW_BYTES))).data)
     ranks = (dist.get_rank(), *dist.get_process_group_ranks(comm.group)) if comm else ()
     return Origin(_identities.setdefault(tower, uuid4().bytes), digest.digest(), ranks, precision_of(tower))
+
+
+def switches_of(root: nn.Module) -> str:
+    """Describe what the modules' results depend on beside their weights: adapters' switches, and constants."""
+    adapters = [module for module in root.modules() if hasattr(type(module), "adapter_layer_names")]
+    switches = [[getattr(one, name, None) for name in _ADAPTER_SWITCHES] for one in adapters]
+    return repr(switches) + repr([setting for module in root.modules() for setting in _settings(module)])
 
 
 def check_origin(then: Origin, now: Origin, tower: nn.Module) -> None:

@@ -23,12 +23,14 @@ def guard_weights(modules: Iterable[nn.Module], outputs: Iterable[Tensor]) -> No
     # A hook on a view is lost when the view is edited in place.
     watched = [output if output._base is None else output._base for output in outputs if output.requires_grad]
     if watched:
-        guard = _Guard(list(modules))
+        guard = WeightWatch(list(modules))
         for output in watched:
             output.register_hook(guard.check)
 
 
-class _Guard:
+class WeightWatch:
+    """Remembers the modules' own parameters as they are now."""
+
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         # FSDP1 frees its parameters' memory between passes.
         self._weights = [weight for weight in weights_of(modules) if not hasattr(weight.tensor, "_fsdp_flattened")]
@@ -36,18 +38,24 @@ class _Guard:
         self._sharded = [sharded.get((weight.module, weight.name)) for weight in self._weights]
         self._sums, self._checked_pass = self._checksums(), -1
 
-    def check(self, _gradient: Tensor) -> None:
-        if self._checked_pass == torch._C._current_graph_task_id():
-            return
-        self._checked_pass = torch._C._current_graph_task_id()
+    def change(self) -> str | None:
+        """Say which weight has changed, if any has."""
         for weight, sharded in zip(self._weights, self._sharded, strict=True):
             if sharded is None and weight.has_changed():  # FSDP2 itself swaps tensors and moves their versions
-                raise changed_error(f"{weight} was modified or replaced")
+                return f"{weight} was modified or replaced"
         now = self._checksums()
         for places, sums in self._sums.items():
             differ = (now[places] != sums).tolist() if places in now else [True]
             if any(differ):
-                raise changed_error(f"{self._weights[places[differ.index(True)]]} was modified")
+                return f"{self._weights[places[differ.index(True)]]} was modified"
+        return None
+
+    def check(self, _gradient: Tensor) -> None:
+        """Raise if one has, as a tensor's hook. It looks once in each backward pass."""
+        if self._checked_pass != torch._C._current_graph_task_id():
+            self._checked_pass = torch._C._current_graph_task_id()
+            if change := self.change():
+                raise changed_error(change)
 
     def _checksums(self) -> dict[tuple[int, ...], Tensor]:
         """Return, for each device, the indices of the weights on it and their checksums, which stay there."""

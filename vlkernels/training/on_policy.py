@@ -1,19 +1,8 @@
 """When the old policy's log-probs are the update's own, detached, so that their pass can be left out."""
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 
-# Of a module, or of a Transformers or Megatron config. Any of these makes a training pass differ from an evaluation.
-_NOISE = (
-    "attention_dropout",
-    "hidden_dropout",
-    "neftune_noise_alpha",
-    "jitter_noise",
-    "moe_input_jitter_eps",
-    "moe_router_force_load_balancing",
-    "fp8",  # its scales depend on the passes before
-    "fp4",
-)
+from vlkernels.runtime.dropout import has_dropout
 
 
 def needs_old_pass(model: nn.Module | None, updates: int, read_early: bool = False, *, noisy: bool = False) -> bool:
@@ -29,15 +18,3 @@ def needs_old_pass(model: nn.Module | None, updates: int, read_early: bool = Fal
         noisy: whether training has dropout or other noise that `model` does not show.
     """
     return updates != 1 or read_early or noisy or (model is not None and has_dropout(model))
-
-
-def has_dropout(model: nn.Module) -> bool:
-    """Tell whether this pipeline stage has dropout or other noise in training, which also rules out `rescore`."""
-    return any(map(_is_noisy, model.modules()))
-
-
-def _is_noisy(module: nn.Module) -> bool:
-    if isinstance(module, _DropoutNd):
-        return module.p > 0
-    config = vars(module).get("config")
-    return any(vars(module).get(name) or getattr(config, name, None) for name in _NOISE)

@@ -15,6 +15,7 @@ from vlkernels.backends.transformers.shared_setup import setup_to_match
 from vlkernels.backends.transformers.wrappers import autocast_of, compute_device, fsdp_groups, gathers_per_call
 from vlkernels.distributed.parallelism import Parallelism
 from vlkernels.runtime.balance_loss import balance_loss
+from vlkernels.runtime.checkpoint_policy import CheckpointPolicy
 from vlkernels.runtime.job import Job, Request, is_distributed
 from vlkernels.runtime.last_layer import NeededTokens, needed_tokens
 from vlkernels.runtime.planning import Lockstep, plan_job
@@ -36,6 +37,9 @@ class ModelJob(Job):
         self.forward = parts.forward_for(self, settings)
         self.needs_all_tokens = request.router_logits or not self.forward.may_narrow
         self.last_layer: NeededTokens | None = None  # None if it computes all tokens
+
+    def choose_checkpoints(self, model: nn.Module) -> CheckpointPolicy:
+        return checkpoint_policy_for(self, model, self.parts, self.settings)
 
     def connect(self) -> None:
         super().connect()
@@ -88,7 +92,7 @@ def plan_model_job(
     def build_within_budget() -> AnyJob:
         with autocast_of(model):
             job = build()
-            job.checkpoint_policy = checkpoint_policy_for(job, model, parts, settings)
+            job.checkpoint_policy = job.choose_checkpoints(model)
         return job
 
     job = plan_job(build_within_budget, Parallelism(settings.cp), partial(setup_to_match, model, parts), lockstep)

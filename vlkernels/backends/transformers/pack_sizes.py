@@ -7,6 +7,7 @@ from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import autocast_dtype, compute_device, fsdp_dtypes, gathers_per_call
 from vlkernels.memory.footprint import Setup, Sizing, gathered_bytes
+from vlkernels.memory.policy import PackBytes
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.runtime.checkpoint_policy import Budget, CheckpointPolicy, may_choose
 from vlkernels.runtime.job import Job
@@ -21,6 +22,10 @@ def checkpoint_policy_for(job: Job, model: nn.Module, parts: Parts, settings: Pa
     returned_logits = 0 if wants_logprobs else request.rows.size
     sizing = sizing_of(model, parts, settings, request.router_logits)
     sizes = sizing.of(len(job.shard.rows), job.selection.count + returned_logits, wants_logprobs)
+    return policy_within(budget, sizes, parts, settings)
+
+
+def policy_within(budget: Budget, sizes: PackBytes, parts: Parts, settings: PatchSettings) -> CheckpointPolicy:
     # What a generic tower keeps for its own backward pass is not known, so the decoder leaves it all the room it can.
     has_unknown = not parts.has_chunked_tower and parts.tower is not None and is_trained(parts.tower)
     min_level = len(sizes.layers) if parts.checkpoint_wrappers or has_unknown else 0

@@ -26,11 +26,11 @@ from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import architecture_of
+from vlkernels.runtime.dropout import has_dropout
 from vlkernels.runtime.tower_state import is_frozen
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
-from vlkernels.training.on_policy import has_dropout
 from vlkernels.training.store import SampleStore
 from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.losses import sums_rows

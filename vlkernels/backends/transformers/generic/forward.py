@@ -86,11 +86,12 @@ class GenericForward:
             tokens = to_device(shard.pack.tokens[shard.rows, ID], shard.device)
         else:
             tokens = self._embeddings(self._media, job)
+        positions = self._positions(job, shard.rows)
+        if job.position_shifts is not None:
+            positions = positions + job.position_shifts
         with checkpointing(parts, job.checkpoint_policy.choice, self._offload):
             run = DecoderPass(parts, job.attend, self._longest)
-            hidden, router_logits = run_decoder(
-                run, tokens, self._positions(job, shard.rows), job.request.router_logits
-            )
+            hidden, router_logits = run_decoder(run, tokens, positions, job.request.router_logits)
         return job.select(hidden), *router_logits
 
     def next_positions(self, job: Job, rows: Ints) -> Tensor:
