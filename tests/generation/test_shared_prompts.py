@@ -267,11 +267,13 @@ def test_the_blocks_end_frees_the_keys_without_the_garbage_collector(fails):
 @pytest.mark.parametrize("name", generic.NAMED)
 def test_generic_models(name):
     model, (prompts, groups) = generic_model(name), generic.mixed_groups(name)
+    prompts, groups = prompts[::-1], groups[::-1]  # text first, whose positions have fewer axes than a video's
     expected, options = expected_results(model, prompts, groups), {"n": 2, "max_new_tokens": 3, "seed": 0}
     fresh = vlk.sample_groups(vlk.patch(model), prompts, **options)
 
     def sample(kept):
         assert_same_samples(vlk.sample_groups(model, kept, **options), fresh)
+        assert_same_samples(vlk.sample_groups(model, prompts, max_sequences=1, **options), fresh)
 
     with a_pass_for_each_video(), mock.patch.object(Budget, "level_for", return_value=3):
         generic.assert_same_gradients(kept_results(model, prompts, groups, 14, before=sample), expected)

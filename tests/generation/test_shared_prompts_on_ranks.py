@@ -1,5 +1,6 @@
 """Kept prompts and waves on real processes, against the stock model on one sample at a time."""
 
+import pickle
 from functools import partial
 from unittest import mock
 
@@ -57,7 +58,7 @@ def _expected(name):
         (logprobs * weights_for(groups)).sum().backward()
         samples = vlk.sample_groups(vlk.patch(model), prompts, **SAMPLING)
         found.append((logprobs.detach(), gradients(model), samples))
-    return found
+    return pickle.dumps(found)  # as tensors, each would take a file descriptor
 
 
 def _shard(model, **options):
@@ -78,6 +79,7 @@ def _iterations(rank, name, wrapper, cp_size, expected):
     )
     model = DistributedDataParallel(model) if wrapper == "DDP" else _shard(model)
     prompts, groups, skip = _share(name, replica)
+    expected = pickle.loads(expected)
     values, _, samples = expected[replica]
     wanted = {"values": values} | mean_over_ranks([found for _, found, _ in expected])
 

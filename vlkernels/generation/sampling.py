@@ -25,12 +25,11 @@ from vlkernels.generation.prefill import FreshPass, Prefill, PrefillPack
 from vlkernels.generation.rollout import Results, Rollout
 from vlkernels.generation.sampler import Sampler
 from vlkernels.generation.samples import Samples
-from vlkernels.generation.schedule import idle_pack, schedule
+from vlkernels.generation.schedule import Schedule, idle_pack
 from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.layout.limits import check_token_count
 from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
-from vlkernels.packing.sample import Sample, pack_samples
 
 Inputs = Mapping[str, object]
 
@@ -112,18 +111,19 @@ def _prefill_packs(
 ) -> list[PrefillPack]:
     for prompt, group in zip(prompts, groups, strict=True):
         check_token_count(len(prompt.ids) + group.samples * group.max_new_tokens)
-    pack = partial(pack_samples, architecture=parts.architecture, min_tokens=settings.cp_size, noun="prompt")
-    samples = [Sample(prompt) for prompt in prompts]
-    sizes, new_tokens = [group.samples for group in groups], [group.max_new_tokens for group in groups]
-    plan = schedule(pack(samples).rows, sizes, new_tokens, settings.cp_size)
+    schedule, new_tokens = (
+        Schedule(prompts, parts.architecture, settings.cp_size),
+        [one.max_new_tokens for one in groups],
+    )
+    ranks = schedule.ranks_of_samples([group.samples for group in groups], new_tokens)
     if kept is None:
-        passes = [(pack([samples[index] for index in indexes]), indexes) for indexes in plan.prefills]
+        passes = schedule.passes()
     else:
-        passes = [(one.packed, indexes) for one, indexes in zip(kept.passes, kept.pass_prompts, strict=True)]
+        passes = [(indexes, one.packed) for indexes, one in zip(kept.pass_prompts, kept.passes, strict=True)]
         longest = max((len(prompt.ids) + new for prompt, new in zip(prompts, new_tokens, strict=True)), default=0)
         if (limit := parts.length_limit()) and (reason := limit.reason(longest)):
             raise ValueError(f"vlkernels cannot sample from these prompts: {reason}; lower max_new_tokens")
-    return [PrefillPack(packed, indexes, [plan.ranks[index] for index in indexes]) for packed, indexes in passes]
+    return [PrefillPack(packed, indexes, [ranks[index] for index in indexes]) for indexes, packed in passes]
 
 
 def _plan_pass(

@@ -3,21 +3,17 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
 
 _SHORT_PACK = 8192  # up to so many tokens, unrelated prompts share a prefill, as a pass over fewer leaves a GPU idle
-
-
-@dataclass(frozen=True)
-class Schedule:
-    prefills: list[list[int]]  # the prompts of each pass, in the order in which the passes run
-    ranks: list[Ints]  # for each prompt, the rank that decodes each of its samples
 
 
 @dataclass(frozen=True)
@@ -34,22 +30,25 @@ class _Step:
         return self.shared >= self.own
 
 
-def schedule(tokens: Sequence[Ints], samples: Sequence[int], new_tokens: Sequence[int], ranks: int) -> Schedule:
-    """Every rank computes the same schedule.
+class Schedule:
+    """Every rank computes the same one. `ranks` is the size of the context-parallel group."""
 
-    Args:
-        tokens: for each prompt, the places of its tokens in one pack of all the prompts.
-        samples: the size of each prompt's group.
-        new_tokens: the most that each prompt's samples may grow.
-        ranks: the size of the context-parallel group.
-    """
-    steps = _depth_first(tokens)
-    return Schedule(_prefills(steps), _ranks_of_samples(steps, samples, new_tokens, ranks))
+    def __init__(self, prompts: Sequence[Prompt], architecture: Architecture, ranks: int) -> None:
+        self._samples, self._ranks = [Sample(prompt) for prompt in prompts], ranks
+        self._pack = partial(pack_samples, architecture=architecture, min_tokens=ranks, noun="prompt")
+        self._steps = _depth_first(self._pack(self._samples).rows)
 
+    def passes(self) -> list[tuple[list[int], PackedSamples]]:
+        """Return the prompts of each pass, in the order of its pack, and that pack.
 
-def prompt_passes(tokens: Sequence[Ints]) -> list[list[int]]:
-    """Return the `prefills` of that schedule, which do not depend on the samples."""
-    return _prefills(_depth_first(tokens))
+        Those with media come first, since only they tell how many axes a generic model's positions have.
+        """
+        passes = [(one, self._pack([self._samples[prompt] for prompt in one])) for one in _prefills(self._steps)]
+        return sorted(passes, key=lambda one: not one[1].pack.clips.clips)
+
+    def ranks_of_samples(self, samples: Sequence[int], new_tokens: Sequence[int]) -> list[Ints]:
+        """Return for each prompt the rank that decodes each of its `samples`, which may grow by its `new_tokens`."""
+        return _ranks_of_samples(self._steps, samples, new_tokens, self._ranks)
 
 
 def idle_pack(architecture: Architecture, ranks: int) -> PackedSamples:

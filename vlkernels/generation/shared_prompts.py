@@ -1,6 +1,7 @@
 """`shared_prompts`: one forward and one backward pass over some prompts, around their sampling and their update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
 from typing import NamedTuple
@@ -18,14 +19,15 @@ from vlkernels.backends.transformers.kept.prompt_pass import PromptPass
 from vlkernels.backends.transformers.kept.snapshot import Snapshot
 from vlkernels.backends.transformers.kept.wave import Wave as WaveJob
 from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
-from vlkernels.backends.transformers.wrappers import fsdp_groups
+from vlkernels.backends.transformers.wrappers import compute_device, fsdp_groups
+from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks, failing_together
-from vlkernels.generation.schedule import idle_pack, prompt_passes
+from vlkernels.generation.schedule import Schedule, idle_pack
 from vlkernels.layout.limits import whole_number
 from vlkernels.packing.arguments import completion_samples, processor_outputs
 from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
-from vlkernels.packing.sample import Sample, pack_samples
+from vlkernels.packing.sample import Sample
 from vlkernels.runtime.dropout import applies_dropout
 
 _CALLER = "shared_prompts"
@@ -56,7 +58,7 @@ class SharedPrompts:
         self.prompts: list[Prompt] = []
         self.passes: list[PromptPass] = []
         self.pass_prompts: list[list[int]] = []  # for each pass, indexes into `prompts`, in the order of its pack
-        self._state = "new"
+        self.device, self._state = compute_device(self._parts.decoder), "new"
 
     def __enter__(self) -> "SharedPrompts":
         self.open()
@@ -68,8 +70,15 @@ class SharedPrompts:
         else:
             self.release()
 
-    def open(self, only_if_they_fit: bool = False) -> bool:
-        """Run the prompts' forward pass, or return False on all ranks if it was asked to fit and does not."""
+    @contextmanager
+    def closing(self) -> Iterator["SharedPrompts"]:
+        """Enclose the use of prompts that are open already, and end it as their own block would."""
+        with ExitStack() as stack:
+            stack.push(self)
+            yield self
+
+    def open(self, if_they_fit_on: Sequence[Communicator] | None = None) -> bool:
+        """Run the prompts' forward pass, or return False if they do not fit the budget on every rank of some groups."""
         if self._state != "new":
             raise RuntimeError("these shared prompts have run before; call shared_prompts again for each iteration")
         model, parts, settings = reduction.inside_ddp(self._model), self._parts, self._settings
@@ -77,15 +86,13 @@ class SharedPrompts:
         with failing_together(self._groups):
             self._check_model(self._model)
             self.prompts = self._read()
-            pack = partial(pack_samples, architecture=parts.architecture, min_tokens=settings.cp_size, noun="prompt")
-            samples = [Sample(prompt) for prompt in self.prompts]
-            self.pass_prompts = prompt_passes(pack(samples).rows)
-            packs = [pack([samples[index] for index in indexes]) for indexes in self.pass_prompts]
+            passes = Schedule(self.prompts, parts.architecture, settings.cp_size).passes()
+            self.pass_prompts, packs = [indexes for indexes, _ in passes], [packed for _, packed in passes]
             sizes = [PassSize(one.pack.mask.tokens, len(one.rows)) for one in packs]
             self._budget = KeptBudget(model, parts, settings, self._room)
         report = RankReport({"prompts": sizes} if settings.cp else {}, [len(packs), not self._budget.fits(sizes)])
         count, is_too_large = check_ranks(self._groups, report)
-        if is_too_large and only_if_they_fit:
+        if if_they_fit_on is not None and check_ranks(if_they_fit_on, RankReport(counts=[is_too_large]))[0]:
             return False
 
         self.pass_prompts += [[]] * (count - len(packs))
@@ -209,6 +216,12 @@ class SharedPrompts:
             raise _stale(change)
         self._check_model(model)
         return applies_dropout(lm) == self._snapshot.has_dropout
+
+    def is_current(self, model: nn.Module) -> bool:
+        """Tell whether a wave could run on this model now."""
+        lm, _, settings = patched_lm(model, _CALLER)
+        is_fresh = self._state == "open" and self._snapshot.change(lm, settings) is None
+        return is_fresh and applies_dropout(lm) == self._snapshot.has_dropout
 
     @property
     def has_dropout(self) -> bool:

@@ -86,8 +86,9 @@ class Recurrence:
             (len(self._levels.lengths[0]), heads, net.key_dim, net.value_dim), dtype=sum_dtype(gates.dtype)
         )
         if not heads:  # its backward must still reach the exchanges, and give the weight a gradient
-            out = (x.sum() + gates.sum() + weight.sum()).to(x.dtype).expand(len(x), 0, net.value_dim)
-            return self._collect(out, 0), x, [state.new_zeros((len(self._lengths), *state.shape[1:]))]
+            zero = x.sum() + gates.sum() + weight.sum()
+            finals = [zero.to(state.dtype).expand(len(self._lengths), *state.shape[1:])]
+            return self._collect(zero.to(x.dtype).expand(len(x), 0, net.value_dim), 0), x, finals
 
         history = place_rows(x.flatten(1), self._history, backend).view(len(self._lengths), net.kernel - 1, len(weight))
         if start is not None:

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+_OUT_OF_ORDER = "this pack's losses belong to an earlier one; run a plan's packs once, in order"
+
 
 class GradientCache:
     """Holds a plan's log-probs and gradients between those steps, as [scored tokens, 1 or 2] for each row."""
@@ -32,10 +34,19 @@ class GradientCache:
         gradients = torch.autograd.grad(loss, list(leaves.values()), retain_graph=True, materialize_grads=True)
         self._gradients.update(zip(leaves, gradients, strict=True))
 
+    def with_gradient(self, rows: Sequence[int]) -> list[int]:
+        """Return those of the rows whose recorded gradient is not zero, and forget the others."""
+        if not all(row in self._gradients for row in rows):
+            raise RuntimeError(_OUT_OF_ORDER)
+        flags = torch.stack([self._gradients[row].any() for row in rows]).tolist() if rows else []
+        for row in (row for row, has_gradient in zip(rows, flags, strict=True) if not has_gradient):
+            del self._gradients[row]
+        return [row for row in rows if row in self._gradients]
+
     def replay(self, values: Mapping[int, Tensor]) -> Tensor:
         """Return a zero whose gradient for these recomputed values is the recorded one."""
         if not all(row in self._gradients for row in values):
-            raise RuntimeError("this pack's losses belong to an earlier one; run a plan's packs once, in order")
+            raise RuntimeError(_OUT_OF_ORDER)
         return surrogate(list(values.values()), [self._gradients.pop(row) for row in values])
 
 

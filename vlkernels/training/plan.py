@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
 from vlkernels.training.gradient_cache import GradientCache
+
+if TYPE_CHECKING:
+    from vlkernels.training.waves import Waves
 
 
 class Scores:
@@ -60,6 +64,7 @@ class Plan:
     packs: list["RowPack"] = field(default_factory=list)  # to be run in this order
     ahead: list["RowPack"] = field(default_factory=list)  # those that `score_ahead` also runs, for gradient caching
     cache: GradientCache = field(default_factory=GradientCache)
+    waves: "Waves | None" = None  # if the packs are to run as prompts and waves of completions
 
 
 class RowPack:
@@ -76,6 +81,10 @@ class RowPack:
     @classmethod
     def of(cls, plan: Plan, rows: Sequence[int], batches: Sequence[int], model: Architecture, ranks: int) -> "RowPack":
         return cls(plan, rows, batches, pack_samples([plan.samples[row] for row in rows], model, ranks, noun="row"))
+
+    def subset(self, rows: Sequence[int], micro_batches: Sequence[int]) -> "RowPack":
+        """Describe one wave of this pack, for `loss`. Its `packed` is still the whole."""
+        return RowPack(self.plan, rows, micro_batches, self.packed)
 
     @property
     def weight(self) -> float:

@@ -26,10 +26,14 @@ class Prefixes:
         starts_group = common < np.minimum(enough[1:], enough[:-1])
         found = np.cumsum(np.append(0, starts_group))[self.places]
         self.groups = found if groups is None else np.array(groups, dtype=np.int64)
-        self._saved = np.append(np.maximum(common - (WORTH_SHARING - 1), 0), 0)  # a short run may be left unshared
+        are_equal = common == np.maximum(self.lengths[order][1:], self.lengths[order][:-1])
+        saved = np.maximum(common - (WORTH_SHARING - 1), 0)  # a short run may be left unshared
+        self._saved = np.append(saved, 0)
+        self._kinds = np.cumsum(np.append(0, ~are_equal))[self.places]  # equal for equal samples, which are one
 
     def pack_rows(self, rows: Iterable[int]) -> int:
         """Return a bound on the tokens of a pack of these samples, before padding."""
         members = np.fromiter(rows, np.int64)
+        members = members[np.unique(self._kinds[members], return_index=True)[1]]
         places = np.sort(self.places[members])
         return int(self.lengths[members].sum() - np.minimum.reduceat(self._saved, places)[:-1].sum())

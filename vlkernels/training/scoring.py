@@ -34,6 +34,8 @@ def score(
 
     `aux_loss` fills `pack.balance_losses` for a Transformers MoE. Megatron's joins the backward pass by itself.
     """
+    if waves := pack.plan.waves:
+        return waves.score(model, pack, LogprobOptions(temperature, entropy))
     backend = backend_of(model)
     inputs = _model_inputs(backend, pack, LogprobOptions(temperature, entropy, aux_loss))
     output, job = backend.read_output(model(**inputs)), inputs["vlk_job"]
@@ -65,11 +67,17 @@ def score_rows(
     Under a pipeline, run `cut_packs(model, samples).packs` through the schedule instead, and take `pack.part`.
     """
     _check_one_stage(model)
+    return score_plan(model, cut_packs(model, samples, **cutting), temperature, entropy)
+
+
+@torch.no_grad()
+def score_plan(model: nn.Module, plan: Plan, temperature: float = 1.0, entropy: bool = False) -> Scores:
+    """Do as `score_rows`, for packs that are cut already."""
     found: dict[int, Tensor] = {}
-    for pack in cut_packs(model, samples, **cutting).packs:
+    for pack in plan.packs:
         found |= pack.by_row(score(model, pack, temperature, entropy))
     torch.clear_autocast_cache()
-    return Scores([found[row] for row in range(len(samples))])
+    return Scores([found[row] for row in range(len(plan.samples))])
 
 
 def _model_inputs(backend: ModelBackend, pack: RowPack, options: LogprobOptions) -> dict[str, Any]:

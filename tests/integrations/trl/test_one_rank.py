@@ -53,8 +53,9 @@ def test_trls_options(files, case, record_property):
     assert_small(compared(files, **CASES[case])[0], record_property)
 
 
-def test_micro_batches_that_span_several_packs(files, record_property):
-    with packs_of(160):
+@pytest.mark.parametrize("waves", [False, True])
+def test_micro_batches_that_span_several_packs(files, waves, record_property):
+    with packs_of(160, waves):
         errors, run = compared(files, loss_type="bnpo", per_device_train_batch_size=4, entropy_coef=0.1)
     assert_small(errors, record_property)
     assert run.trainer._sharing.saved > 0.6 * run.trainer._sharing.tokens
@@ -106,7 +107,7 @@ def test_sampling_options_give_the_stock_trainers_tokens_in_one_call(files, case
         run.trainer.train()
     stock.trainer.train()
     assert run.completions == stock.completions and max(map(len, run.completions[0])) > 2
-    assert sampler.call_count == 1 and len(sampler.call_args.args[1]) == 2
+    assert sampler.call_count == 1 and len(sampler.call_args.args[1].prompts) == 2
 
 
 def test_a_patched_instance_and_a_subclass_that_scales_the_loss(files):

@@ -1,7 +1,7 @@
 """A dataset's row as one conversation, with its media in their places, and its solution."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -124,7 +124,13 @@ class RowReader:
         chat = messages if turns.has_media(messages) else self._text_chat(prompt, row)
         return Example(chat, parts, answer, {**given, **row, **added}, tuple(dict.fromkeys(opened)))
 
-    def check(self, dataset: Iterable[Row] | None, allow_missing: bool = False, needs_media: bool = True) -> list[str]:
+    def check(
+        self,
+        dataset: Iterable[Row] | None,
+        allow_missing: bool = False,
+        needs_media: bool = True,
+        visit: Callable[[Example], object] = id,
+    ) -> list[str]:
         """Read a dataset's rows before the first step, and return the files that they name but that do not exist.
 
         A stream is read only up to its first media, and so is a dataset that holds its media itself.
@@ -132,11 +138,12 @@ class RowReader:
         Args:
             allow_missing: return the missing files, and do not raise a MediaError that names them all.
             needs_media: refuse options for frames if no row has anything that they could apply to.
+            visit: is called with each row that has been read.
         """
         if dataset is None or isinstance(dataset, str):
             return []
         if isinstance(dataset, dict):
-            return [file for split in dataset.values() for file in self.check(split, allow_missing, needs_media)]
+            return [file for split in dataset.values() for file in self.check(split, allow_missing, needs_media, visit)]
         given = [name for name in ("frames", "sample_fps", "max_pixels") if getattr(self.options, name) is not None]
         is_stream = not hasattr(dataset, "__len__") and not isinstance(dataset, TableRows)
         if is_stream and not (given and needs_media):
@@ -149,6 +156,7 @@ class RowReader:
             except ValueError as error:
                 faults.append(f"{names.place_of(row, index)}: {error}")
                 continue
+            visit(example)
             files = [path_of(file) for part in example.media for file in files_of(part)]
             paths |= dict.fromkeys(filter(None, files))
             has_media |= bool(files) or (is_stream and bool(self._columns.names(example.row)))

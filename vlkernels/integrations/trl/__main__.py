@@ -20,6 +20,8 @@ class VlkernelsArguments(RowOptions):
     """The trainer's own arguments as flags, with those that say how rows are read."""
 
     cp_size: int = _flag(1, "Ranks that run each pack together.")
+    prompts_per_video: int = _flag(1, "Draw the rows that show one video so many at a time, and run it once for them.")
+    keep_prompts: bool = _flag(True, "Let one pass over the prompts serve the rollout and the update, where it fits.")
     skip_bad_media: bool = _flag(False, "Go on without a row whose file cannot be read, and name and count it.")
     video_cache: str = _flag("4GiB", "The CPU memory on each rank for decoded videos that may return.")
     freeze_tower: bool = _flag(False, "Train nothing in the vision tower, which then runs once for each video.")

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from vlkernels.distributed.consistency import failing_together
+from vlkernels.backends.transformers.kept.budget import Room
+from vlkernels.distributed.consistency import RankReport, check_ranks, failing_together
+from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.packing.sample import Sample
 from vlkernels.training.pixel_exchange import PixelExchange
@@ -50,8 +52,32 @@ class Generation:
         self.own_rows = ranks.own(list(range(len(self.prompt_of))))
         self._store = SampleStore(config)
         self._episodes: dict[int, _Episode] = {}
+        self._world = [ranks.world] if ranks.world else []
+        self._kept: SharedPrompts | None = None
         with failing_together(ranks.world):
             self._read_prompts = [self._store.prompt(prompt) for prompt in self.prompts]
+
+    def keep(self, model: nn.Module, prompts: Sequence[int], room: Room) -> SharedPrompts | None:
+        """Run these prompts with gradients, for the rollout and the first update, if they fit on all ranks."""
+        self.release()
+        kept = SharedPrompts(model, [self._read_prompts[index] for index in prompts], room)
+        with torch.enable_grad():
+            self._kept = kept if kept.open(if_they_fit_on=self._world) else None
+        return self._kept
+
+    def kept_for(self, model: nn.Module, samples: Sequence[Sample]) -> SharedPrompts | None:
+        """Return the kept prompts, if on all ranks they are the samples' and the model is still as it ran them."""
+        if (kept := self._kept) is None:
+            return None
+        has_all = {sample.prompt for sample in samples if len(sample.scored)} <= set(kept.prompts)
+        is_usable = has_all and kept.is_current(model)
+        return None if check_ranks(self._world, RankReport(counts=[not is_usable]))[0] else kept
+
+    def release(self) -> None:
+        """Free the kept prompts. Later passes run them again."""
+        if self._kept is not None:
+            self._kept.release()
+        self._kept = None
 
     def own_prompts(self) -> list[Prompt]:
         """Return the prompt of each of this rank's rows. Those of a group are one object."""

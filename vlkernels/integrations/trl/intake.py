@@ -19,6 +19,7 @@ from vlkernels.distributed.consistency import failing_together
 from vlkernels.distributed.objects import all_gather_objects
 from vlkernels.integrations.trl.prompts import SKIPPED, PromptMaker, placeholder_request
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.integrations.trl.video_order import video_key
 from vlkernels.training.prompt_loader import Messages, Prompt, PromptLoader, PromptRequest
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Intake:
         self._trainer, self._reader, self._ranks, self._skips = trainer, reader, ranks, skips
         self._cache, self.maker = VideoCache(cache_bytes), PromptMaker(trainer, reader)
         self._ahead: PromptLoader | None = None  # of the next generation in training
+        self.checked_keys: list[int | None] = []  # the `video_key` of each training row that `check` has read
         self.skipped: list[str] = []  # why each file that was skipped cannot be read
 
     def check(self, dataset: Iterable[Row] | dict[str, Iterable[Row]] | None, is_for_training: bool) -> None:
@@ -70,8 +72,14 @@ class Intake:
         if not self._trainer._is_vlm:  # say first that it cannot take media, if the rows have any
             for row in islice(dataset, 1):
                 self.maker.request(self._read(row).chat, row)
-        if missing := self._reader.check(dataset, allow_missing=self._skips, needs_media=is_for_training):
+        keys = self.checked_keys if is_for_training else []
+        if missing := self._reader.check(
+            dataset, self._skips, is_for_training, lambda one: keys.append(video_key(one))
+        ):
             self._warn(f"{len(missing):,} files are missing, so their rows will be skipped:\n" + "\n".join(missing))
+
+    def video_keys(self, dataset: Iterable[Row]) -> list[int | None]:
+        return [video_key(self._read(row)) for row in dataset]
 
     def start(self, rows: Sequence[Row]) -> None:
         """Begin to decode the files of the next generation in training."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -49,6 +49,21 @@ def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
     ]
     if refused := [f"\n  {name}: {fix}" for name, is_set, fix in options if is_set]:
         raise ValueError(f"vlkernels' GRPOTrainer does not support these options:{''.join(refused)}")
+
+
+def check_prompts_per_video(count: int, args: GRPOConfig, cp_size: int, dataset: object) -> None:
+    """A video runs once for the rows that one context-parallel group has of it in a generation."""
+    if count == 1:
+        return
+    if not isinstance(dataset, Sized):
+        raise ValueError("prompts_per_video needs a dataset whose rows can be drawn in any order; do not stream it")
+    rows = args.per_device_train_batch_size * args.steps_per_generation * cp_size
+    if rows % (wanted := count * args.num_generations):
+        raise ValueError(
+            f"prompts_per_video={count} needs per_device_train_batch_size x steps_per_generation x cp_size to be a "
+            f"multiple of {wanted}, that many times num_generations, but it is {rows}; raise "
+            "gradient_accumulation_steps, which steps_per_generation follows"
+        )
 
 
 def check_accelerator(accelerator: Accelerator) -> None:

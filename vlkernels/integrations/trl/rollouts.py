@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from vlkernels.backends.transformers.kept.budget import Room
 from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.generation.options import SamplingOptions
 from vlkernels.generation.sampling import sample_groups
+from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.prompts import SKIPPED
 from vlkernels.integrations.trl.ranks import ContextRanks
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 
 Ids = list[int]
 
+_MAX_SEQUENCES = 256  # in one rank's batch
+
 
 class Rollouts:
     """Samples one generation. All ranks make each call together."""
@@ -27,12 +31,20 @@ class Rollouts:
     def __init__(self, trainer: GRPOTrainer, generation: Generation, ranks: ContextRanks) -> None:
         self._trainer, self._generation, self._ranks = trainer, generation, ranks
 
-    def first_turn(self) -> list[Ids]:
-        """Return a completion for each of this rank's rows. A skipped row's is a stop token."""
+    def first_turn(self, keeps_prompts: bool) -> list[Ids]:
+        """Return a completion for each of this rank's rows. A skipped row's is a stop token.
+
+        With `keeps_prompts` their pass also serves the update, if it fits beside the cache of a whole batch of samples.
+        """
         generation, trainer = self._generation, self._trainer
         sizes = Counter(index for index in generation.prompt_of if generation.keys[index] != SKIPPED)
         prompts, length = [generation.prompts[index] for index in sizes], trainer.generation_kwargs["max_new_tokens"]
-        sampled = self._sample(prompts, list(sizes.values()), [length] * len(sizes))
+        kept = None
+        if keeps_prompts:
+            room = Room(length, length * min(sizes.total(), _MAX_SEQUENCES * self._ranks.size))
+            with trainer.accelerator.autocast():
+                kept = generation.keep(trainer.model_wrapped, list(sizes), room)
+        sampled = self._sample(kept or prompts, list(sizes.values()), [length] * len(sizes))
         groups = dict(zip(sizes, map(iter, sampled), strict=True))
         stop = trainer.eos_token_ids[0]
         return self._ranks.own([next(groups[index]) if index in groups else [stop] for index in generation.prompt_of])
@@ -58,7 +70,7 @@ class Rollouts:
         while self.later_turn([], []) is not None:
             pass
 
-    def _sample(self, prompts: list[Prompt], sizes: list[int], lengths: list[int]) -> list[list[Ids]]:
+    def _sample(self, prompts: list[Prompt] | SharedPrompts, sizes: list[int], lengths: list[int]) -> list[list[Ids]]:
         """Return `sizes[i]` completions of prompt i. TRL has merged `generation_kwargs` over its other settings."""
         asked = self._trainer.generation_kwargs
         options = SamplingOptions(
@@ -72,7 +84,7 @@ class Rollouts:
             stop_tokens=asked["eos_token_id"],
             seed=None,
             cuda_graph=True,
-            max_sequences=256,
+            max_sequences=_MAX_SEQUENCES,
             memory_budget="auto",
         )
         with self._trainer.accelerator.autocast():

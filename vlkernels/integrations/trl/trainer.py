@@ -17,7 +17,7 @@ import transformers
 import trl
 from datasets import Dataset, IterableDataset
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 from trl.trainer.grpo_trainer import GRPOTrainer as StockTrainer
 from trl.trainer.grpo_trainer import get_chat_template_end_of_turn_token_id
 
@@ -29,7 +29,7 @@ from vlkernels.distributed.consistency import failing_together
 from vlkernels.frameworks.hooks import TRL_HOOKS
 from vlkernels.frameworks.requirements import TRL
 from vlkernels.integrations import vllm
-from vlkernels.integrations.trl import completions_log, engine, refusals, rollout_func
+from vlkernels.integrations.trl import completions_log, engine, refusals, rollout_func, video_order
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.intake import Intake, LoadedRows, Row
 from vlkernels.integrations.trl.lookahead import Lookahead
@@ -38,14 +38,15 @@ from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.integrations.trl.rollouts import Ids, Rollouts
 from vlkernels.integrations.trl.skipping import without_rows
 from vlkernels.integrations.trl.tools import ToolTurns
-from vlkernels.integrations.trl.update import ROW_NUMBER, MicroBatchUpdate, logprob_temperature
+from vlkernels.integrations.trl.update import ROW_NUMBER, MicroBatchUpdate, logprobs_of
+from vlkernels.layout.limits import whole_number
 from vlkernels.models import architecture_of
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.metrics import StepMetrics
 from vlkernels.training.plan import Scores
 from vlkernels.training.prompt_loader import Messages, Prompt
-from vlkernels.training.scoring import score_rows
+from vlkernels.training.waves import supports_waves
 
 _WHOLE_GROUPS = (
     "make per_device_train_batch_size x gradient_accumulation_steps x cp_size a multiple of num_generations, and keep "
@@ -59,6 +60,9 @@ class GRPOTrainer(StockTrainer):
 
     Args:
         cp_size: ranks that pool their rows and run each pack together. The batch arguments keep their meaning.
+        prompts_per_video: draw the rows that show one video so many at a time, so that it runs once for all of them.
+            1 is TRL's own order.
+        keep_prompts: let one pass over the prompts serve the rollout and the update, where that is exact and fits.
         frames, sample_fps, max_pixels: as for `load_video`, for each video whose part does not say otherwise. With
             `max_pixels`, Qwen3-VL's budget for a whole clip does not apply. It bounds images too, within the
             processor's own limits.
@@ -80,6 +84,8 @@ class GRPOTrainer(StockTrainer):
         self,
         *arguments: Any,
         cp_size: int = 1,
+        prompts_per_video: int = 1,
+        keep_prompts: bool = True,
         frames: int | None = None,
         sample_fps: float | None = None,
         max_pixels: int | None = None,
@@ -106,6 +112,9 @@ class GRPOTrainer(StockTrainer):
         refusals.check_options(args := given["args"], given)
         cache_size = cache_bytes(video_cache, "video_cache")
         self._ranks = ContextRanks(cp_size, args.world_size)
+        self._prompts_per_video = whole_number(prompts_per_video, "prompts_per_video", least=1)
+        self._keeps_prompts = keep_prompts
+        refusals.check_prompts_per_video(self._prompts_per_video, args, self._ranks.size, given.get("train_dataset"))
         self._reader = RowReader(
             RowOptions(
                 prompt_column=prompt_column,
@@ -140,6 +149,8 @@ class GRPOTrainer(StockTrainer):
         with failing_together(self._ranks.world):
             self._intake.check(given["train_dataset"], is_for_training=True)
             self._intake.check(given["eval_dataset"], is_for_training=False)
+        if self._prompts_per_video == 1 and (advice := video_order.advice(self._intake.checked_keys)):
+            self.accelerator.print(advice)
         self._stop_at_end_of_turn()
         self.compute_loss = LoggedLoss(self, self._ranks.world)  # on the instance, so that it encloses a subclass's
         self._is_tower_frozen = freeze_tower
@@ -174,6 +185,7 @@ class GRPOTrainer(StockTrainer):
             return super().train(*arguments, **keywords)
         finally:
             self._intake.stop()
+            self._release_prompts()
             self._lookahead = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -183,6 +195,18 @@ class GRPOTrainer(StockTrainer):
 
     def get_eval_dataloader(self, eval_dataset: str | Dataset | IterableDataset | None = None) -> DataLoader[Row]:
         return super().get_eval_dataloader(self._reader.undecoded(eval_dataset))
+
+    def _get_train_sampler(self, dataset: Dataset | None = None) -> Sampler[int]:
+        if self._prompts_per_video == 1:
+            return super()._get_train_sampler(dataset)
+        return video_order.VideoSampler(
+            self._intake.video_keys(self.train_dataset if dataset is None else dataset),
+            per_video=self._prompts_per_video,
+            generation=self.args.generation_batch_size // self.num_generations,
+            copies=self.num_generations,
+            repeats=self.num_iterations * self.args.steps_per_generation,
+            seed=self.args.seed if self.shuffle_dataset else None,
+        )
 
     def _patch(self, lm: transformers.PreTrainedModel, patch: Callable[..., object]) -> None:
         refusals.check_accelerator(self.accelerator)
@@ -198,6 +222,10 @@ class GRPOTrainer(StockTrainer):
             token = get_chat_template_end_of_turn_token_id(self.processing_class, chat_template=self.chat_template)
             if token is not None and token not in self.eos_token_ids:
                 self.eos_token_ids.append(token)  # in place, since the settings for sampling hold this list
+
+    def _release_prompts(self) -> None:
+        for generation in self._generations.values():
+            generation.release()
 
     def _freeze_tower(self) -> None:
         if self._is_tower_frozen and (tower := parts_of(find_lm(self.model)).tower) is not None:
@@ -215,6 +243,7 @@ class GRPOTrainer(StockTrainer):
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> Batch:
         metrics = self._step_metrics[self._mode]
+        self._release_prompts()
         self._generations.pop(self._mode, None)  # its frames go before more come
         self._encoded.next_generation()
         with metrics.timing("video_wait_seconds"):
@@ -291,9 +320,14 @@ class GRPOTrainer(StockTrainer):
             carried = engine.carried_requests(self.processing_class, prompts) if self.vllm_mode == "colocate" else None
             return super()._generate_single_turn(carried or prompt_ids, *others, **keywords)
         if turns is None:
-            return rollouts.first_turn(), None, None
+            return rollouts.first_turn(self._may_keep_prompts()), None, None
         room = [self.max_completion_length - turns.completion_length(row) for row in rows]
         return rollouts.later_turn(prompts, room), None, None
+
+    def _may_keep_prompts(self) -> bool:
+        """Tell whether an update follows that can take its prompts' forward pass from the rollout."""
+        has_update = self.model.training and self.is_in_train and not self.tools and not self.aux_loss_enabled
+        return self._keeps_prompts and has_update and supports_waves(self.model_wrapped)
 
     def _tool_call_loop(
         self,
@@ -362,8 +396,7 @@ class GRPOTrainer(StockTrainer):
             ids, mask = input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:]
             parts = self._ranks.pooled([(generation.own_rows, ids.cpu().clone(), mask.cpu().clone())])
             samples = [sample for part in parts for sample in generation.samples(*part)]
-            with self.accelerator.autocast():
-                scores = score_rows(model, samples, logprob_temperature(self))
+            scores = logprobs_of(self, model, generation, samples)
             return *Scores(self._ranks.own(scores.rows)).laid_out(
                 generation.logprob_mask(generation.own_rows, mask)
             ), None

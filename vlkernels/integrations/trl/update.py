@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
@@ -13,12 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from vlkernels.backends.protocol import LogprobOptions
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.loss import ENTROPY_MASK, Batch, ModelOutputs, copied, trained_loss
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.packing.sample import Sample
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.plan import Plan, RowPack, Scores
-from vlkernels.training.scoring import score, score_ahead, score_rows
+from vlkernels.training.scoring import score, score_ahead, score_plan
+from vlkernels.training.waves import Waves
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer
@@ -45,7 +49,23 @@ class MicroBatchUpdate:
         bounds = accumulate((len(batch[ROW_NUMBER]) for batch in self._batches), initial=0)
         rows = [range(*pair) for pair in pairwise(bounds)]
         with trainer.accelerator.autocast():  # which the budget's bound depends on
-            self.plan: Plan = cut_packs(trainer.model, samples, rows, rescore=not trainer.aux_loss_enabled)
+            self.plan = self._planned(samples, rows)
+
+    def _planned(self, samples: list[Sample], micro_batches: list[range]) -> Plan:
+        trainer, is_training = self._trainer, torch.is_grad_enabled()
+        waves = Waves(trainer.accelerator.autocast, self._idle_rows() if is_training else ())
+        if is_training and (kept := self._generation.kept_for(trainer.model, samples)):
+            return replace(waves, kept=kept).whole_plan(trainer.model, samples, micro_batches)
+        self._generation.release()
+        plan = cut_packs(trainer.model, samples, micro_batches, rescore=not trainer.aux_loss_enabled)
+        return waves.planned(trainer.model_wrapped, plan) if is_training and not trainer.aux_loss_enabled else plan
+
+    def _idle_rows(self) -> set[int]:
+        """Return the rows to which TRL's own loss gives no gradient: those without advantage, if that is all it has."""
+        if self._trainer.beta or self._trainer._entropy_bonus_enabled:
+            return set()
+        flags = [(batch["advantages"].reshape(len(batch[ROW_NUMBER]), -1) == 0).all(1) for batch in self._batches]
+        return set(torch.cat(flags).nonzero().flatten().tolist())
 
     @property
     def tokens_saved(self) -> int:
@@ -61,16 +81,26 @@ class MicroBatchUpdate:
             if trainer.top_entropy_quantile < 1:
                 self._mask_by_entropy()
             score_ahead(trainer.model, plan, logprob_temperature(trainer), entropy=True)
+        options = LogprobOptions(logprob_temperature(trainer), entropy=True)
         for pack in plan.packs:
             with _reducing(model, pack is plan.packs[-1]):
+                if plan.waves:
+                    plan.waves.train(model, pack, options, self._pack_loss, self._backward)
+                    continue
                 with accelerator.autocast():
-                    output = score(
-                        model, pack, logprob_temperature(trainer), entropy=True, aux_loss=trainer.aux_loss_enabled
-                    )
-                loss = pack.loss(output, partial(self._loss, pack))
-                if is_training:  # all the CP ranks' losses are here, and their gradients are averaged as TRL's are
-                    accelerator.backward(loss / self._ranks.size)
+                    output = score(model, pack, options.temperature, entropy=True, aux_loss=trainer.aux_loss_enabled)
+                loss = self._pack_loss(pack, output)
+                if is_training:
+                    self._backward(loss)
+        self._generation.release()
         return self._ranks.own([self._outputs[index] for index in range(len(self._batches))])
+
+    def _pack_loss(self, pack: RowPack, output: Tensor) -> Tensor:
+        return pack.loss(output, partial(self._loss, pack))
+
+    def _backward(self, loss: Tensor) -> None:
+        """All the CP ranks' losses are here, and their gradients are averaged as TRL's are."""
+        self._trainer.accelerator.backward(loss / self._ranks.size)
 
     def _loss(self, pack: RowPack, index: int, scores: Scores) -> Tensor:
         batch = self._batches[index]
@@ -86,13 +116,26 @@ class MicroBatchUpdate:
     def _mask_by_entropy(self) -> None:
         """Put TRL's entropy mask in each batch. Its threshold is over all ranks, so it costs a pass of its own."""
         trainer, ranks = self._trainer, self._ranks
-        scores, masks = score_rows(trainer.model, self.plan.samples, logprob_temperature(trainer), entropy=True), []
+        scores, masks = logprobs_of(trainer, trainer.model, self._generation, self.plan.samples, entropy=True), []
         for batch, rows in ranks.own(list(zip(self._batches, self.plan.micro_batches, strict=True))):
             _, entropy = Scores([scores.rows[row] for row in rows]).laid_out(self._logprob_mask(batch))
             counted = batch["completion_mask"] * batch.get("tool_mask", 1)
             masks.append(trainer.get_high_entropy_mask(entropy, counted, 1 - trainer.top_entropy_quantile).cpu())
         for batch, mask in zip(self._batches, ranks.pooled(masks), strict=True):
             batch[ENTROPY_MASK] = mask.to(trainer.accelerator.device)
+
+
+@torch.no_grad()
+def logprobs_of(
+    trainer: GRPOTrainer, model: nn.Module, generation: Generation, samples: Sequence[Sample], entropy: bool = False
+) -> Scores:
+    """Compute log-probs without a graph. The policy that sampled reads its kept prompts, and a reference runs them."""
+    waves, temperature = Waves(trainer.accelerator.autocast), logprob_temperature(trainer)
+    with trainer.accelerator.autocast():
+        if kept := generation.kept_for(model, samples):
+            values = waves.values(model, kept, samples, list(range(len(samples))), LogprobOptions(temperature, entropy))
+            return Scores([values[row] for row in range(len(samples))])
+        return score_plan(model, waves.planned(model, cut_packs(model, samples)), temperature, entropy)
 
 
 def logprob_temperature(trainer: GRPOTrainer) -> float:

@@ -31,6 +31,7 @@ from vlkernels.runtime.tower_state import is_frozen
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.frames import EncodedFrames
 from vlkernels.training.log import SharingLog
+from vlkernels.training.plan import Plan
 from vlkernels.training.store import SampleStore
 from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.losses import sums_rows
@@ -96,6 +97,10 @@ class SharedEngine:
         """Fill the gradient cache of the pass's plan."""
         raise NotImplementedError
 
+    def in_waves(self, plan: Plan) -> Plan:
+        """Cut the plan again for waves of completions, on a backend that has them, if they save work."""
+        return plan
+
     def stop_sharing(self, reason: str) -> None:
         """Run as stock from now on. Call it on all ranks alike."""
         if self.shares and dist.get_rank() == 0:
@@ -151,6 +156,7 @@ class SharedEngine:
             rows = [list(range(len(data)))]
         most, rescore = environment.pack_samples(), learns and self.may_cache_gradients
         plan = cut_packs(self.model, samples, rows, max_sequences=most, rescore=rescore)
+        plan = self.in_waves(plan)
         if learns:
             self.log.note(plan)
         current = (

@@ -14,15 +14,18 @@ from torch import Tensor, nn
 from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine.fsdp import transformer_impl
 
+from vlkernels.backends.protocol import LogprobOptions
 from vlkernels.backends.transformers.generic import UnsupportedModel
 from vlkernels.backends.transformers.logprobs import check_model
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.backends.transformers.patching import patch, unpatch
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.wrapping import Function
+from vlkernels.training.plan import Plan, RowPack
 from vlkernels.training.scoring import score_ahead
 from vlkernels.training.verl_engine.engine import SharedEngine
 from vlkernels.training.verl_engine.passes import Pass, Result
+from vlkernels.training.waves import Waves
 
 _holding_back: WeakSet["SharedFSDPEngine"] = WeakSet()
 
@@ -99,6 +102,11 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
             for step in engine._held_back:
                 step()
 
+    def in_waves(self, plan: Plan) -> Plan:
+        waves = Waves(self._autocast, max_sequences=environment.pack_samples())
+        with self._autocast():
+            return waves.planned(self.module, plan)
+
     def score_ahead(self, current: Pass) -> None:
         with self._autocast():
             score_ahead(self.module, current.plan, current.temperature, current.entropy)
@@ -108,9 +116,24 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
     ) -> tuple[Tensor, Result]:
         if (current := self.current) is None:
             return super().forward_step(micro_batch, loss_function, forward_only)
+
+        def loss_of(pack: RowPack, output: Tensor) -> Tensor:
+            with self._autocast():
+                return current.loss(pack, output, partial(self._loss, loss_function))
+
+        pack = next(current.remaining)
+        if current.plan.waves and not forward_only:
+            options = LogprobOptions(current.temperature, current.entropy)
+            current.plan.waves.train(self.module, pack, options, loss_of, self._backward)
+            return torch.zeros(
+                (), device=get_device_id(), requires_grad=True
+            ), {}  # verl's own backward has no more to do
         with self._autocast():
-            pack = next(current.remaining)
-            return current.loss(pack, current.score(self.module, pack), partial(self._loss, loss_function)), {}
+            return loss_of(pack, current.score(self.module, pack)), {}
+
+    def _backward(self, loss: Tensor) -> None:
+        scaler = getattr(self, "scaler", None)
+        (loss if scaler is None else scaler.scale(loss)).backward()
 
     def _loss(
         self, loss_function: Function | None, output: dict[str, Tensor], data: TensorDict
