@@ -19,9 +19,11 @@ from transformers import AttentionInterface, DynamicCache
 import vlkernels as vlk
 from benchmarks.timing.peers import grouped_attention, require
 from benchmarks.timing.results import DEVICE
+from vlkernels.backends.transformers.kept.budget import Room
 from vlkernels.backends.transformers.loading import stock_prompt
 from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.cli.workload import grpo_loss, random_group
+from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.integrations.regroup import EncodedFrames
 
 
@@ -42,8 +44,11 @@ class Workload:
 
     def loss(self, logprobs: Tensor, first: int = 0) -> Tensor:
         """Return the part of the loss that these samples of a group have, from sample `first` on."""
-        advantages = random_group({}, self.samples, self.new_tokens).advantages[first : first + len(logprobs)]
-        return grpo_loss(logprobs, advantages) / self.samples
+        return grpo_loss(logprobs, self.advantages[first : first + len(logprobs)]) / self.samples
+
+    @property
+    def advantages(self) -> Tensor:
+        return random_group({}, self.samples, self.new_tokens).advantages
 
     @property
     def completions(self) -> list[Tensor]:
@@ -67,20 +72,35 @@ class Clock:
 
 
 def ours(model: Any, work: Workload, clock: Clock) -> Tensor:
-    """Return the log-probs of the last group that the update saw, as the other two do."""
-    vlk.patch(model).eval()
+    """Return the log-probs of the last group that the update saw, as the other two do.
+
+    Like the TRL trainer, it keeps the prompts if they all fit, and otherwise runs each video again for its update.
+    """
+    vlk.patch(model).train()
     with clock("video"):
         by_video = [[vlk.video_prompt(work.processor, text, v) for text in work.questions] for v in work.videos()]
+    prompts = [prompt for questions in by_video for prompt in questions]
+    kept = SharedPrompts(model, prompts, Room(work.new_tokens, len(prompts) * work.samples * work.new_tokens))
     with EncodedFrames().serving(model):
         with clock("sampling"):
-            prompts = [prompt for questions in by_video for prompt in questions]
-            vlk.sample_groups(model, prompts, work.samples, work.new_tokens, stop_tokens=[])
-        model.train()
+            fits = kept.open(if_they_fit_on=[])
+            vlk.sample_groups(model, kept if fits else prompts, work.samples, work.new_tokens, stop_tokens=[])
         with clock("update"):
+            if fits:
+                return _update_in_waves(model, kept, work)[-work.samples :]
             for questions in by_video:
                 groups = vlk.completion_logprobs(model, questions, [work.completions] * len(questions))
                 sum(map(work.loss, groups.split(work.samples))).backward()
     return groups[-work.samples :].detach()
+
+
+def _update_in_waves(model: Any, kept: SharedPrompts, work: Workload) -> Tensor:
+    found, advantages = [], work.advantages.repeat(len(kept.prompts))
+    with kept.closing():
+        for wave in kept.waves([work.completions] * len(kept.prompts)):
+            found.append(vlk.completion_logprobs(model, kept, wave.completions))
+            (grpo_loss(found[-1], advantages[wave.indexes]) / work.samples).backward()
+    return torch.cat(found).detach()
 
 
 def stock(model: Any, work: Workload, clock: Clock) -> Tensor:

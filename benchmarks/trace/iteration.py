@@ -16,9 +16,9 @@ from benchmarks.trace.tables import header, row
 from instruments.fake_cluster import fake_ranks
 from instruments.meter import Meter
 from instruments.reference_workload import GROUP, reference_group, with_pixels_on_cpu
-from instruments.rollout_traces import RolloutTrace, trace_rollout
+from instruments.rollout_traces import RolloutTrace, sampling_without_values, trace_rollout
 from instruments.traces import GIB, lora_model
-from vlkernels.cli.workload import patched_update, random_group
+from vlkernels.cli.workload import grpo_loss, patched_update, random_group
 
 FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_OP = 600e12, 2.7e12, 2e-6  # assumed; the last is within a CUDA graph
 PARALLEL_EFFICIENCY = 0.9
@@ -67,6 +67,44 @@ def trace_iteration(model: Any, ranks: int, new_tokens: int) -> Iteration:
     return Iteration(ranks, rollout, ranks * meter.flops)
 
 
+def trace_kept(model: Any, questions: int, samples: int, new_tokens: int, with_sampling: bool = True) -> Meter:
+    """Trace an iteration on one video with `shared_prompts`, the tower included.
+
+    The sampler runs for its first token, and a pass without gradients stands for the FLOPs of its other steps.
+    """
+    group = random_group({}, samples, new_tokens)
+    vlk.patch(model.train(), activation_budget=FREE_BYTES)
+    with (
+        sampling_without_values(),
+        Meter([*model.parameters(), *model.buffers()]) as meter,
+        vlk.shared_prompts(model, prompts_of(1, questions)) as kept,
+    ):
+        waves, advantages = kept.waves([group.completions] * questions), group.advantages.repeat(questions)
+        if with_sampling:
+            vlk.sample_groups(model, kept, samples, 1, stop_tokens=[], seed=0, memory_budget="off")
+            for wave in waves:
+                torch.no_grad()(vlk.completion_logprobs)(model, kept, wave.completions)
+        for wave in waves:
+            grpo_loss(vlk.completion_logprobs(model, kept, wave.completions), advantages[wave.indexes]).backward()
+    vlk.unpatch(model).zero_grad()
+    return meter
+
+
+def kept_figures(model: Any) -> dict[str, tuple[float, float]]:
+    one, four = (trace_kept(model, questions, GROUP, 124) for questions in (1, 4))
+    few, many = (trace_kept(model, 1, samples, 8000, with_sampling=False) for samples in (4, 64))
+    return {
+        "Kept prompt: TFLOP of an iteration with one question": (one.flops / 1e12, 4000),
+        "Kept prompt: TFLOP for each group, with four questions": (four.flops / 4e12, 1300),
+        "Kept prompt: the highest peak of these four traces (GiB)": (
+            max(meter.peak for meter in (one, four, few, many)) / GIB,
+            FREE_BYTES // GIB,
+        ),
+        "Waves of 8,000-token completions: peak at G = 64, over G = 4's": (many.peak / few.peak, 1.1),
+        "The same: FLOPs for each sample": (many.flops / 64 / (few.flops / 4), 1.0),
+    }
+
+
 def main() -> None:
     model, figures = lora_model(torch.float32), {}
     header("New tokens", "CP", "Prefill (TFLOP)", "Decoding (TB)", "Update (TFLOP)", "Estimates (s)", "In all (s)")
@@ -87,6 +125,7 @@ def main() -> None:
     print()
     hold(
         figures
+        | kept_figures(model)
         | {
             "Bytes of a rank for 8 groups at CP 8, over one group's": (
                 busiest / (alone.prefill_bytes + alone.step_bytes),
