@@ -116,3 +116,15 @@ def test_bad_arguments():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             vlk.append_turn(processor, *arguments)
+
+
+@pytest.mark.parametrize("has_media", [True, False])
+def test_a_placeholder_that_a_generic_policy_sampled_is_text_in_its_next_turn(has_media):
+    processor, model, (first, later, *_) = generic_case()
+    episode, mask = vlk.chat_prompt(processor, [first if has_media else user("What?")]), None
+    episode, mask = vlk.append_turn(processor, episode, mask, [40, processor.image_token_id, 41], [later])
+    episode, mask = vlk.append_turn(processor, episode, mask, [42], [user("Go on.")])
+    group = vlk.sample_group(vlk.patch(model.eval()), episode, 1, 3, stop_tokens=[], seed=0)
+    episode, mask = vlk.append_turn(processor, episode, mask, group.tokens[0])
+    logprobs = vlk.trajectory_logprobs(model, [episode], [mask])
+    torch.testing.assert_close(logprobs[0, -3:], group.logprobs[0], atol=1e-4, rtol=0)

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from vlkernels.data import chats
 from vlkernels.data.chat_parts import Processor, Videos
+from vlkernels.models.processors import keeps_frames
 from vlkernels.packing.encoded import EncodedPixels
 from vlkernels.packing.frames import Frames
-from vlkernels.packing.media_prompts import TOKEN_TYPES
+from vlkernels.packing.media_prompts import SAMPLED_MASK, TOKEN_TYPES
 
 Prompt = dict[str, Any]
 
-_PER_TOKEN = {"input_ids": 0, "attention_mask": 1} | dict.fromkeys(TOKEN_TYPES, 0)  # each with its value for text
+_PER_TOKEN = {"input_ids": 0, "attention_mask": 1} | dict.fromkeys((*TOKEN_TYPES, SAMPLED_MASK), 0)  # and defaults
 _GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _REPLY = "vlkernelsreply"  # an assistant's text, to be found again in the templated chat
 _EXCHANGE = ({"role": "user", "content": "Go on."}, {"role": "assistant", "content": _REPLY})
@@ -66,7 +67,10 @@ def append_turn(
     turn = read_turn(processor, messages, keep_size, template) if len(messages) else Turn({})
     if turn.closing and sampled[-1] == turn.inputs["input_ids"][0, turn.closing - 1]:
         turn = turn.after_stop_token()
-    episode = joined(prompt, sampled, turn)
+    # The stock model takes neither the mark nor such a reply, so other episodes are left without it.
+    placeholders = {getattr(processor, f"{kind}_token_id", None) for kind in ("image", "video")}
+    marks_reply = not keeps_frames(processor) and not placeholders.isdisjoint(sampled.tolist())
+    episode = joined(prompt, sampled, turn, marks_reply)
     extended = torch.zeros(episode["input_ids"].shape[1], dtype=torch.bool)
     extended[: len(mask)] = mask != 0
     extended[len(mask) : len(mask) + len(sampled)] = True
@@ -96,8 +100,11 @@ def read_turn(
     return Turn(_from_token(whole, start), closing, axes)
 
 
-def joined(prompt: Mapping[str, Any], reply: Tensor, turn: Turn) -> Prompt:
-    """Return the prompt, then the ids that the policy sampled, then the turn. Uint8 pixels are listed, not copied."""
+def joined(prompt: Mapping[str, Any], reply: Tensor, turn: Turn, marks_reply: bool = True) -> Prompt:
+    """Return the prompt, then the ids that the policy sampled, then the turn. Uint8 pixels are listed, not copied.
+
+    With `marks_reply`, a placeholder's id in the reply is read as text when a generic model samples the next reply.
+    """
     before, after = ({name: one for name, one in part.items() if one is not None} for part in (prompt, turn.inputs))
     episode = before | after
     for name in before.keys() & after.keys() - _PER_TOKEN.keys():
@@ -105,8 +112,9 @@ def joined(prompt: Mapping[str, Any], reply: Tensor, turn: Turn) -> Prompt:
             episode[name] = [*_clips(before[name], before[_GRIDS[name]]), *after[name].clips()]
         else:
             episode[name] = _concatenated(name, before[name], after[name], turn.axes.get(name, 0))
-    pieces = before, {"input_ids": reply[None]}, {"input_ids": reply[None, :0]} | after
-    for name in episode.keys() & _PER_TOKEN.keys():
+    middle = {"input_ids": reply[None]} | ({SAMPLED_MASK: torch.ones_like(reply[None])} if marks_reply else {})
+    pieces = before, middle, {"input_ids": reply[None, :0]} | after
+    for name in (episode | middle).keys() & _PER_TOKEN.keys():
         episode[name] = torch.cat([_per_token(piece, name) for piece in pieces], 1)
     return episode
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture, Vocabulary
 from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media
-from vlkernels.packing.media_prompts import TOKEN_TYPES, describe_generic, read_media_prompt
+from vlkernels.packing.media_prompts import SAMPLED_MASK, TOKEN_TYPES, describe_generic, read_media_prompt
 from vlkernels.packing.placeholders import SMALLEST_FRAME, Sequences, masked_shares, refuse_vision_spans
 from vlkernels.packing.prompt import Prompt, TokenTable
 from vlkernels.packing.tokens import FEATURE, ID, POSITION, TEXT, describe_tokens
@@ -52,7 +52,9 @@ def read_batch(
             raise ValueError(f"{name} holds {starts.sum()} sequences; call the processor once for each prompt")
         found = {key: _read_like(ids, batch, key, pads_types) for key in TOKEN_TYPES}
         all_types = {key: values[real] for key, values in found.items() if values is not None}
-        media = read_media_prompt(name, ids[real], len(starts), ids[0, :0], all_types, given, batch, vocabulary)
+        marks = _read_like(ids, batch, SAMPLED_MASK, pads=True)
+        sampled = ids[0, :0] if marks is None else np.flatnonzero(marks[real])
+        media = read_media_prompt(name, ids[real], len(starts), sampled, all_types, given, batch, vocabulary)
         tokens = describe_generic(name, ids[real], media, given, vocabulary, clips)
     else:
         types = _read_like(ids, batch, "mm_token_type_ids", pads_types)

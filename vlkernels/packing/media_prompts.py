@@ -22,10 +22,11 @@ from vlkernels.packing.encoded import EncodedPixels
 from vlkernels.packing.tokens import FEATURE, POSITION, text_tokens
 
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+SAMPLED_MASK = "sampled_mask"  # [1, tokens] in an episode: 1 where the policy sampled, which is text whatever its id
 # The others of a processor's outputs that are not about the media.
 _NOT_MEDIA = {
     *("input_ids", "attention_mask", "position_ids", "labels", "video_metadata"),
-    *("assistant_masks", "special_tokens_mask", "offset_mapping", *TOKEN_TYPES),
+    *("assistant_masks", "special_tokens_mask", "offset_mapping", SAMPLED_MASK, *TOKEN_TYPES),
 }
 
 
