@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
+from transformers import MistralConfig
 
 import vlkernels as vlk
+from instruments.generic_models import TEXT as SIZES
 from instruments.generic_models import generic_model, generic_prompt
 from tests.generation.comparing import assert_same_samples
 from tests.generation.test_decoding import graphs, short  # noqa: F401
@@ -95,3 +97,12 @@ def test_a_step_that_would_call_a_root_of_fsdp_is_not_captured():
     ((with_root, without),) = run_ranks(1, _obstacles)
     assert with_root is None
     assert "the model that was passed is not" in without
+
+
+def test_each_prompt_meets_a_length_limit_with_its_own_new_tokens():
+    model = vlk.patch(generic_model(MistralConfig(**SIZES, sliding_window=32)).to(DEVICE).eval())
+    prompts = [{"input_ids": torch.arange(3, 3 + length)[None]} for length in (28, 4)]
+    groups = vlk.sample_groups(model, prompts, 1, [4, 28], **OPTIONS)
+    assert [len(group.tokens[0]) for group in groups] == [4, 28]
+    with pytest.raises(ValueError, match="33 tokens"):
+        vlk.sample_groups(model, prompts, 1, [4, 29], **OPTIONS)

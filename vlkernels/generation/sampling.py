@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from vlkernels.backends.transformers.job import plan_model_job
+from vlkernels.backends.transformers.kept.prompt_pass import PromptPass
 from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
@@ -30,6 +31,7 @@ from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.layout.limits import check_token_count
 from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
+from vlkernels.packing.tokens import POSITION
 
 Inputs = Mapping[str, object]
 
@@ -61,6 +63,7 @@ def sample_groups(
     prefill_count, is_crowded = check_ranks([*cp_groups, *mesh_groups], report)
 
     packs += [PrefillPack(idle_pack(parts.architecture, settings.cp_size), [], [])] * (prefill_count - len(packs))
+    sources: Sequence[FreshPass | PromptPass]
     sources = kept.passes if kept else [_plan_pass(pack, groups, model, parts, settings) for pack in packs]
     gathers_each_step = gathers_per_call(model) and bool(is_crowded)
     sequences, pages = capacity.sizes(with_weights=not gathers_each_step)
@@ -129,7 +132,11 @@ def _prefill_packs(
 def _plan_pass(
     pack: PrefillPack, groups: Sequence[GroupOptions], model: nn.Module, parts: Parts, settings: PatchSettings
 ) -> FreshPass:
-    new_tokens = max((groups[prompt].max_new_tokens for prompt in pack.prompts), default=0)
+    # How far the pack's longest sequence may grow, since a short prompt may have more new tokens than a long one.
+    positions = pack.packed.pack.tokens[:, POSITION]
+    lengths = [max(len(places), int(positions[places].max()) + 1) for places in pack.packed.rows]
+    ends = (length + groups[prompt].max_new_tokens for length, prompt in zip(lengths, pack.prompts, strict=False))
+    new_tokens = max(ends, default=max(lengths)) - max(lengths)
     return plan_model_job(partial(FreshPass, pack.packed, new_tokens, parts, settings), model, parts, None, settings)
 
 
