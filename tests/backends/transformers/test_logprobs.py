@@ -223,7 +223,7 @@ def test_unpatching_before_a_checkpointed_backward_gives_no_wrong_gradient(make,
     vlk.unpatch(model)
     with pytest.raises((RuntimeError, TypeError, AttributeError), match=r"MaskOfAPatchedModel|unpatch|forward"):
         logprobs.sum().backward()
-    assert decoder.embed_tokens.weight.grad is None
+    assert not [name for name, weight in model.named_parameters() if "layers" in name and weight.grad is not None]
 
 
 def _cut(question, length):

@@ -53,6 +53,7 @@ class Generation:
         self._store = SampleStore(config)
         self._episodes: dict[int, _Episode] = {}
         self._world = [ranks.world] if ranks.world else []
+        self.has_failed = False  # whether all ranks have heard of an error in a later turn
         self._kept: SharedPrompts | None = None
         with failing_together(ranks.world):
             self._read_prompts = [self._store.prompt(prompt) for prompt in self.prompts]

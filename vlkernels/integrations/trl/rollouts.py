@@ -51,7 +51,12 @@ class Rollouts:
 
     def later_turn(self, episodes: Sequence[Prompt], room: Sequence[int]) -> list[Ids] | None:
         """Continue some of this rank's episodes, each by at most its `room`. Return None if no rank has any."""
-        if check_ranks(self._ranks.world, RankReport(counts=[len(episodes)])) == [0]:
+        try:
+            (most,) = check_ranks(self._ranks.world, RankReport(counts=[len(episodes)]))
+        except Exception:
+            self._generation.has_failed = True
+            raise
+        if not most:
             return None
         everyone = self._generation.exchange.all_gather(list(zip(episodes, room, strict=True)))
         pooled = [pair for theirs in everyone for pair in theirs]
@@ -66,6 +71,8 @@ class Rollouts:
         try:
             yield
         except Exception as error:
+            if self._generation.has_failed:  # the other ranks have heard, and would not answer again
+                raise
             check_ranks(self._ranks.world, error)
         while self.later_turn([], []) is not None:
             pass
