@@ -34,7 +34,7 @@ from vlkernels.training.log import SharingLog
 from vlkernels.training.plan import Plan
 from vlkernels.training.store import SampleStore
 from vlkernels.training.verl_engine import unsupported
-from vlkernels.training.verl_engine.losses import sums_rows
+from vlkernels.training.verl_engine.losses import rows_without_gradient, sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, Origins
 from vlkernels.training.verl_engine.passes import MicroBatches, Pass, PassAtOrigins
 from vlkernels.training.verl_engine.rows import read_samples
@@ -97,7 +97,7 @@ class SharedEngine:
         """Fill the gradient cache of the pass's plan."""
         raise NotImplementedError
 
-    def in_waves(self, plan: Plan) -> Plan:
+    def in_waves(self, plan: Plan, idle: list[int]) -> Plan:
         """Cut the plan again for waves of completions, on a backend that has them, if they save work."""
         return plan
 
@@ -156,7 +156,7 @@ class SharedEngine:
             rows = [list(range(len(data)))]
         most, rescore = environment.pack_samples(), learns and self.may_cache_gradients
         plan = cut_packs(self.model, samples, rows, max_sequences=most, rescore=rescore)
-        plan = self.in_waves(plan)
+        plan = self.in_waves(plan, rows_without_gradient(loss_function, data) if learns else [])
         if learns:
             self.log.note(plan)
         current = (

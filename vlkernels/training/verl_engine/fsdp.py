@@ -102,8 +102,8 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
             for step in engine._held_back:
                 step()
 
-    def in_waves(self, plan: Plan) -> Plan:
-        waves = Waves(self._autocast, max_sequences=environment.pack_samples())
+    def in_waves(self, plan: Plan, idle: list[int]) -> Plan:
+        waves = Waves(self._autocast, idle, environment.pack_samples())
         with self._autocast():
             return waves.planned(self.module, plan)
 

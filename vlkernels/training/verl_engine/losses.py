@@ -10,6 +10,7 @@ from verl.workers.utils.losses import ppo_loss
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from tensordict import TensorDict
     from verl.workers.config import ActorConfig
 
 # Each is a sum over rows, divided by counts of the whole mini-batch. clip_cov, kl_cov and geo_mean are not.
@@ -33,3 +34,13 @@ def sums_rows(loss_function: Callable[..., object]) -> bool:
     """Tell whether a worker's loss is known to be a sum over rows. Trinity's is not, nor is a user's own."""
     loss = inspect.unwrap(loss_function)
     return isinstance(loss, partial) and loss.func is ppo_loss and config_sums_rows(loss.keywords["config"])
+
+
+def rows_without_gradient(loss_function: Callable[..., object], data: "TensorDict") -> list[int]:
+    """Return the rows without advantage, if the loss is verl's own and has no KL term or entropy bonus."""
+    loss = inspect.unwrap(loss_function)
+    if not (isinstance(loss, partial) and loss.func is ppo_loss):
+        return []
+    if loss.keywords["config"].use_kl_loss or loss.keywords["config"].entropy_coeff:
+        return []
+    return [row for row, advantages in enumerate(data["advantages"].unbind()) if not advantages.any()]

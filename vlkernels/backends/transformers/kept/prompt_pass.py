@@ -1,6 +1,7 @@
 """The pass over some prompts whose graph waits for their completions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 from vlkernels.backends.transformers.job import ModelJob
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
+from vlkernels.backends.transformers.wrappers import autocast_dtype
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.packing.sample import PackedSamples
 from vlkernels.runtime.checkpoint_policy import CheckpointPolicy
@@ -70,7 +72,8 @@ class PromptPass(ModelJob):
         """Run backward with the gradients that the waves have left, or with zeros to keep step with other ranks."""
         assert self._output is not None
         if self._output.requires_grad:
-            with torch.autocast(self._output.device.type, enabled=False):
+            device = self._output.device
+            with torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext():
                 self._output.backward(self.logits.gradient_sums()[0].to(self._output.dtype))
 
     def release(self) -> None:
