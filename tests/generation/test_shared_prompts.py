@@ -277,3 +277,48 @@ def test_generic_models(name):
 
     with a_pass_for_each_video(), mock.patch.object(Budget, "level_for", return_value=3):
         generic.assert_same_gradients(kept_results(model, prompts, groups, 14, before=sample), expected)
+
+
+def _fail_in_backward(model, wave):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    with model.lm_head.weight.register_hook(out_of_memory), pytest.raises(torch.OutOfMemoryError):
+        wave().backward()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model, _: model.zero_grad(), "zeroed"),
+        (lambda model, wave: (model.zero_grad(set_to_none=False), wave().backward()), "zeroed"),
+        (lambda model, _: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3), "clipped"),
+        (lambda model, _: model.requires_grad_(False), "frozen"),
+        (_fail_in_backward, "has failed"),
+    ],
+)
+def test_touching_gradients_that_lack_the_prompts_part_raises(spoil, message):
+    model = vlk.patch(new_model(num_hidden_layers=1))
+
+    def wave():
+        return vlk.completion_logprobs(model, kept, [completions(3)]).sum()
+
+    with pytest.raises(RuntimeError, match=message), vlk.shared_prompts(model, [prompt()]) as kept:
+        wave().backward()
+        spoil(model, wave)
+
+
+def test_other_backward_passes_may_come_between_the_waves():
+    model, prompts, groups = vlk.patch(new_model(num_hidden_layers=1)), [prompt()], [completions(3)]
+
+    def loss(of):
+        return vlk.completion_logprobs(model, of, groups).sum()
+
+    (5 * loss(prompts)).backward()
+    expected = gradients(model)
+    with vlk.shared_prompts(model, prompts) as kept:
+        model.zero_grad()
+        loss(kept).backward()
+        loss(prompts).backward()
+        (loss(kept) + loss(kept) + loss(prompts)).backward()
+    torch.testing.assert_close(gradients(model), expected, atol=1e-4, rtol=1e-4)

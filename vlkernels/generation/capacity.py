@@ -44,6 +44,7 @@ class Capacity:
         model: nn.Module,
         parts: Parts,
         settings: PatchSettings,
+        are_kept: bool,
     ) -> None:
         self._demand = _demand(prefills, groups, Parallelism(settings.cp).cp_rank)
         self._max_sequences = whole_number(options.max_sequences, "max_sequences", least=1)
@@ -65,7 +66,8 @@ class Capacity:
         weight, device = next(parts.decoder.parameters()), compute_device(parts.decoder)
         if given == AUTO and (free := Budget.of(AUTO, weight, device)):
             tokens = max((len(prefill.packed.pack.tokens) for prefill in prefills), default=1)
-            self._bytes = free.device_bytes - sizing.of(-(-tokens // settings.cp_size), 1).working
+            prefill = 0 if are_kept else sizing.of(-(-tokens // settings.cp_size), 1).working
+            self._bytes = free.device_bytes - prefill
 
     @property
     def holds_weights(self) -> bool:

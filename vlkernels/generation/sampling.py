@@ -51,7 +51,7 @@ def sample_groups(
         eos = lm.generation_config.eos_token_id if options.stop_tokens is None else None
         stop_tokens = read_stop_tokens(options.stop_tokens, eos, parts.architecture.vocabulary)
         packs = _prefill_packs(read, kept, groups, parts, settings)
-        capacity = Capacity(packs, groups, options, model, parts, settings)
+        capacity = Capacity(packs, groups, options, model, parts, settings, are_kept=kept is not None)
     except Exception as error:
         check_ranks([*cp_groups, *mesh_groups], error)
         raise

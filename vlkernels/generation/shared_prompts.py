@@ -29,6 +29,7 @@ from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.dropout import applies_dropout
+from vlkernels.runtime.gradient_watch import GradientWatch
 
 _CALLER = "shared_prompts"
 
@@ -59,6 +60,7 @@ class SharedPrompts:
         self.passes: list[PromptPass] = []
         self.pass_prompts: list[list[int]] = []  # for each pass, indexes into `prompts`, in the order of its pack
         self.device, self._state = compute_device(self._parts.decoder), "new"
+        self._gradients = GradientWatch(self._lm)
 
     def __enter__(self) -> "SharedPrompts":
         self.open()
@@ -119,6 +121,9 @@ class SharedPrompts:
         self._check_open()
         try:
             if self._snapshot.learns:
+                with failing_together(self._groups):
+                    self._gradients.check()
+                self._gradients.stop()
                 self._backward()
         finally:
             self.release()
@@ -127,6 +132,7 @@ class SharedPrompts:
         """Free everything without a backward pass."""
         for one in self.passes:
             one.release()
+        self._gradients.stop()
         self._state, self.passes = "closed", []
         reduction.reshard(self._model)
 
@@ -257,6 +263,7 @@ class SharedPrompts:
                 "torch.autograd.grad and backward(inputs=...) would miss the gradient through shared prompts, which "
                 "comes when their block ends; call loss.backward(), or pass the prompts themselves"
             )
+        self._gradients.before_backward()
         for one in passes:
             one.has_gradient = True
 
