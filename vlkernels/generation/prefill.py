@@ -95,16 +95,12 @@ class Prefill:
     def page_count(self) -> int:
         return len(self._pages.tokens)
 
-    def fill(self, lm: PreTrainedModel, cache: KVCache, axes: int) -> list[CachedPrompt]:
-        """Write the pass to free pages, and return the prompts at `places`. The caller must hold their pages.
-
-        `axes` are those of the positions of the passes before. A generic model's pack of text alone has only one.
-        """
+    def fill(self, lm: PreTrainedModel, cache: KVCache) -> list[CachedPrompt]:
+        """Write the pass to free pages, and return the prompts at `places`. The caller must hold their pages."""
         pages, source, write = cache.free_pages(self.page_count), self._source, partial(self._write, cache)
         self._route(pages)
         ends = source.prefill(lm, write) if isinstance(source, FreshPass) else _read_kept(source, write)
-        self.axes = max(axes, len(ends.positions))
-        positions = to_numpy(ends.positions.expand(self.axes, -1))
+        positions = to_numpy(ends.positions)
         return [
             CachedPrompt(
                 ids=self.shard.pack.tokens[self.prompts.packed.rows[place], ID],

@@ -42,7 +42,6 @@ class Rollout:
         self._prefills, self._groups, self._batch, self._decoder = deque(prefills), groups, batch, decoder
         self._peers, self._gathers_each_step = peers, gathers_each_step
         self._waiting: deque[list[Completion]] = deque()  # by prompt, those that are prefilled and not in the batch
-        self._axes = 1  # of the positions
         self.results: Results = {}
 
     def run(self, lm: PreTrainedModel) -> dict[str, object]:
@@ -75,7 +74,7 @@ class Rollout:
 
     def _prefill(self, lm: PreTrainedModel, prefill: Prefill) -> None:
         cache, rank = self._batch.cache, prefill.shard.parallelism.cp_rank
-        for place, cached in zip(prefill.places, prefill.fill(lm, cache, self._axes), strict=True):
+        for place, cached in zip(prefill.places, prefill.fill(lm, cache), strict=True):
             prompt, completions = prefill.prompts.prompts[place], []
             for sample in np.flatnonzero(prefill.prompts.ranks[place] == rank).tolist():
                 completion = Completion(cached, self._groups[prompt], sample)
@@ -83,7 +82,6 @@ class Rollout:
                 cache.hold(cached.pages)
                 completions.append(completion)
             self._waiting.append(completions)
-        self._axes = prefill.axes
 
     def _admit(self) -> None:
         while self._waiting and self._batch.has_room(self._waiting[0][0].own_page_count):

@@ -39,12 +39,8 @@ class Schedule:
         self._steps = _depth_first(self._pack(self._samples).rows)
 
     def passes(self) -> list[tuple[list[int], PackedSamples]]:
-        """Return the prompts of each pass, in the order of its pack, and that pack.
-
-        Those with media come first, since only they tell how many axes a generic model's positions have.
-        """
-        passes = [(one, self._pack([self._samples[prompt] for prompt in one])) for one in _prefills(self._steps)]
-        return sorted(passes, key=lambda one: not one[1].pack.clips.clips)
+        """Return the prompts of each pass, in the order of its pack, and that pack."""
+        return [(one, self._pack([self._samples[prompt] for prompt in one])) for one in _prefills(self._steps)]
 
     def ranks_of_samples(self, samples: Sequence[int], new_tokens: Sequence[int]) -> list[Ints]:
         """Return for each prompt the rank that decodes each of its `samples`, which may grow by its `new_tokens`."""
