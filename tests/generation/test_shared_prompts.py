@@ -186,6 +186,18 @@ def test_waves_follow_the_budget():
             kept.waves(groups, skip=torch.zeros(4))
 
 
+def test_a_real_budget_decides_on_keeping_and_on_the_checkpoints():
+    model, prompts, found = new_model(), [prompt(video(40))], []
+    for megabytes in (1, 32, 4096):
+        kept = vlk.shared_prompts(vlk.patch(model, vision_chunk=64, activation_budget=megabytes * 2**20), prompts)
+        found.append(kept.open(if_they_fit_on=[]) and (kept.passes[0].checkpoint_policy.level, kept.max_wave_tokens()))
+        kept.release()
+    refused, (_, few), (level, many) = found
+    assert refused is False and level == 0 and 0 < few < many
+    with pytest.raises(ValueError, match=r"activation_budget is 1\.0MiB"):
+        vlk.shared_prompts(vlk.patch(model, activation_budget=2**20), prompts).open()
+
+
 def test_what_makes_the_prompts_stale_raises():
     model, groups = vlk.patch(with_lora(new_model())), [completions(3)]
     weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)

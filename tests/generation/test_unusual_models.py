@@ -64,6 +64,11 @@ def test_fractional_positions_after_a_video_are_not_rounded():
     model.model.compute_3d_position_ids = positions
     assert_logprobs_are_trainings(vlk.patch(model), [generic_prompt("qwen2_5_vl")])
 
+    prompts, groups = [TEXT, generic_prompt("qwen2_5_vl")], [[[5, 6, 7]], [[8, 9, 10]]]
+    with torch.no_grad(), vlk.shared_prompts(model, prompts) as kept:
+        found, expected = (vlk.completion_logprobs(model, given, groups) for given in (kept, prompts))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
 
 def test_layers_that_share_loras_first_matrix_keep_their_own_second():
     model = with_lora(new_model()).eval()

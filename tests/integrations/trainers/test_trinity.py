@@ -130,10 +130,10 @@ def experiences(trainer, prompts, group):
     return found
 
 
-def updates(rank, on, folder, cp, modes, prompts, tokens, balance):
+def updates(rank, on, folder, cp, modes, prompts, tokens, balance, pack_samples=None):
     if on:
         switch_on()
-        os.environ["VLKERNELS_PACK_SAMPLES"] = "4" if prompts > 4 else ""  # a pack for each group
+        os.environ["VLKERNELS_PACK_SAMPLES"] = pack_samples or ("4" if prompts > 4 else "")  # a pack for each group
     lines, trainer, found = messages(), new_trainer(folder, 4 * prompts, cp, tokens, balance=balance), {}
     for mode in modes:
         algorithm = trainer.algorithm_config
@@ -162,6 +162,16 @@ def test_a_step_on_against_off(models, model, replicas, cp, modes, prompts, toke
     assert not lines
     errors = [errors_of(mode, on[mode], off[mode]) for mode in modes]
     assert_small({name: error for part in errors for name, error in part.items()}, record_property)
+
+
+@pytest.mark.slow
+def test_groups_larger_than_a_pack_run_in_waves(models, record_property):
+    """The driver regroups the rows, so the loss runs on the ranks that they came from."""
+    case = models["text"], 1, LOSS_MODES[2:3], 4, 330, True
+    (on, (line,)), *_ = run_side(True, 2, updates, *case, "2")
+    (off, _), *_ = run_side(False, 2, updates, *case)
+    assert "8 rows run as 1 pack" in line or "8 rows run as 2 packs" in line, "and not as four, of two rows each"
+    assert_small(errors_of("waves", on[LOSS_MODES[2]], off[LOSS_MODES[2]]), record_property)
 
 
 def generation(rank, folder, adapter):
