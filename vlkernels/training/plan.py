@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from vlkernels.backends.protocol import LogprobOptions
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
 from vlkernels.training.gradient_cache import GradientCache
-
-if TYPE_CHECKING:
-    from vlkernels.training.waves import Waves
 
 
 class Scores:
@@ -53,6 +51,21 @@ def _columns(scores: Tensor) -> tuple[Tensor, Tensor | None]:
     return scores[..., 0].clone(), scores[..., 1].clone() if scores.shape[-1] > 1 else None
 
 
+class WaveRunner(Protocol):
+    """Runs a pack as its prompts and then waves of completions. `waves.Waves` is one, and describes the methods."""
+
+    def score(self, model: nn.Module, pack: "RowPack", options: LogprobOptions) -> Tensor: ...
+
+    def train(
+        self,
+        model: nn.Module,
+        pack: "RowPack",
+        options: LogprobOptions,
+        loss_of: Callable[["RowPack", Tensor], Tensor],
+        backward: Callable[[Tensor], object],
+    ) -> None: ...
+
+
 @dataclass(eq=False)
 class Plan:
     """The packs of one rank, as `cut_packs` returns them."""
@@ -64,7 +77,7 @@ class Plan:
     packs: list["RowPack"] = field(default_factory=list)  # to be run in this order
     ahead: list["RowPack"] = field(default_factory=list)  # those that `score_ahead` also runs, for gradient caching
     cache: GradientCache = field(default_factory=GradientCache)
-    waves: "Waves | None" = None  # if the packs are to run as prompts and waves of completions
+    waves: WaveRunner | None = None  # if the packs are to run as prompts and waves of completions
 
 
 class RowPack:
