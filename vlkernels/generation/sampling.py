@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from vlkernels.backends.transformers.job import plan_model_job
-from vlkernels.backends.transformers.kept.prompt_pass import PromptPass
 from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
@@ -63,14 +62,16 @@ def sample_groups(
     prefill_count, is_crowded = check_ranks([*cp_groups, *mesh_groups], report)
 
     packs += [PrefillPack(idle_pack(parts.architecture, settings.cp_size), [], [])] * (prefill_count - len(packs))
-    sources: Sequence[FreshPass | PromptPass]
-    sources = kept.passes if kept else [_plan_pass(pack, groups, model, parts, settings) for pack in packs]
+    if kept is None:
+        prefills = [Prefill(pack, _plan_pass(pack, groups, model, parts, settings)) for pack in packs]
+    else:
+        prefills = [Prefill(pack, source) for pack, source in zip(packs, kept.passes, strict=True)]
     gathers_each_step = gathers_per_call(model) and bool(is_crowded)
     sequences, pages = capacity.sizes(with_weights=not gathers_each_step)
     batch = Batch(sequences, capacity.max_pages, KVCache(pages), sampler, stop_tokens, device)
     obstacle = "FSDP's gathered weights do not fit" if gathers_each_step else unreplayable(lm, parts)
     rollout = Rollout(
-        [Prefill(pack, source) for pack, source in zip(packs, sources, strict=True)],
+        prefills,
         groups,
         batch,
         Decoder(batch, parts, settings, options.cuda_graph, obstacle),
