@@ -295,8 +295,7 @@ def shared_prompts(model: nn.Module, prompts: Sequence[Mapping[str, object]]) ->
     - The activation budget covers the prompts' graph, their keys and values, the fp32 gradients of those, and a wave.
     - A call raises if a weight, an adapter, the autocast or what is trained has changed since the block began. So does
       a wave's backward after the block's end, and `torch.autograd.grad`. For a reference, pass the prompts themselves.
-    - Zeroing or clipping gradients, or freezing parameters, between a wave's backward and the block's end raises. Under
-      FSDP2 clipping there goes unseen, so leave it until after the block.
+    - Zeroing or clipping gradients, or freezing parameters, between a wave's backward and the block's end raises.
     - With dropout, sampling prefills again, and the waves share one mask for each prompt.
     - Under DDP, leaving the block reduces the gradients, unless that is within `no_sync`. Ranks may have any numbers
       of prompts and waves. Under FSDP2 they make equally many calls, as `kept.waves` sees to.

@@ -304,6 +304,11 @@ def _fail_in_backward(model, wave):
     [
         (lambda model, _: model.zero_grad(), "zeroed"),
         (lambda model, wave: (model.zero_grad(set_to_none=False), wave().backward()), "zeroed"),
+        (lambda model, _: model.lm_head.weight.grad.data.mul_(0.99), "scaled"),
+        (
+            lambda model, _: (model.zero_grad(), vlk.completion_logprobs(model, [prompt()], [[[1]]]).sum().backward()),
+            "zeroed",
+        ),
         (lambda model, _: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3), "clipped"),
         (lambda model, _: model.requires_grad_(False), "frozen"),
         (_fail_in_backward, "has failed"),

@@ -167,3 +167,28 @@ def _in_bfloat16(rank):
 @pytest.mark.slow
 def test_fsdps_mixed_precision_and_a_step_after_an_iteration_without_advantage():
     assert max(run_ranks(2, _in_bfloat16, check=False)) < 4 * torch.finfo(torch.bfloat16).eps
+
+
+def _touching_shards(rank):
+    model, prompts, groups = _shard(vlk.patch(BUILDS["all weights"]())), [prompt(text=str(rank))], [completions(3)]
+    parameters = list(model.parameters())
+
+    def iterate(between):
+        with torch.no_grad():  # this leaves the root's weights gathered as the block begins
+            vlk.completion_logprobs(model, prompts, groups)
+        with vlk.shared_prompts(model, prompts) as kept:
+            vlk.completion_logprobs(model, kept, groups).sum().backward()
+            between()
+
+    for spoil in (
+        partial(torch.nn.utils.clip_grad_norm_, parameters, 1e-3, foreach=True),
+        partial(model.zero_grad, set_to_none=False),
+        model.zero_grad,
+    ):
+        with pytest.raises(RuntimeError, match="zeroed, clipped or scaled"):
+            iterate(spoil)
+    iterate(lambda: vlk.completion_logprobs(model, prompts, groups).sum().backward())
+
+
+def test_touching_fsdps_gradients_inside_the_block_raises_and_another_backward_pass_does_not():
+    run_ranks(2, _touching_shards)

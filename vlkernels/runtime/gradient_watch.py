@@ -4,20 +4,27 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
+
+from vlkernels.layout.transfers import has_values
+from vlkernels.runtime.stored_weights import fsdp_parameters
 
 
 class GradientWatch:
     """From the first `before_backward` on, only backward passes may change the trained parameters' gradients.
 
-    FSDP2 adds to its shards' gradients without a hook, so of those it sees only that they were set to None.
+    Version counters miss a write through `.data` and the foreach ops on FSDP2's shards, so norms are compared too.
     """
 
     def __init__(self, model: nn.Module) -> None:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._trained = [parameter for parameter in trained if isinstance(parameter, DTensor)] or trained
+        sharded = fsdp_parameters()
+        units = {id(unit.unsharded_param): unit for unit in sharded.values() if hasattr(unit, "_unsharded_param")}
+        # A weight that FSDP2 has gathered now gets its gradient in its shard.
+        self._trained = [units[id(one)].sharded_param if id(one) in units else one for one in trained]
         self._seen: list[tuple[nn.Parameter, ref[Tensor], int]] = []  # each with its gradient, and that one's version
+        self._norms: Tensor | None = None  # of those gradients
+        self._was_replaced = False  # whether one of them was dropped before a later backward pass
         self._hooks: list[RemovableHandle] | None = None
         self._running: int | None = None  # the id of a backward pass that has begun and not ended
 
@@ -26,8 +33,8 @@ class GradientWatch:
         if self._running != torch._C._current_graph_task_id():
             self._check_gradients()
         if self._hooks is None:
-            plain = (one for one in self._trained if one.requires_grad and not isinstance(one, DTensor))
-            self._hooks = [one.register_post_accumulate_grad_hook(self._follow) for one in plain]
+            trained = (one for one in self._trained if one.requires_grad)  # FSDP2 calls these hooks of its shards too
+            self._hooks = [one.register_post_accumulate_grad_hook(self._follow) for one in trained]
         self._follow()
 
     def check(self) -> None:
@@ -39,15 +46,28 @@ class GradientWatch:
     def stop(self) -> None:
         for hook in self._hooks or ():
             hook.remove()
-        self._seen, self._hooks, self._running = [], None, None
+        self._seen, self._norms, self._hooks, self._running = [], None, None, None
 
     def _check_gradients(self) -> None:
         if self._running is not None:
             raise _incomplete("a backward pass has failed")
+        if self._was_replaced or not self._are_as_noted():
+            raise _incomplete("gradients have been zeroed, clipped or scaled")
+
+    def _are_as_noted(self) -> bool:
         for parameter, seen, version in self._seen:
-            now = parameter.grad
-            if now is None or (not isinstance(now, DTensor) and (now is not seen() or now._version != version)):
-                raise _incomplete("gradients have been zeroed, clipped or scaled")
+            if (now := parameter.grad) is None or now is not seen() or now._version != version:
+                return False
+        noted, norms = self._norms, self._current_norms()
+        return noted is None or norms is None or torch.allclose(noted, norms, 0, 0, equal_nan=True)
+
+    def _current_norms(self) -> Tensor | None:
+        gradients = [one.grad for one, _, _ in self._seen if one.grad is not None]
+        values = [getattr(gradient, "_local_tensor", gradient) for gradient in gradients]
+        if not (values := [one for one in values if has_values(one) and not one.is_sparse]):
+            return None
+        dtype = torch.float64 if any(one.dtype == torch.float64 for one in values) else torch.float32
+        return torch.stack([norm.to(values[0].device) for norm in torch._foreach_norm(values, 2, dtype=dtype)])
 
     def _follow(self, *_: Tensor) -> None:
         """Note the gradients when this backward pass has ended, after the callbacks in which DDP and FSDP set them."""
@@ -56,8 +76,9 @@ class GradientWatch:
             queue.queue_callback(lambda: queue.queue_callback(self._note))
 
     def _note(self) -> None:
+        self._was_replaced |= any(one.grad is not seen() for one, seen, _ in self._seen)
         self._seen = [(one, ref(one.grad), one.grad._version) for one in self._trained if one.grad is not None]
-        self._running = None
+        self._norms, self._running = self._current_norms(), None
 
 
 def _incomplete(what: str) -> RuntimeError:
