@@ -40,7 +40,10 @@ SKIPPED_TESTS = [f"--ignore=tests/{path}" for path in ("ops/test_compiled.py", "
 FLA_TESTS = ["test_the_librarys_kernels", "test_a_model_checks_the_library"]
 # Every kernel in bf16, which takes attention through wgmma and TMA, accumulating and not.
 SANITIZED = "tests/ops/test_checks.py::test_sound_kernels_pass_in_every_variant[bfloat16]"
-OUR_KERNELS = "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages|step)_.*kernel$|pack_frames"
+OUR_KERNELS = (
+    "^(attention|add_layer_norm|rotary|gelu|swiglu|logprob|place_rows|merge|decode|common_pages|step_lora)_.*kernel$"
+    "|pack_frames"
+)
 TEST_PACKAGES = ["pytest", "pytest-xdist", "pytest-benchmark", "hypothesis", "prefix-grouper"]
 HEADLINE_STAGES = ("group", "iteration", "sampling")
 TIME_LIMIT = 535  # seconds

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from vlkernels.memory.policy import PackBytes
+from vlkernels.memory.checkpoint_levels import PackBytes
 from vlkernels.runtime.checkpoint_policy import Budget
 
 

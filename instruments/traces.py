@@ -10,7 +10,7 @@ from instruments.fake_cluster import fake_ranks
 from instruments.meter import Meter, StockOnMeta, TrafficMeter
 from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group, with_pixels_on_cpu
 from instruments.steps import patched_step
-from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
+from vlkernels.backends.transformers.demo_models import with_checkpointing, with_lora
 from vlkernels.backends.transformers.reference import sample_inputs
 from vlkernels.cli.workload import GrpoGroup, patched_update
 

@@ -19,8 +19,8 @@ from transformers import AttentionInterface, DynamicCache
 import vlkernels as vlk
 from benchmarks.timing.peers import grouped_attention, require
 from benchmarks.timing.results import DEVICE
+from vlkernels.backends.transformers.demo_models import stock_prompt
 from vlkernels.backends.transformers.kept.budget import Room
-from vlkernels.backends.transformers.loading import stock_prompt
 from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.cli.workload import grpo_loss, random_group
 from vlkernels.generation.shared_prompts import SharedPrompts

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing.peers import Unavailable
-from vlkernels.cli.ranks import joined
+from vlkernels.cli.processes import joined
 
 Prepare = Callable[[torch.device], Callable[[], Any]]
 

@@ -11,7 +11,7 @@ from benchmarks.timing.iterations import Clock, Workload
 from benchmarks.timing.results import DEVICE, TOLERANCES, quantiles, relative_errors
 from instruments.reference_workload import COMPLETION_TOKENS, GROUP, LORA_RANK, config_8b, random_model
 from instruments.steps import flat_gradients
-from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
+from vlkernels.backends.transformers.demo_models import with_checkpointing, with_lora
 from vlkernels.cli.workload import write_sample_video
 from vlkernels.models.small import small_model, small_processor
 

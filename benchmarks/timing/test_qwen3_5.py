@@ -4,7 +4,7 @@ import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES
 from instruments.reference_workload import GROUP, reference_group
 from instruments.steps import flat_gradients
-from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.backends.transformers.demo_models import with_lora
 from vlkernels.cli.workload import patched_update, random_group, stock_update
 from vlkernels.models.small import small_model, small_processor
 

@@ -11,7 +11,7 @@ import torch
 import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES, quantiles, relative_errors
 from instruments.reference_workload import COMPLETION_TOKENS, GROUP, LORA_RANK, config_8b, random_model, reference_group
-from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.backends.transformers.demo_models import with_lora
 from vlkernels.generation.decoding import Decoder
 from vlkernels.generation.kv_cache import KVCache
 from vlkernels.models.small import small_model, small_processor

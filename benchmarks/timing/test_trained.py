@@ -9,7 +9,7 @@ import vlkernels as vlk
 from benchmarks.timing.results import DEVICE
 from instruments.steps import flat_gradients
 from instruments.trained_models import video_model_and_prompt
-from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.backends.transformers.demo_models import with_lora
 from vlkernels.cli.workload import patched_update, random_group, stock_update
 
 

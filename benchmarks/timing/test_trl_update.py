@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 import vlkernels as vlk
 from instruments.steps import flat_gradients
-from vlkernels.backends.transformers.loading import stock_prompt
+from vlkernels.backends.transformers.demo_models import stock_prompt
 from vlkernels.models.small import small_processor
 
 GROUP, QUESTION = 16, "What happens?"

@@ -11,7 +11,7 @@ import vlkernels as vlk
 from benchmarks.timing.results import DEVICE, TOLERANCES
 from instruments.reference_workload import LORA_RANK, config_8b, random_model, reference_group
 from instruments.steps import flat_gradients, patched_step, stock_step
-from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
+from vlkernels.backends.transformers.demo_models import with_checkpointing, with_lora
 from vlkernels.cli.workload import patched_update, random_group, stock_update
 from vlkernels.doctor.measure import peak_bytes
 from vlkernels.models.small import small_model, small_processor

@@ -8,7 +8,7 @@ import transformers
 from benchmarks.trace.tables import header, row
 from instruments.reference_workload import LORA_RANK, config_8b, random_model
 from instruments.traces import GIB, trace_update
-from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
+from vlkernels.backends.transformers.demo_models import with_checkpointing, with_lora
 
 RANKS, MOST_IMBALANCE = 8, 1.1
 

@@ -104,7 +104,7 @@ def _trace(config: Any, samples: list[Sample], flags: dict[str, Any], rank: int,
         meter.peak = meter.live
 
         (model,), args = trainer.wrapped_models, trainer.args
-        (pack,) = regroup.cut_packs(model, samples, [range(len(samples))], max_tokens=MAX_TOKENS, in_step=()).packs
+        (pack,) = regroup.cut_packs(model, samples, [range(len(samples))], most_rows=MAX_TOKENS, in_step=()).packs
         slices = args.context_parallel_size * (args.tensor_model_parallel_size if args.sequence_parallel else 1)
         shape = (-(-pack.packed.pack.mask.tokens // slices), 1, config.text_config.hidden_size)
 

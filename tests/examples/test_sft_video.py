@@ -18,7 +18,7 @@ from tests.support.models import new_model, processor
 from tests.support.public_rows import OPTIONS, rows_of, write_clip
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import generated_video
-from vlkernels.backends.transformers.loading import stock_prompt
+from vlkernels.backends.transformers.demo_models import stock_prompt
 from vlkernels.backends.transformers.reference import sample_inputs
 from vlkernels.cli.workload import write_sample_video
 from vlkernels.data.rows import RowReader

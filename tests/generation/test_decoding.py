@@ -18,7 +18,7 @@ from tests.support.attention import DEVICE
 from tests.support.fake_gpu import DeviceRules
 from tests.support.fake_graphs import fake_graphs
 from tests.support.models import new_model, new_recurrent_model, prompt, video, with_lora
-from vlkernels.backends.transformers.loading import with_checkpointing
+from vlkernels.backends.transformers.demo_models import with_checkpointing
 from vlkernels.generation import decoding, sampling
 from vlkernels.ops.decode import plan
 

@@ -10,7 +10,7 @@ from tests.generation.comparing import SOME_STOPS, as_lists
 from tests.support.attention import DEVICE
 from tests.support.models import image, new_model, new_recurrent_model, processor, prompt, record_rows, video, with_lora
 from tests.support.rollouts import generated_video
-from vlkernels.backends.transformers.loading import with_checkpointing
+from vlkernels.backends.transformers.demo_models import with_checkpointing
 from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.generation.kv_cache import KVCache
 

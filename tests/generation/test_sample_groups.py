@@ -12,7 +12,7 @@ from instruments.rollout_traces import trace_rollout
 from tests.generation.comparing import SOME_STOPS, as_lists, assert_same_samples, counting_steps, varied_prompts
 from tests.support.attention import DEVICE
 from tests.support.models import new_model, new_recurrent_model, prompt, record_rows, video, with_lora
-from vlkernels.backends.transformers import loading
+from vlkernels.backends.transformers import demo_models
 from vlkernels.generation.kv_cache import KVCache
 
 ALL_LINEAR = r".*language_model.*_proj.*"
@@ -136,7 +136,7 @@ def test_lora_adds_at_most_half_to_the_ops_of_a_step():
 
     def ops(layers, adapted):
         model = random_model(config_8b(layers, tower_depth=1), "meta")
-        model = loading.with_lora(model, LORA_RANK) if adapted else model
+        model = demo_models.with_lora(model, LORA_RANK) if adapted else model
         return trace_rollout(model.eval(), [{"input_ids": torch.arange(40)[None]}], 16, 3).step_ops
 
     plain, adapted = (ops(2, adapted) - ops(1, adapted) for adapted in (False, True))

@@ -22,7 +22,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import run_ranks
-from vlkernels.backends.transformers.loading import with_checkpointing
+from vlkernels.backends.transformers.demo_models import with_checkpointing
 from vlkernels.backends.transformers.reference import stock_logprobs
 from vlkernels.models import family_of
 

@@ -26,7 +26,7 @@ from tests.support.models import (
     with_lora,
 )
 from tests.support.ranks import run_ranks
-from vlkernels.backends.transformers.loading import with_checkpointing
+from vlkernels.backends.transformers.demo_models import with_checkpointing
 from vlkernels.backends.transformers.reference import sample_inputs
 from vlkernels.models import family_of
 from vlkernels.ops.choice import served

@@ -13,7 +13,7 @@ from triton.runtime.autotuner import Autotuner
 import vlkernels as vlk
 from tests.support.attention import DEVICE
 from tests.support.models import completions, new_recurrent_model, stock_group_logprobs, values_and_gradients
-from vlkernels.backends.transformers.loading import with_checkpointing
+from vlkernels.backends.transformers.demo_models import with_checkpointing
 from vlkernels.ops import launching
 from vlkernels.ops.checks import error_ratio
 from vlkernels.ops.delta_net import convolve, delta_rule, library, naive

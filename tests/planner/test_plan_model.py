@@ -153,7 +153,7 @@ def test_packs_are_the_plugins(batch, steps, cap):
     work, model = work_of(replace(run, pack_samples=cap), layout), vlk.patch(new_text_model())
     store = regroup.SampleStore(model.config)
     samples = [store.read([row // run.group] * 20 + [row], [1]) for row in range(batch // layout.dp)]
-    packs = regroup.cut_packs(model, samples, max_sequences=cap, same_cuts=True).packs
+    packs = regroup.cut_packs(model, samples, most_samples=cap, same_cuts=True).packs
     assert (work.per_step, work.samples) == (len(packs), max(len(pack.rows) for pack in packs))
 
 

@@ -6,7 +6,7 @@ import torch
 from instruments.autocast_traces import autocast_peak
 from instruments.budgets import budget_for_step
 from instruments.reference_workload import config_8b, random_model
-from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.backends.transformers.demo_models import with_lora
 
 
 def peak_and_bound(model, step, **options):

@@ -20,7 +20,7 @@ from tests.support.models import assert_same, stock_group_logprobs, values_and_g
 from tests.support.ranks import run_ranks
 from vlkernels.backends.selection import backend_of
 from vlkernels.layout import rules
-from vlkernels.memory.policy import LayerBytes, PackBytes, read_budget
+from vlkernels.memory.checkpoint_levels import LayerBytes, PackBytes, read_budget
 from vlkernels.runtime import offload
 from vlkernels.runtime.checkpoint_policy import Budget
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from instruments.fake_gpu import fake_h100
 from tests.support.attention import DEVICE
 from tests.support.fake_gpu import fake_memory
-from vlkernels.memory.policy import Choice, LayerBytes, PackBytes
+from vlkernels.memory.checkpoint_levels import CheckpointedLayers, LayerBytes, PackBytes
 from vlkernels.runtime import checkpoint_policy, offload
 from vlkernels.runtime.checkpoint_policy import Budget
 from vlkernels.runtime.offload import Offload, same_storage
@@ -89,7 +89,7 @@ def test_every_step_offloads_as_much_as_the_first(ranks, monkeypatch):
     weight = torch.ones(1)
 
     def layers_to_offload():
-        return Choice.at(Budget.of("auto", weight, torch.device("cuda")).level_for(sizes), 10).offloaded
+        return CheckpointedLayers.at(Budget.of("auto", weight, torch.device("cuda")).level_for(sizes), 10).offloaded
 
     def forward():
         hooks = Offload(layers_to_offload()).saving(lambda _: True)

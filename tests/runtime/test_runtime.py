@@ -37,7 +37,9 @@ def drive(parallelism):
     tp, size, rank, sliced = parallelism.tp, parallelism.tp_size, parallelism.tp_rank, parallelism.sequence_parallel
 
     def build():
-        packed = pack_samples(list(samples_of(architecture)), architecture, parallelism.size, parallelism.row_multiple)
+        packed = pack_samples(
+            list(samples_of(architecture)), architecture, parallelism.size, parallelism.token_multiple
+        )
         request = Request(packed.pack, packed.predictors, packed.targets, 0.7, entropy=True)
         return Job(request, architecture, parallelism, settings, torch.device("cpu"), visual)
 

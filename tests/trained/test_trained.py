@@ -9,7 +9,7 @@ import vlkernels as vlk
 from instruments.trained_models import VIDEO_MODEL, film, text_model_and_prompt, video_model_and_prompt
 from tests.support.models import stock_group_logprobs, values_and_gradients
 from tests.support.processes import run
-from vlkernels.backends.transformers.loading import with_lora
+from vlkernels.backends.transformers.demo_models import with_lora
 
 pytestmark = pytest.mark.trained
 

@@ -53,8 +53,8 @@ def test_micro_batches_that_mix_two_prompts_are_taken_apart_by_prompt(cut):
 
 def test_limits_that_the_user_set_hold_wherever_they_can(cut):
     assert len(cut(PROMPT + 11, group(10), budget="1GiB")) == GROUP
-    assert len(cut(None, group(10), max_tokens=PROMPT - 1)) == GROUP
-    assert len(cut(PROMPT - 1, group(10), max_sequences=4)) == 2
+    assert len(cut(None, group(10), most_rows=PROMPT - 1)) == GROUP
+    assert len(cut(PROMPT - 1, group(10), most_samples=4)) == 2
     assert len(cut(None, group(10), most_rows=PROMPT - 1)) == GROUP
     assert len(cut(None, group(10), most_samples=4)) == 2
 

@@ -129,7 +129,7 @@ def test_a_group_is_one_pack_at_micro_batch_one_in_any_order():
 def test_no_pack_of_several_micro_batches_is_over_the_bound(same_cuts):
     samples = read(patched())
     for bound in range(40, 260, 7):
-        plan = regroup.cut_packs(patched(), samples, max_tokens=bound, same_cuts=same_cuts)
+        plan = regroup.cut_packs(patched(), samples, most_rows=bound, same_cuts=same_cuts)
         assert all(pack.packed.pack.mask.tokens <= bound or len(pack.rows) == 1 for pack in plan.packs)
         assert sorted(row for pack in plan.packs for row in pack.rows) == list(range(9))
     assert len(plan.packs) == 4
@@ -141,14 +141,12 @@ def test_no_pack_of_several_micro_batches_is_over_the_bound(same_cuts):
 )
 def test_packs_in_lockstep_end_with_a_group_or_where_they_are_full(group, micro_batch, most, sizes):
     samples, rows = read(patched())[6:8] * 6, torch.arange(12)
-    options = {"groups": (rows // group).tolist(), "max_sequences": most, "same_cuts": True}
+    options = {"groups": (rows // group).tolist(), "most_samples": most, "same_cuts": True}
     plan = regroup.cut_packs(patched(), samples, rows.view(-1, micro_batch), **options)
     assert [pack.rows for pack in plan.packs] == [part.tolist() for part in rows.split(sizes)]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"same_cuts": True, "max_sequences": 5}, {"rescore": True, "max_sequences": 3}]
-)
+@pytest.mark.parametrize("options", [{}, {"same_cuts": True, "most_samples": 5}, {"rescore": True, "most_samples": 3}])
 def test_scattered_micro_batches_keep_their_own_losses(options):
     plan = regroup.cut_packs(patched(), read(patched()), SCATTERED, **options)
     assert bool(plan.ahead) == ("rescore" in options)
@@ -214,9 +212,7 @@ def _sharded_update(rank):
     for unit in (*model.model.visual.blocks, *model.model.language_model.layers, model):
         fully_shard(unit, mesh=mesh)
     samples = read(model)
-    plan = regroup.cut_packs(
-        model, samples, SCATTERED[:3] if rank < 2 else SCATTERED[3:], max_sequences=3, rescore=True
-    )
+    plan = regroup.cut_packs(model, samples, SCATTERED[:3] if rank < 2 else SCATTERED[3:], most_samples=3, rescore=True)
     update(model, plan)
     common = regroup.cut_packs(
         model, samples, [[0], [1], [3], [4]] if rank < 2 else [[0], [3], [6], [7]], same_cuts=True

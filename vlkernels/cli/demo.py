@@ -16,7 +16,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import vlkernels as vlk
-from vlkernels.backends.transformers.loading import (
+from vlkernels.backends.transformers.demo_models import (
     load_model,
     load_processor,
     stock_prompt,

@@ -93,7 +93,7 @@ def _doctor(options: argparse.Namespace) -> int:
 def _demo(options: argparse.Namespace) -> int:
     import torch
 
-    from vlkernels.cli.ranks import launched_world_size, start_ranks
+    from vlkernels.cli.processes import launched_world_size, start_ranks
 
     if options.video and not os.path.exists(os.path.expanduser(options.video)):
         vlkernels.load_video(options.video)  # raises, before any rank has started
@@ -112,7 +112,7 @@ def _demo(options: argparse.Namespace) -> int:
 
 def _demo_rank(options: argparse.Namespace, init_method: str | None = None) -> None:
     from vlkernels.cli.demo import run_demo
-    from vlkernels.cli.ranks import joined
+    from vlkernels.cli.processes import joined
 
     with joined(init_method) as device:
         run_demo(options, device)

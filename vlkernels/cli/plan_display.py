@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vlkernels.memory.policy import AUTO, size_text
+from vlkernels.memory.checkpoint_levels import AUTO, size_text
 from vlkernels.planner.layouts import work_of
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.report import LayoutEntry, PlanReport

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from vlkernels.cli.plan_prompt import FRAMES, prompt_of
 from vlkernels.cli.values import budget, count, gibibytes, pixels, rate, resolution, seconds, share
 from vlkernels.layout.limits import MAX_FRAMES, MAX_RANKS, MAX_TOKENS
-from vlkernels.memory.policy import OFF
+from vlkernels.memory.checkpoint_levels import OFF
 from vlkernels.planner.model_lookup import BUILT_IN, find_model
 from vlkernels.planner.run import GIB, Rates, RunSpec
 from vlkernels.planner.trainers import SWIFT, TRAINERS, TRL

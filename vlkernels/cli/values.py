@@ -6,7 +6,7 @@ from collections.abc import Callable
 from unicodedata import normalize
 
 from vlkernels.layout.limits import MAX_GPU_GIB
-from vlkernels.memory.policy import AUTO, OFF
+from vlkernels.memory.checkpoint_levels import AUTO, OFF
 from vlkernels.memory.quantities import size_in_bytes, with_unit
 
 _NAMED_SIZES = {"vga": (480, 640), "hd": (720, 1280), "fhd": (1080, 1920), "4k": (2160, 3840), "8k": (4320, 7680)}

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.image_utils import SizeDict
 from transformers.video_processing_utils import BaseVideoProcessor
 
+from vlkernels.data.video.frame_choice import Sampling, positive, rounded_size, seconds
 from vlkernels.data.video.loading import IMAGES_FPS, find_clip
-from vlkernels.data.video.sampling import Sampling, positive, rounded_size, seconds
 from vlkernels.data.video.sources import File
 from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
@@ -191,7 +191,7 @@ def asked_size(part: Part, size: Size, least: float, most: float, side: int = TO
 
 
 @dataclass(frozen=True)
-class Clip:
+class VideoPart:
     """A video part's data, and which of its frames the part asks for."""
 
     source: File | Video | Sequence[object]
@@ -200,7 +200,7 @@ class Clip:
     stated_fps: float | None = None  # the rate that a file is said to have
 
     @classmethod
-    def of(cls, part: Part, settings: BaseVideoProcessor) -> "Clip":
+    def of(cls, part: Part, settings: BaseVideoProcessor) -> "VideoPart":
         """Read the part's keys. `settings` is the video processor, whose attributes are a file's defaults."""
         source = part["source"] if isinstance(part["source"], Video) else find_clip(part["source"])
         rates = {key: positive(part[key], key) for key in _RATE_KEYS if key in part}

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlkernels.data.video.sampling import positive
+from vlkernels.data.video.frame_choice import positive
 from vlkernels.data.video.video import TOKEN_SIDE
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
 

@@ -12,7 +12,7 @@ from transformers import BaseImageProcessor, BatchEncoding, BatchFeature, PreTra
 from transformers.video_utils import VideoMetadata
 
 from vlkernels.data import chat_parts as parts
-from vlkernels.data.chat_parts import ANY_AREA, SAMPLING_KEYS, SIZE_KEYS, Chat, Clip, Part, Size, Videos
+from vlkernels.data.chat_parts import ANY_AREA, SAMPLING_KEYS, SIZE_KEYS, Chat, Part, Size, VideoPart, Videos
 from vlkernels.data.video.images import channels_first, read_image
 from vlkernels.data.video.loading import read_clip
 from vlkernels.data.video.sources import File
@@ -101,7 +101,7 @@ class _Media:
     def _read(self, part: Part, pick: PickFrames | None) -> Video:
         """Read the frames that the part's keys ask for. Without such keys, the processor picks those of a file."""
         settings = self._sizes.settings
-        clip = Clip.of(part, settings)
+        clip = VideoPart.of(part, settings)
         is_processors_pick = isinstance(clip.source, File) and not part.keys() & set(SAMPLING_KEYS)
 
         def choose(outline: Outline) -> tuple[Sequence[int], Size]:

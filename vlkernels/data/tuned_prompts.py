@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from vlkernels.data import chat_parts as parts
-from vlkernels.data.chat_parts import ANY_AREA, SIZE_KEYS, Chat, Clip, Part, Size, Videos
+from vlkernels.data.chat_parts import ANY_AREA, SIZE_KEYS, Chat, Part, Size, VideoPart, Videos
+from vlkernels.data.video.frame_choice import fitted_size
 from vlkernels.data.video.images import channels_first, read_image
 from vlkernels.data.video.loading import read_clip
-from vlkernels.data.video.sampling import fitted_size
 from vlkernels.data.video.video import TOKEN_SIDE, Outline, Video
 from vlkernels.models.processors import processing_of
 
@@ -58,7 +58,7 @@ def _image(processor: ProcessorMixin, part: Part, keep_size: bool) -> Tensor:
 
 
 def _video(processor: ProcessorMixin, part: Part, keep_size: bool) -> Video:
-    clip, processing = Clip.of(part, processor.video_processor), processing_of(processor)
+    clip, processing = VideoPart.of(part, processor.video_processor), processing_of(processor)
     is_limited = bool(part.keys() & set(SIZE_KEYS))
     has_own_budget = parts.has_exact_size(part) or bool(part.keys() & {"min_pixels", "total_pixels"})
 

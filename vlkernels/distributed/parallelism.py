@@ -42,7 +42,7 @@ class Parallelism:
             )
 
     @property
-    def row_multiple(self) -> int:
+    def token_multiple(self) -> int:
         """Return what a pack's length must be a multiple of. Sequence parallelism needs equal slices."""
         return self.size if self.sequence_parallel else 1
 

@@ -16,7 +16,7 @@ from vlkernels.generation.kv_cache import PAGE_SIZE, SPARE_PAGES, own_page_count
 from vlkernels.generation.options import GroupOptions, SamplingOptions
 from vlkernels.generation.prefill import PrefillPack
 from vlkernels.layout.limits import whole_number
-from vlkernels.memory.policy import AUTO, read_budget, size_text
+from vlkernels.memory.checkpoint_levels import AUTO, read_budget, size_text
 from vlkernels.packing.architecture import LINEAR_ATTENTION, Architecture
 from vlkernels.runtime.checkpoint_policy import Budget
 

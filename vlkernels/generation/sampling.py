@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from vlkernels.backends.transformers.call_checks import check_setup, patched_lm
 from vlkernels.backends.transformers.job import plan_model_job
-from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import compute_device, fsdp_groups, gathers_per_call

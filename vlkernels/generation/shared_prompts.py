@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from vlkernels.backends.logprobs import Logprobs, columns_of
 from vlkernels.backends.protocol import LogprobOptions, PackOutput
+from vlkernels.backends.transformers.call_checks import check_setup, patched_lm
 from vlkernels.backends.transformers.job import plan_model_job
 from vlkernels.backends.transformers.kept import reduction
 from vlkernels.backends.transformers.kept.budget import KeptBudget, PassSize, Room
 from vlkernels.backends.transformers.kept.prompt_pass import PromptPass
 from vlkernels.backends.transformers.kept.snapshot import Snapshot
-from vlkernels.backends.transformers.kept.wave import Wave as WaveJob
-from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
+from vlkernels.backends.transformers.kept.wave import WaveJob
 from vlkernels.backends.transformers.wrappers import compute_device, fsdp_groups
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks, failing_together

@@ -35,11 +35,11 @@ communicates, and for micro-batches that scatter the groups.
 from vlkernels.runtime.dropout import has_dropout
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import assign_groups
-from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
+from vlkernels.training.logprobs import model_inputs, score, score_ahead, score_rows
 from vlkernels.training.on_policy import needs_old_pass
-from vlkernels.training.plan import Plan, RowPack, Scores
-from vlkernels.training.scoring import model_inputs, score, score_ahead, score_rows
+from vlkernels.training.packs import Plan, RowPack, Scores
 from vlkernels.training.store import SampleStore
 
 __all__ = [

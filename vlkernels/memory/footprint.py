@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vlkernels.layout.rules import head_calls, mlp_tiles
-from vlkernels.memory.policy import LayerBytes, PackBytes
+from vlkernels.memory.checkpoint_levels import LayerBytes, PackBytes
 
 _FP32 = 4
 # Saved for each value that a recurrent layer's projections give: by flash-linear-attention, and by PyTorch's form.
@@ -31,7 +31,7 @@ class LayerSizes:
 
 
 @dataclass(frozen=True)
-class Setup:
+class RankSetup:
     """How a rank runs its layers."""
 
     element: int = 2  # bytes of an activation
@@ -48,11 +48,11 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Sizing:
+class PackFootprint:
     """All that a pack's bytes depend on, apart from its length."""
 
     layers: Sequence[LayerSizes]
-    setup: Setup
+    setup: RankSetup
     fixed: float  # bytes that no length changes
     levels: int  # of features and of their gradients, for each token
     vocabulary: float  # this rank's part; 0 without the head
@@ -97,13 +97,13 @@ def megatron_layer(
     return LayerSizes(width, queries, keys, mlp, fused_mlp, copies, 0, mixer, inner, adapted * 4 * element * mlp)
 
 
-def megatron_sizing(
+def megatron_footprint(
     layers: Sequence[LayerSizes], element: int, ranks: int, held: float, vocabulary: float, patches: int, trained: bool
-) -> Sizing:
+) -> PackFootprint:
     """Size a stage. `patches` are the tower's chunk, or 0 without one. Megatron has allocated the gradients."""
     fixed = tower_bytes(**_LARGEST_TOWER, patches=patches, element=element, trained=trained)
     levels = bool(patches) * _MAX_FEATURE_LEVELS * (1 + trained)
-    return Sizing(layers, Setup(element, tiled=False, ranks=ranks, held=held), fixed, levels, vocabulary)
+    return PackFootprint(layers, RankSetup(element, tiled=False, ranks=ranks, held=held), fixed, levels, vocabulary)
 
 
 def tower_bytes(width: int, mlp: int, depth: int, patches: int, element: int, trained: bool) -> float:
@@ -117,7 +117,7 @@ def head_bytes(tokens: int, vocabulary: float, width: int, element: int, chunked
     return at_once * vocabulary * (2 * element + 3 * _FP32 * (not (chunked and fused))) + 4 * tokens * width * _FP32
 
 
-def _layer(sizes: LayerSizes, setup: Setup, tokens: float) -> tuple[LayerBytes, float, float]:
+def _layer(sizes: LayerSizes, setup: RankSetup, tokens: float) -> tuple[LayerBytes, float, float]:
     """Return what a layer keeps, and its working bytes with a checkpoint and without. Terms are bytes a token."""
     element, hidden = setup.element, setup.residual * sizes.width
     qkv, has_cp = sizes.queries + 2 * sizes.keys, setup.ranks > 1

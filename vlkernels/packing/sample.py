@@ -84,7 +84,7 @@ def pack_samples(
 
     Args:
         min_tokens: the number of ranks that share the pack, a `Parallelism`'s `size`.
-        multiple: of the pack's length, a `Parallelism`'s `row_multiple`.
+        multiple: of the pack's length, a `Parallelism`'s `token_multiple`.
         noun: what an error calls a sample.
     """
     clips = ClipSet(architecture.geometry)

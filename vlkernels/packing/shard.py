@@ -22,7 +22,7 @@ class Shard:
     """
 
     def __init__(self, pack: Pack, parallelism: Parallelism, device: torch.device, backend: str) -> None:
-        assert pack.mask.tokens % parallelism.row_multiple == 0, "pad the pack to the parallelism's row_multiple"
+        assert pack.mask.tokens % parallelism.token_multiple == 0, "pad the pack to the parallelism's token_multiple"
         self.pack, self.parallelism, self.device, self.backend = pack, parallelism, device, backend
         self.partition = partition(pack.mask, parallelism.cp_size)
         self.owners = owners_of(self.partition)  # [tokens] the context-parallel rank of each

@@ -7,7 +7,7 @@ from heapq import nsmallest
 from typing import Any
 
 from vlkernels.layout.limits import MAX_GPU_GIB, MAX_RANKS
-from vlkernels.memory.policy import read_budget, size_text
+from vlkernels.memory.checkpoint_levels import read_budget, size_text
 from vlkernels.planner.layouts import RankLayout, valid_layouts
 from vlkernels.planner.rollout_memory import engine_tp
 from vlkernels.planner.run import GIB, RunSpec

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.memory import footprint
-from vlkernels.memory.footprint import LayerSizes, Setup, Sizing
-from vlkernels.memory.policy import IN_TRANSIT, Choice, PackBytes
+from vlkernels.memory.checkpoint_levels import IN_TRANSIT, CheckpointedLayers, PackBytes
+from vlkernels.memory.footprint import LayerSizes, PackFootprint, RankSetup
 from vlkernels.models.sizes import ModelSizes
 from vlkernels.planner.layouts import RankLayout, RankWork
 from vlkernels.planner.run import BF16, RunSpec
@@ -17,7 +17,7 @@ from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_
 class KeptLayers(NamedTuple):
     """How one pipeline stage checkpoints its layers."""
 
-    choice: Choice
+    choice: CheckpointedLayers
     budget: float | None = None  # in bytes; None where the flags decide
     min_budget: float = 0.0  # the smallest that the pack can meet
     level: int | None = None  # of the policy; also None if the budget is below the smallest
@@ -46,7 +46,7 @@ class _MegatronStage(NamedTuple):
 
 def checkpoints_by_flags(run: RunSpec, layout: RankLayout) -> KeptLayers:
     recomputed = run.model.layers // layout.pp * (run.recompute == "full")
-    return KeptLayers(Choice(recomputed, recomputed, recomputed * run.offloads_checkpoints))
+    return KeptLayers(CheckpointedLayers(recomputed, recomputed, recomputed * run.offloads_checkpoints))
 
 
 def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> KeptLayers:
@@ -62,11 +62,11 @@ def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: Ra
 
 def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> KeptLayers:
     level = sizes.first_level_within(budget, offload)
-    choice = Choice.at(sizes.max_level if level is None else level, len(sizes.layers), offload)
+    choice = CheckpointedLayers.at(sizes.max_level if level is None else level, len(sizes.layers), offload)
     return KeptLayers(choice, budget, sizes.peak(sizes.max_level), level)
 
 
-def kept_bytes(model: ModelSizes, choice: Choice, kept: KeptBytes, layers: int) -> float:
+def kept_bytes(model: ModelSizes, choice: CheckpointedLayers, kept: KeptBytes, layers: int) -> float:
     """Sum what the first `layers` of a stage keep for backward."""
     recomputed, without = min(choice.recomputed, layers), min(choice.without_attention, layers)
     attending = model.attending(layers) - model.attending(recomputed)
@@ -78,12 +78,12 @@ def kept_bytes(model: ModelSizes, choice: Choice, kept: KeptBytes, layers: int) 
     )
 
 
-def fetched_bytes(choice: Choice, kept: KeptBytes, layer: int) -> float:
+def fetched_bytes(choice: CheckpointedLayers, kept: KeptBytes, layer: int) -> float:
     """Size the input that comes back from CPU memory during this layer's backward, for the layer before."""
     return (IN_TRANSIT - 1) * kept.input * (0 < layer <= choice.offloaded)
 
 
-def _fsdp2_sizing(run: RunSpec, layout: RankLayout, work: RankWork) -> Sizing:
+def _fsdp2_sizing(run: RunSpec, layout: RankLayout, work: RankWork) -> PackFootprint:
     model, tower, net = run.model, run.model.tower, run.model.recurrent
 
     def sizes(attends: bool, queries: int, keys: int, other: int) -> LayerSizes:
@@ -104,7 +104,7 @@ def _fsdp2_sizing(run: RunSpec, layout: RankLayout, work: RankWork) -> Sizing:
         widths = tower.width, tower.mlp_width, tower.depth
         fixed += footprint.tower_bytes(*widths, DEFAULT_CHUNK_PATCHES, BF16, run.train_tower)
     layers = [attention if model.attends(index) else recurrent for index in range(model.layers)]
-    return Sizing(layers, Setup(BF16, ranks=layout.cp), fixed, levels, model.vocabulary)
+    return PackFootprint(layers, RankSetup(BF16, ranks=layout.cp), fixed, levels, model.vocabulary)
 
 
 def _gradient_bytes(run: RunSpec) -> float:
@@ -120,5 +120,5 @@ def _on_megatron(budget: float, stage: _MegatronStage, tokens: int, loss_tokens:
     layers *= model.layers // stage.pp
     vocabulary = (stage.number == stage.pp - 1) * model.vocabulary / tp
     patches = DEFAULT_CHUNK_PATCHES if stage.number == 0 and model.tower else 0
-    sizing = footprint.megatron_sizing(layers, BF16, stage.cp, 1 / tp, vocabulary, patches, stage.train_tower)
+    sizing = footprint.megatron_footprint(layers, BF16, stage.cp, 1 / tp, vocabulary, patches, stage.train_tower)
     return _chosen(budget, sizing.of(tokens, loss_tokens))

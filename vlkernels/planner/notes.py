@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil, prod
 
-from vlkernels.memory.policy import AUTO
+from vlkernels.memory.checkpoint_levels import AUTO
 from vlkernels.planner.commands.trl import trl_objection
 from vlkernels.planner.layouts import RankLayout, work_of
 from vlkernels.planner.rollout_memory import context_length, engine_min_bytes, engine_tp, engine_tp_sizes

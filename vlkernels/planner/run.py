@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from vlkernels.memory.policy import AUTO, OFF
+from vlkernels.memory.checkpoint_levels import AUTO, OFF
 from vlkernels.models.sizes import ModelSizes
 from vlkernels.planner.prompt_size import PromptSize
 from vlkernels.planner.trainers import TrainerSpec

@@ -7,8 +7,8 @@ from math import inf
 from types import ModuleType
 from typing import NamedTuple
 
+from vlkernels.memory.checkpoint_levels import AUTO, default_budget
 from vlkernels.memory.footprint import gathered_bytes
-from vlkernels.memory.policy import AUTO, default_budget
 from vlkernels.planner import fsdp2_memory, megatron_memory
 from vlkernels.planner.checkpointing import KeptLayers, checkpoints_by_flags, checkpoints_within
 from vlkernels.planner.layouts import RankLayout, RankWork, valid_layouts, work_of

@@ -11,9 +11,17 @@ from torch import Tensor
 
 from vlkernels.layout.limits import MAX_TOKENS
 from vlkernels.layout.transfers import has_values
+from vlkernels.memory.checkpoint_levels import (
+    AUTO,
+    OFF,
+    CheckpointedLayers,
+    PackBytes,
+    default_budget,
+    read_budget,
+    size_text,
+)
 from vlkernels.memory.cpu import available_cpu_bytes
-from vlkernels.memory.footprint import Sizing
-from vlkernels.memory.policy import AUTO, OFF, Choice, PackBytes, default_budget, read_budget, size_text
+from vlkernels.memory.footprint import PackFootprint
 from vlkernels.ops.attention.memo import Memo
 from vlkernels.runtime.offload import pinned_cache
 
@@ -32,8 +40,8 @@ class CheckpointPolicy:
     _memos: dict[int, Memo] = field(default_factory=dict)
 
     @property
-    def choice(self) -> Choice | None:
-        return Choice.at(self.level, len(self.sizes.layers), self.offload) if self.sizes else None
+    def choice(self) -> CheckpointedLayers | None:
+        return CheckpointedLayers.at(self.level, len(self.sizes.layers), self.offload) if self.sizes else None
 
     def memo(self, layer: int) -> Memo | None:
         """Return the place where a layer keeps its attention's output for its second run, if it does keep it."""
@@ -87,7 +95,7 @@ class Budget:
                 _warn_over_budget(peak, self.device_bytes)
         return level
 
-    def max_tokens(self, sizing: Sizing) -> int:
+    def max_tokens(self, sizing: PackFootprint) -> int:
         """Return the most tokens that fit on this rank, at the highest level that CPU memory allows."""
 
         def overflows(tokens: int) -> bool:

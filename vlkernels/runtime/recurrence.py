@@ -12,9 +12,9 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from vlkernels.distributed.head_exchange import HeadExchange
-from vlkernels.layout.levels import levels_of
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.layout.transfers import to_device
+from vlkernels.layout.tree_levels import levels_of
 from vlkernels.ops.delta_net import convolve, delta_rule
 from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.rows import RowMap, place_rows

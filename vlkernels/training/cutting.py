@@ -21,7 +21,7 @@ from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.job import is_distributed
 from vlkernels.training.dispatching import Rows
-from vlkernels.training.plan import Plan, RowPack
+from vlkernels.training.packs import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
 
 _FORWARD_SHARE = 1 / 3  # of a forward and backward pass
@@ -47,7 +47,7 @@ class _Capacity:
 
     def fits(self, parts: Sequence[Rows]) -> bool:
         rows = list(chain(*parts))
-        return self._has_room_for(rows) and self.prefixes.pack_rows(rows) <= self.max_tokens
+        return self._has_room_for(rows) and self.prefixes.pack_tokens(rows) <= self.max_tokens
 
     def joins(self, parts: Sequence[Rows]) -> bool:
         """Tell whether the parts fit, or have so much in common that splitting them would save little memory.
@@ -60,11 +60,11 @@ class _Capacity:
         rows, groups = list(chain(*parts)), self.prefixes.groups
         if not (self.from_budget and self._has_room_for(rows)):
             return False
-        longest = max(parts, key=self.prefixes.pack_rows)
+        longest = max(parts, key=self.prefixes.pack_tokens)
         if self.is_strict and self.fits([longest]):
             return False
         adds_no_prompt = set(groups[rows]) == set(groups[longest])
-        return adds_no_prompt and self.prefixes.pack_rows(rows) <= _WORTH_CUTTING * self.prefixes.pack_rows(longest)
+        return adds_no_prompt and self.prefixes.pack_tokens(rows) <= _WORTH_CUTTING * self.prefixes.pack_tokens(longest)
 
     def _has_room_for(self, rows: Rows) -> bool:
         return len(rows) <= (self.max_sequences or len(rows))
@@ -76,13 +76,11 @@ def cut_packs(
     micro_batches: Sequence[Sequence[int]] | None = None,
     *,
     groups: Sequence[int] | None = None,
-    max_tokens: int | None = None,
-    max_sequences: int | None = None,
+    most_rows: int | None = None,
+    most_samples: int | None = None,
     in_step: Sequence[dist.ProcessGroup | None] | None = None,
     same_cuts: bool = False,
     rescore: bool = False,
-    most_rows: int | None = None,
-    most_samples: int | None = None,
 ) -> Plan:
     """Join the micro-batches that have a group in common into one pack, or into as few as fit.
 
@@ -93,8 +91,8 @@ def cut_packs(
         model: a patched Transformers model or a Megatron one, as the trainer holds it.
         micro_batches: the trainer's own, each as indexes into `samples`. By default each row is one.
         groups: a number for each sample, equal within a group. By default groups are found by what rows start with.
-        max_tokens: a pack's most tokens. By default, what the model's activation budget allows.
-        max_sequences: a pack's most samples.
+        most_rows: a pack's most tokens. By default, what the model's activation budget allows.
+        most_samples: a pack's most samples.
         in_step: the process groups whose ranks all make this call, and must run equally many packs. By default all
             ranks. The ranks that run one pack together agree on the budget in any case.
         same_cuts: for a loss that communicates, as one that gathers its metrics does. The micro-batches keep their
@@ -103,28 +101,26 @@ def cut_packs(
         rescore: for micro-batches that scatter the groups. Where that is cheaper, the packs follow the groups alone,
             with gradient caching: all but the first run twice, in `score_ahead` for the losses and later for their
             gradients. It is exact for any loss, but not with dropout or a MoE's balance loss.
-        most_rows, most_samples: other names for `max_tokens` and `max_sequences`.
     """
-    max_tokens = most_rows if max_tokens is None else max_tokens
-    backend = backend_of(model)
+    backend, from_budget = backend_of(model), most_rows is None
     if in_step is None:
         comms = [Communicator(None)] if is_distributed() else []
     else:
-        comms = [*(backend.pack_groups() if max_tokens is None else []), *map(Communicator, in_step)]
+        comms = [*(backend.pack_groups() if from_budget else []), *map(Communicator, in_step)]
 
     report: RankReport | Exception
     try:
         with torch.enable_grad():  # a plan may be cut in a pass without gradients, and used for the update too
-            bound = backend.max_tokens() if max_tokens is None else max_tokens
+            bound = backend.max_tokens() if most_rows is None else most_rows
         batches = _checked(micro_batches, len(samples))
         prefixes = Prefixes(samples, backend.architecture, groups)
-        is_strict = max_tokens is None and backend.has_given_budget()
+        is_strict = from_budget and backend.has_given_budget()
         # The ranks get each count's maximum, so those whose minimum is wanted are negated.
         report = RankReport(counts=[-(sys.maxsize if bound is None else bound), -len(batches), len(batches), is_strict])
     except Exception as error:
         report = error
     least_tokens, fewest_batches, most_batches, any_strict = map(abs, check_ranks(comms, report))
-    capacity = _Capacity(prefixes, least_tokens, max_sequences or most_samples, max_tokens is None, bool(any_strict))
+    capacity = _Capacity(prefixes, least_tokens, most_samples, from_budget, bool(any_strict))
 
     if not same_cuts:
         cuts = []
@@ -169,7 +165,7 @@ def _split_by_group(linked: list[int], batches: Sequence[Rows], capacity: _Capac
     for row in sorted(_rows_of(batches, linked), key=prefixes.places.__getitem__):
         groups.setdefault(prefixes.groups[row], []).append([row])
     pieces = [piece for group in groups.values() for piece in _merged(group, capacity.joins)]
-    first, *others = sorted(_merged(pieces, capacity.fits), key=prefixes.pack_rows, reverse=True)
+    first, *others = sorted(_merged(pieces, capacity.fits), key=prefixes.pack_tokens, reverse=True)
     return [_Cut(first, sorted(linked)), *(_Cut(rows, []) for rows in others)]
 
 
@@ -208,8 +204,8 @@ def _join_in_lockstep(batches: Sequence[Rows], capacity: _Capacity, comms: Seque
 
 def _is_worth_caching(by_group: list[_Cut], joined: list[_Cut], capacity: _Capacity) -> bool:
     """Choose by memory where the joined micro-batches do not fit, and otherwise by time."""
-    sizes = [capacity.prefixes.pack_rows(cut.rows) for cut in by_group]
-    joined_sizes = [capacity.prefixes.pack_rows(cut.rows) for cut in joined]
+    sizes = [capacity.prefixes.pack_tokens(cut.rows) for cut in by_group]
+    joined_sizes = [capacity.prefixes.pack_tokens(cut.rows) for cut in joined]
     fits, joined_fits = (all(capacity.fits([cut.rows]) for cut in cuts) for cuts in (by_group, joined))
     if not joined_fits and (fits or _WORTH_CUTTING * max(sizes) < max(joined_sizes)):
         return True

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from vlkernels.training.plan import Plan
+from vlkernels.training.packs import Plan
 
 Say = Callable[[str], object]
 

@@ -31,7 +31,7 @@ class Prefixes:
         self._saved = np.append(saved, 0)
         self._kinds = np.cumsum(np.append(0, ~are_equal))[self.places]  # equal for equal samples, which are one
 
-    def pack_rows(self, rows: Iterable[int]) -> int:
+    def pack_tokens(self, rows: Iterable[int]) -> int:
         """Return a bound on the tokens of a pack of these samples, before padding."""
         members = np.fromiter(rows, np.int64)
         members = members[np.unique(self._kinds[members], return_index=True)[1]]

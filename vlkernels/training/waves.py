@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlkernels.backends.protocol import LogprobOptions
+from vlkernels.backends.transformers.call_checks import patched_lm
 from vlkernels.backends.transformers.kept.budget import KeptBudget, Room
 from vlkernels.backends.transformers.kept.reduction import unsupported_wrapper
-from vlkernels.backends.transformers.logprobs import patched_lm
 from vlkernels.backends.transformers.wrappers import gathers_per_call
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks
@@ -28,7 +28,7 @@ from vlkernels.runtime.dropout import has_dropout
 from vlkernels.runtime.job import is_distributed
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import Rows
-from vlkernels.training.plan import Plan, RowPack
+from vlkernels.training.packs import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
 
 
@@ -73,9 +73,7 @@ class Waves:
             return plan
 
         prompts = [Sample(sample.prompt) for sample in samples]  # they alone decide what fits together
-        cut = cut_packs(
-            model, prompts, plan.micro_batches, groups=plan.groups.tolist(), max_tokens=-least, rescore=True
-        )
+        cut = cut_packs(model, prompts, plan.micro_batches, groups=plan.groups.tolist(), most_rows=-least, rescore=True)
         new = Plan(samples, plan.micro_batches, plan.groups, plan.cp_size, waves=replace(self, room=room))
         packs = {
             pack: RowPack.of(new, pack.rows, pack.micro_batches, parts.architecture, plan.cp_size)
@@ -94,7 +92,7 @@ class Waves:
         return plan
 
     def score(self, model: nn.Module, pack: RowPack, options: LogprobOptions) -> Tensor:
-        """Return what `scoring.score` would without gradients."""
+        """Return what `logprobs.score` would without gradients."""
         assert not torch.is_grad_enabled(), "with gradients, a pack in waves goes through `train`"
         assert self.kept is None, "this would close them; call `values`"
         samples = pack.plan.samples

@@ -8,7 +8,7 @@ import vlkernels as vlk
 from instruments.reference_workload import config_8b, random_model, reference_group
 from instruments.traces import trace_tower, trace_update
 from tests.support.models import completions, new_model, prompt, video
-from vlkernels.backends.transformers.loading import with_checkpointing, with_lora
+from vlkernels.backends.transformers.demo_models import with_checkpointing, with_lora
 
 
 def test_fake_tensors_count_the_flops_of_a_real_run():

@@ -22,8 +22,8 @@ from instruments.hosts.text_models import small_text_model
 from instruments.hosts.trl_run import QUIET, StockWithVideo, save_clip, save_model
 from tests.integrations.trainers.comparing import differences
 from vlkernels.backends.transformers.backend import TransformersBackend
+from vlkernels.backends.transformers.demo_models import stock_prompt
 from vlkernels.backends.transformers.kept.budget import KeptBudget
-from vlkernels.backends.transformers.loading import stock_prompt
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.trl import GRPOTrainer
 from vlkernels.layout.limits import MAX_TOKENS

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from vlkernels.memory.policy import OFF
+from vlkernels.memory.checkpoint_levels import OFF
 from vlkernels.runtime.checkpoint_policy import environment_budget
 
 if TYPE_CHECKING:

@@ -29,7 +29,7 @@ class MegatronBackend:
         self.stages, self.is_last_stage = config.pipeline_model_parallel_size, self._runner.gpt.post_process
         self.has_balance_loss = balances(vars(config))
         # A pack's length is a multiple of this.
-        self._multiple = self.ranks * _LOW_PRECISION_TOKENS if config.fp8 or config.fp4 else parallelism.row_multiple
+        self._multiple = self.ranks * _LOW_PRECISION_TOKENS if config.fp8 or config.fp4 else parallelism.token_multiple
 
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=2)

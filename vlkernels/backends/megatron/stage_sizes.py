@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from vlkernels.memory.footprint import LayerSizes, Sizing, megatron_layer, megatron_sizing
+from vlkernels.memory.footprint import LayerSizes, PackFootprint, megatron_footprint, megatron_layer
 from vlkernels.runtime.checkpoint_policy import Budget, CheckpointPolicy, may_choose
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.offload import Offload, same_storage
@@ -61,13 +61,13 @@ def _budget(gpt: "GPTModel") -> Budget | None:
     return Budget.of(None, weight, weight.device, packs=stages * (chunks + 1) if chunks else stages)
 
 
-def _sizing(gpt: "GPTModel", tower: nn.Module | None, vision_chunk: int) -> Sizing:
+def _sizing(gpt: "GPTModel", tower: nn.Module | None, vision_chunk: int) -> PackFootprint:
     config, tp = gpt.config, gpt.config.tensor_model_parallel_size
     element, held = config.params_dtype.itemsize, 1 / tp if config.sequence_parallel else 1
     layers = [_layer_sizes(layer, config, element, held) for layer in gpt.decoder.layers]
     patches, trained = (0, False) if tower is None else (vision_chunk, is_trained(tower))
     vocabulary = gpt.post_process * gpt.vocab_size / tp
-    return megatron_sizing(layers, element, config.context_parallel_size, held, vocabulary, patches, trained)
+    return megatron_footprint(layers, element, config.context_parallel_size, held, vocabulary, patches, trained)
 
 
 def _layer_sizes(layer: "TransformerLayer", config: "TransformerConfig", element: int, held: float) -> LayerSizes:

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from vlkernels.backends.protocol import LengthLimit, LogprobOptions, PackOutput
 from vlkernels.backends.transformers import pack_sizes
+from vlkernels.backends.transformers.call_checks import check_setup, patched_lm
 from vlkernels.backends.transformers.job import ModelJob, plan_model_job
-from vlkernels.backends.transformers.logprobs import check_setup, patched_lm
 from vlkernels.backends.transformers.wrappers import check_wrappers
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.packing.architecture import Architecture

@@ -6,8 +6,8 @@ from torch import nn
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import autocast_dtype, compute_device, fsdp_dtypes, gathers_per_call
-from vlkernels.memory.footprint import Setup, Sizing, gathered_bytes
-from vlkernels.memory.policy import PackBytes
+from vlkernels.memory.checkpoint_levels import PackBytes
+from vlkernels.memory.footprint import PackFootprint, RankSetup, gathered_bytes
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.runtime.checkpoint_policy import Budget, CheckpointPolicy, may_choose
 from vlkernels.runtime.job import Job
@@ -43,11 +43,11 @@ def budget_of(parts: Parts, settings: PatchSettings) -> Budget | None:
     return Budget.of(settings.activation_budget, next(parts.decoder.parameters()), compute_device(parts.decoder))
 
 
-def sizing_of(model: nn.Module, parts: Parts, settings: PatchSettings, router_logits: bool) -> Sizing:
+def sizing_of(model: nn.Module, parts: Parts, settings: PatchSettings, router_logits: bool) -> PackFootprint:
     dtype = next(iter(fsdp_dtypes(model)), next(parts.decoder.parameters()).dtype)
     device = compute_device(parts.decoder)
     narrow_dtype = autocast_dtype(device) if dtype == torch.float32 else None
-    setup = Setup(
+    setup = RankSetup(
         element=(narrow_dtype or dtype).itemsize,
         fused=False,
         tiled=False,
@@ -59,7 +59,7 @@ def sizing_of(model: nn.Module, parts: Parts, settings: PatchSettings, router_lo
     fixed = max(_gradient_bytes(model), cached_casts)  # autocast empties its cache before backward needs the room
     if gathers_per_call(model):
         fixed += _gathered_bytes(parts, dtype.itemsize)
-    common = Sizing([], setup, fixed, 0, parts.config.vocab_size, fused_head=False, head_casts=head_casts)
+    common = PackFootprint([], setup, fixed, 0, parts.config.vocab_size, fused_head=False, head_casts=head_casts)
     has_kernels = uses_kernel("rms_norm", settings.backend, torch.empty(0, dtype=dtype, device=device))
     return parts.sizing(common, settings, dtype, has_kernels, router_logits)
 

@@ -12,7 +12,7 @@ from vlkernels.distributed.all_to_all import check_ulysses_size
 from vlkernels.distributed.communicator import Communicator, GroupOrMesh
 from vlkernels.frameworks.transformers_releases import check_transformers, turn_off_hub_kernels, untested_warning
 from vlkernels.layout.limits import whole_number
-from vlkernels.memory.policy import read_budget
+from vlkernels.memory.checkpoint_levels import read_budget
 from vlkernels.ops.choice import check_backend_name
 from vlkernels.packing.architecture import Architecture
 

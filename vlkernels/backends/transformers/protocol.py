@@ -11,7 +11,7 @@ from vlkernels.backends.protocol import LengthLimit
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
 from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.layout.spans import Ints
-from vlkernels.memory.footprint import Sizing
+from vlkernels.memory.footprint import PackFootprint
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
@@ -86,8 +86,8 @@ class Parts(Protocol):
         """Return the longest sequence that a pack reproduces, if there is a limit."""
 
     def sizing(
-        self, common: Sizing, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
-    ) -> Sizing:
+        self, common: PackFootprint, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
+    ) -> PackFootprint:
         """Add the sizes of the layers and the tower to those that do not depend on the path."""
 
     def forward_for(self, job: Job, settings: PatchSettings) -> PackForward: ...

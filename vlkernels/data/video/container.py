@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
 from einops import rearrange
 
-from vlkernels.data.video.decoding import Decoder, WrongIndex
+from vlkernels.data.video.frame_decoding import FrameDecoder, WrongIndex
 from vlkernels.data.video.index import Index, indexes
 from vlkernels.data.video.sources import File
 from vlkernels.data.video.streams import damaged
@@ -33,7 +33,7 @@ def probe_container(file: File) -> Outline:
     return _without_threads_left(file, lambda _, index, decoder: _outline(index, *decoder.first_frame()))
 
 
-def _without_threads_left(file: File, work: Callable[[File, Index, Decoder], Result]) -> Result:
+def _without_threads_left(file: File, work: Callable[[File, Index, FrameDecoder], Result]) -> Result:
     """Free the decoder on an error too: only that ends its threads, and a fork while they live may hang."""
     try:
         return _with_first_good_index(file, work)
@@ -47,10 +47,10 @@ def _without_threads_left(file: File, work: Callable[[File, Index, Decoder], Res
         raise
 
 
-def _with_first_good_index(file: File, work: Callable[[File, Index, Decoder], Result]) -> Result:
+def _with_first_good_index(file: File, work: Callable[[File, Index, FrameDecoder], Result]) -> Result:
     for index in indexes(file):
         try:
-            with Decoder(file, index) as decoder:
+            with FrameDecoder(file, index) as decoder:
                 return work(file, index, decoder)
         except (WrongIndex, av.InvalidDataError):
             continue
@@ -63,7 +63,7 @@ def _outline(index: Index, first: int, frame: av.VideoFrame) -> Outline:
     return Outline(size, times.tolist(), index.fps, float(times[-1] + index.last_ticks * index.tick))
 
 
-def _read(file: File, index: Index, decoder: Decoder, choose: Choose, resize: Resize | None) -> Video:
+def _read(file: File, index: Index, decoder: FrameDecoder, choose: Choose, resize: Resize | None) -> Video:
     import torch
 
     first, opening = decoder.first_frame()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from vlkernels.data.video.sampling import EmptyWindowError, Sampling, fitted_size, positive, seconds
+from vlkernels.data.video.frame_choice import EmptyWindowError, Sampling, fitted_size, positive, seconds
 from vlkernels.data.video.sources import File, MediaError, file_of, is_file
 from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number

@@ -8,8 +8,8 @@ from nemo_rl.distributed.batched_data_dict import BatchedDataDict
 from nemo_rl.models.megatron.train import LossPostProcessor
 from torch import Tensor, nn
 
-from vlkernels.training.plan import RowPack, Scores
-from vlkernels.training.scoring import score
+from vlkernels.training.logprobs import score
+from vlkernels.training.packs import RowPack, Scores
 
 if TYPE_CHECKING:
     from nemo_rl.algorithms.logits_sampling_utils import TrainingSamplingParams

@@ -17,7 +17,7 @@ from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
-from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.store import SampleStore
 
@@ -83,7 +83,7 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
                 capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
         kept = data.get(MICRO_BATCHES)
         batches = rows_by_key(kept) if kept else micro_batches_by_group(data[GROUPS], sizes, capacity)
-        plan = cut_packs(self.model, samples, batches, max_sequences=self._max_sequences)
+        plan = cut_packs(self.model, samples, batches, most_samples=self._max_sequences)
         if self.model.training:
             self._sharing_log.note(plan)
         width = scored.shape[1]

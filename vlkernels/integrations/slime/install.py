@@ -28,7 +28,7 @@ from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import architecture_of, megatron_refusal
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
-from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.on_policy import needs_old_pass
 
@@ -150,7 +150,7 @@ class _Adapter:
             mine = [row for row in rows if row.step == step]
             samples = exchange.read_rows(mine, architecture)
             batches = rows_by_key([row.micro_batch for row in mine]) if keeps else _micro_batches(args, mine)
-            plan = cut_packs(self._model, samples, batches, max_sequences=self._max_sequences)
+            plan = cut_packs(self._model, samples, batches, most_samples=self._max_sequences)
             self._log.note(plan, args.n_samples_per_prompt)
             data["num_microbatches"].append(len(plan.packs))
             for pack in plan.packs:

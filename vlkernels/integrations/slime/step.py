@@ -14,8 +14,8 @@ from vlkernels.frameworks.wrapping import Function
 from vlkernels.integrations.slime.exchange import MEDIA
 from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
-from vlkernels.training.plan import RowPack, Scores
-from vlkernels.training.scoring import model_inputs
+from vlkernels.training.logprobs import model_inputs
+from vlkernels.training.packs import RowPack, Scores
 
 if TYPE_CHECKING:
     from slime.backends.megatron_utils.data import DataIterator

@@ -116,7 +116,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         batches = np.arange(len(samples)).reshape(-1, self.micro_batch_size).tolist()
         groups = [self._group_of(first + row) for row in range(len(samples))]
         most = environment.pack_samples()
-        packs = regroup.cut_packs(model, samples, batches, groups=groups, max_sequences=most, same_cuts=True).packs
+        packs = regroup.cut_packs(model, samples, batches, groups=groups, most_samples=most, same_cuts=True).packs
         for pack in packs:
             for topic, message in advice.for_pack(self.args, self.config, pack.packed.pack):
                 if topic not in self._warned:

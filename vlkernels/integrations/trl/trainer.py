@@ -41,10 +41,10 @@ from vlkernels.integrations.trl.tools import ToolTurns
 from vlkernels.integrations.trl.update import ROW_NUMBER, MicroBatchUpdate, logprobs_of
 from vlkernels.layout.limits import whole_number
 from vlkernels.models import architecture_of
-from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.metrics import StepMetrics
-from vlkernels.training.plan import Scores
+from vlkernels.training.packs import Scores
 from vlkernels.training.prompt_loader import Messages, Prompt
 from vlkernels.training.waves import supports_waves
 

@@ -20,8 +20,8 @@ from vlkernels.integrations.trl.loss import ENTROPY_MASK, Batch, ModelOutputs, c
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.packing.sample import Sample
 from vlkernels.training.cutting import cut_packs
-from vlkernels.training.plan import Plan, RowPack, Scores
-from vlkernels.training.scoring import score, score_ahead, score_plan
+from vlkernels.training.logprobs import score, score_ahead, score_plan
+from vlkernels.training.packs import Plan, RowPack, Scores
 from vlkernels.training.waves import Waves
 
 if TYPE_CHECKING:

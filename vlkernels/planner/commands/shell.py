@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
-from vlkernels.memory.policy import AUTO
+from vlkernels.memory.checkpoint_levels import AUTO
 from vlkernels.planner.run import GIB, RunSpec
 
 REWARDS = "vlkernels.integrations.rewards"

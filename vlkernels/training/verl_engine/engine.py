@@ -29,9 +29,9 @@ from vlkernels.models import architecture_of
 from vlkernels.runtime.dropout import has_dropout
 from vlkernels.runtime.tower_state import is_frozen
 from vlkernels.training.cutting import cut_packs
-from vlkernels.training.frames import EncodedFrames
+from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
-from vlkernels.training.plan import Plan
+from vlkernels.training.packs import Plan
 from vlkernels.training.store import SampleStore
 from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.losses import rows_without_gradient, sums_rows
@@ -155,7 +155,7 @@ class SharedEngine:
         if origins:
             rows = [list(range(len(data)))]
         most, rescore = environment.pack_samples(), learns and self.may_cache_gradients
-        plan = cut_packs(self.model, samples, rows, max_sequences=most, rescore=rescore)
+        plan = cut_packs(self.model, samples, rows, most_samples=most, rescore=rescore)
         plan = self.in_waves(plan, rows_without_gradient(loss_function, data) if learns else [])
         if learns:
             self.log.note(plan)

@@ -15,14 +15,14 @@ from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine.fsdp import transformer_impl
 
 from vlkernels.backends.protocol import LogprobOptions
+from vlkernels.backends.transformers.call_checks import check_model
 from vlkernels.backends.transformers.generic import UnsupportedModel
-from vlkernels.backends.transformers.logprobs import check_model
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.backends.transformers.patching import patch, unpatch
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.wrapping import Function
-from vlkernels.training.plan import Plan, RowPack
-from vlkernels.training.scoring import score_ahead
+from vlkernels.training.logprobs import score_ahead
+from vlkernels.training.packs import Plan, RowPack
 from vlkernels.training.verl_engine.engine import SharedEngine
 from vlkernels.training.verl_engine.passes import Pass, Result
 from vlkernels.training.waves import Waves

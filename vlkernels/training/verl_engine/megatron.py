@@ -16,7 +16,7 @@ from vlkernels.backends.megatron.bridge import patch_provider
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import megatron_refusal
-from vlkernels.training.plan import RowPack
+from vlkernels.training.packs import RowPack
 from vlkernels.training.verl_engine.engine import SharedEngine
 from vlkernels.training.verl_engine.passes import Pass, Result
 

@@ -11,8 +11,8 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 
 from vlkernels.training.gradient_cache import surrogate
-from vlkernels.training.plan import Plan, RowPack, Scores
-from vlkernels.training.scoring import score
+from vlkernels.training.logprobs import score
+from vlkernels.training.packs import Plan, RowPack, Scores
 from vlkernels.training.verl_engine.origins import Origins
 from vlkernels.training.verl_engine.rows import ScoredTokens, model_output
 

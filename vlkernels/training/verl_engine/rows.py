@@ -12,7 +12,7 @@ from verl.utils import tensordict_utils as tu
 from vlkernels.layout.spans import Ints, offsets_of
 from vlkernels.layout.transfers import to_device
 from vlkernels.packing.sample import Sample
-from vlkernels.training.plan import Scores
+from vlkernels.training.packs import Scores
 from vlkernels.training.store import SampleStore
 
 

@@ -12,8 +12,8 @@ from instruments.generic_models import generic_model, generic_prompt
 from tests.backends.transformers.generic.comparing import NAMED, assert_same_gradients, mixed_groups
 from tests.support.models import mean_over_ranks, record_rows, stock_group_logprobs, values_and_gradients
 from tests.support.ranks import run_ranks
+from vlkernels.backends.transformers.call_checks import check_model
 from vlkernels.backends.transformers.generic import UnsupportedModel
-from vlkernels.backends.transformers.logprobs import check_model
 
 
 def stock(name, prompts, groups):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vlkernels.backends.transformers.generic.attention import DecoderPass
 from vlkernels.backends.transformers.generic.structure import Structure
 from vlkernels.backends.transformers.replacement import Replacement
-from vlkernels.memory.policy import Choice
+from vlkernels.memory.checkpoint_levels import CheckpointedLayers
 from vlkernels.ops.module_state import ModuleState
 from vlkernels.runtime.offload import Offload, same_storage
 from vlkernels.runtime.recompute import recomputed
@@ -48,7 +48,7 @@ def quiet_options(parts: Structure, router_logits: bool = False) -> dict[str, bo
 
 
 @contextmanager
-def checkpointing(parts: Structure, choice: Choice | None, offload: bool) -> Iterator[None]:
+def checkpointing(parts: Structure, choice: CheckpointedLayers | None, offload: bool) -> Iterator[None]:
     """Inside, the layers are checkpointed as `choice` says. Without one, the model's own checkpointing holds."""
     own = [bool(getattr(layer, "gradient_checkpointing", False) and layer.training) for layer in parts.layers]
     offloaded = choice.offloaded if choice else len(own) * offload

@@ -15,7 +15,7 @@ from vlkernels.backends.transformers.generic.stock import logits_of
 from vlkernels.backends.transformers.generic.structure import GenericState, Structure
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement
 from vlkernels.backends.transformers.step import DecodeStep
-from vlkernels.memory.footprint import LayerSizes, Sizing
+from vlkernels.memory.footprint import LayerSizes, PackFootprint
 from vlkernels.runtime.job import Job
 
 
@@ -42,8 +42,8 @@ class GenericParts(Structure):
         return is_sparse
 
     def sizing(
-        self, common: Sizing, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
-    ) -> Sizing:
+        self, common: PackFootprint, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
+    ) -> PackFootprint:
         levels = 0 if self.tower is None else 2 * settings.cp_size  # each rank has all features and their gradients
         return replace(common, layers=[self._layer_sizes(layer, dtype) for layer in self.layers], levels=levels)
 

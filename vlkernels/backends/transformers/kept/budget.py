@@ -14,7 +14,7 @@ from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.wrappers import autocast_of
 from vlkernels.layout.limits import MAX_TOKENS
-from vlkernels.memory.policy import PackBytes
+from vlkernels.memory.checkpoint_levels import PackBytes
 from vlkernels.packing.architecture import LINEAR_ATTENTION
 from vlkernels.runtime.checkpoint_policy import CheckpointPolicy, may_choose
 

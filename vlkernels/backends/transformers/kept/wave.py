@@ -32,7 +32,7 @@ from vlkernels.runtime.tower import TowerWork
 from vlkernels.runtime.wave_attention import WaveAttention
 
 
-class Wave(ModelJob):
+class WaveJob(ModelJob):
     """Its log-probs, and the gradients that it leaves with the passes, are those of a pack with the prompts in it.
 
     Args:

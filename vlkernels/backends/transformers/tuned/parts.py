@@ -20,7 +20,7 @@ from vlkernels.frameworks.transformers_overrides import overridden
 from vlkernels.frameworks.wrapped_modules import peft_copies, unwrapped
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
-from vlkernels.memory.footprint import Sizing, tower_bytes
+from vlkernels.memory.footprint import PackFootprint, tower_bytes
 from vlkernels.models import architecture_of, family_of
 from vlkernels.ops.module_code import has_global_hooks
 from vlkernels.packing.clips import Clip
@@ -100,8 +100,8 @@ class TunedParts:
         return None
 
     def sizing(
-        self, common: Sizing, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
-    ) -> Sizing:
+        self, common: PackFootprint, settings: PatchSettings, dtype: torch.dtype, has_kernels: bool, router_logits: bool
+    ) -> PackFootprint:
         layers, architecture = self.layers, self.architecture
         setup = replace(
             common.setup,

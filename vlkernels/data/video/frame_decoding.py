@@ -20,7 +20,7 @@ class WrongIndex(Exception):
     """The decoder does not give the frames that the index promised."""
 
 
-class Decoder(ExitStack):
+class FrameDecoder(ExitStack):
     """Each packet goes in with its frame's number as its time, so frames are known whatever the file's clock does."""
 
     _place: int  # of the next packet

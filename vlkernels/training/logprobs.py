@@ -11,7 +11,7 @@ from vlkernels.backends.selection import backend_of
 from vlkernels.packing.sample import Sample
 from vlkernels.runtime.balance_loss import balance_loss
 from vlkernels.training.cutting import cut_packs
-from vlkernels.training.plan import Plan, RowPack, Scores
+from vlkernels.training.packs import Plan, RowPack, Scores
 
 
 def model_inputs(

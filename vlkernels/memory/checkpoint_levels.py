@@ -41,7 +41,7 @@ class PackBytes:
 
     def peak(self, level: int, offload: bool = False) -> float:
         """Return the peak bytes. They never rise with the level, so the highest that any rank needs suits all."""
-        choice = Choice.at(level, len(self.layers), offload)
+        choice = CheckpointedLayers.at(level, len(self.layers), offload)
         total = max(self.working, self.working_uncheckpointed if choice.recomputed < len(self.layers) else 0)
         for index, layer in enumerate(self.layers):
             if index >= choice.recomputed:
@@ -53,7 +53,9 @@ class PackBytes:
 
     def offloaded(self, level: int, offload: bool = False) -> float:
         """Return the bytes that wait in CPU memory."""
-        return sum(layer.input for layer in self.layers[: Choice.at(level, len(self.layers), offload).offloaded])
+        return sum(
+            layer.input for layer in self.layers[: CheckpointedLayers.at(level, len(self.layers), offload).offloaded]
+        )
 
     def first_level_within(self, budget: float, offload: bool = False, start: int = 0) -> int | None:
         level = bisect_left(range(self.max_level + 1), True, start, key=lambda one: self.peak(one, offload) <= budget)
@@ -61,7 +63,7 @@ class PackBytes:
 
 
 @dataclass(frozen=True)
-class Choice:
+class CheckpointedLayers:
     """How many layers, counted from the first, a level treats in each way."""
 
     recomputed: int  # checkpointed
@@ -69,7 +71,7 @@ class Choice:
     offloaded: int
 
     @classmethod
-    def at(cls, level: int, layers: int, offload: bool = False) -> "Choice":
+    def at(cls, level: int, layers: int, offload: bool = False) -> "CheckpointedLayers":
         """Count for a model of so many `layers`. With `offload`, every checkpoint goes to CPU memory."""
         recomputed, without_attention, offloaded = (min(max(level - n * layers, 0), layers) for n in range(3))
         return cls(recomputed, without_attention, recomputed if offload else offloaded)

@@ -8,7 +8,7 @@ from vlkernels.layout.spans import Ints, enumerate_runs, offsets_of
 
 
 @dataclass(frozen=True)
-class Levels:
+class TreeLevels:
     """The roots, then their children, and so on. Segments and tokens are numbered in that order, and -1 is none."""
 
     rows: Ints  # [tokens] the index of each in the pack
@@ -18,7 +18,7 @@ class Levels:
     last: Ints  # [segments, reach] the same up to its end
 
 
-def levels_of(segments: Ints, parents: Ints, reach: int) -> Levels:
+def levels_of(segments: Ints, parents: Ints, reach: int) -> TreeLevels:
     """Order a tree by depth. `segments` is [segments, 2] starts and stops, and a parent comes before its children."""
     depths = np.zeros(len(parents), dtype=np.int64)
     for segment, parent in enumerate(parents.tolist()):
@@ -35,7 +35,7 @@ def levels_of(segments: Ints, parents: Ints, reach: int) -> Levels:
     while len(chain) < reach:
         chain.insert(0, previous[chain[0]])
     last = np.stack(chain, axis=1)[:, :reach]
-    return Levels(
+    return TreeLevels(
         starts[run] + place,
         [level.tolist() for level in np.split(lengths, firsts[1:-1])],
         [level - first for level, first in zip(np.split(parents, firsts[1:-1])[1:], firsts, strict=False)],
