@@ -60,6 +60,7 @@ def folder(tmp_path_factory):
     for part in (generic_model(LlamaConfig(**TEXT | {"vocab_size": 272})), text_tokenizer()):
         part.save_pretrained(folder / TEXT_MODEL)
     write_sample_video(folder / "clip.mp4", 6)
+    (folder / "train.jsonl").write_text('{"video": "clip.mp4", "question": "Which way?", "answer": "right"}\n')
     Image.new("RGB", (96, 64), "teal").save(folder / "screen.png")
     return folder
 

@@ -17,6 +17,7 @@ from vlkernels.ops.checks import error_ratio
 from vlkernels.ops.logprob import token_logprobs
 from vlkernels.ops.rotary import norm_rotate
 from vlkernels.ops.rotary.naive import rotate
+from vlkernels.ops.step_lora import StackedAdapters, step_updates
 
 KERNELS = [
     "add_layer_norm",
@@ -28,6 +29,7 @@ KERNELS = [
     "logprob",
     "place_rows",
     "merge",
+    "step_lora",
     "decode",
 ]
 
@@ -56,11 +58,21 @@ def test_the_form_that_replaces_a_failed_kernel_is_as_exact(kernel, dtype, monke
     assert error_ratio(replaced, case.run("torch"), case.run("torch", torch.float64)) <= 2
 
 
-@pytest.mark.parametrize("kernel", KERNELS[:-2])
+@pytest.mark.parametrize("kernel", KERNELS[:-3])
 def test_fullgraph_and_repeats_give_the_same_bits(kernel):
     case = case_for(kernel, torch.float32, tokens=3)
     compiled = type(case)(torch.compile(case.function, fullgraph=True, backend="aot_eager"), case.inputs)
     assert all(map(torch.equal, compiled.run("triton"), case.run("triton")))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_step_lora_with_four_adapters_of_ragged_ranks_and_widths(backend):
+    x = torch.randn(17, 70, device=DEVICE)
+    sizes = [(3, 130, 0.5), (40, 7, 2.0), (1, 64, 1.0), (16, 65, 3.0)]
+    adapters = [(x.new_empty(r, 70).normal_(), x.new_empty(n, r).normal_(), scale) for r, n, scale in sizes]
+    expected = [scale * x @ down.T @ up.T for down, up, scale in adapters]
+    found = step_updates(x, StackedAdapters.of(adapters, x.dtype), backend)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-5)
 
 
 def test_norm_rotary_with_ragged_heads_and_an_odd_half():

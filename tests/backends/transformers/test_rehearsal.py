@@ -66,14 +66,15 @@ def test_no_test_or_benchmark_starts_cuda_on_import():
     """Forked ranks import their test's module, and CUDA cannot start after a fork."""
     output = run_python(
         """
-        import importlib, pathlib, torch, peft, transformers.models.qwen3_vl.modeling_qwen3_vl
+        import contextlib, importlib, pathlib, pytest, torch, peft, transformers.models.qwen3_vl.modeling_qwen3_vl
         def refuse():
             raise RuntimeError("CUDA was started")
         torch.cuda.is_available, torch.cuda.device_count, torch.cuda._lazy_init = lambda: True, lambda: 1, refuse
         files = [path for folder in ("tests", "benchmarks") for path in pathlib.Path(folder).rglob("test_*.py")]
         for path in files:
             if not {"engines", "trainers", "trl"} & set(path.parts) and "swift_step" not in path.name:
-                importlib.import_module(".".join(path.with_suffix("").parts))
+                with contextlib.suppress(pytest.skip.Exception):  # it needs a framework's environment
+                    importlib.import_module(".".join(path.with_suffix("").parts))
         from tests.support.attention import DEVICE
         print(DEVICE, len(files) > 30)
         """
