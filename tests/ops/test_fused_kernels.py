@@ -10,6 +10,7 @@ from tests.support.attention import DEVICE, Case, assert_all_close, dense_result
 from tests.support.models import assert_bfloat16_within_twice_stocks_error, completions, new_model, prompt, video
 from vlkernels.doctor.cases import fused_cases
 from vlkernels.layout.mask import spans_of
+from vlkernels.ops.add_layer_norm import layer_norm
 from vlkernels.ops.attention import library_torch
 from vlkernels.ops.attention.backend import empty_softmax
 from vlkernels.ops.attention.sliced import SlicedBackend
@@ -73,6 +74,14 @@ def test_step_lora_with_four_adapters_of_ragged_ranks_and_widths(backend):
     expected = [scale * x @ down.T @ up.T for down, up, scale in adapters]
     found = step_updates(x, StackedAdapters.of(adapters, x.dtype), backend)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-5)
+
+
+def test_a_cpu_layer_norm_sums_its_weights_gradients_in_fp32():
+    x, dout = torch.randn(2, 20_000, 8).bfloat16()
+    weight, bias = torch.ones(8, requires_grad=True), torch.zeros(8, requires_grad=True)
+    exact = torch.nn.functional.layer_norm(x.double(), (8,), weight.double(), bias.double(), 1e-6)
+    found, expected = (torch.autograd.grad(y, (weight, bias), dout) for y in (layer_norm(x, weight, bias, 1e-6), exact))
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=0)
 
 
 def test_norm_rotary_with_ragged_heads_and_an_odd_half():

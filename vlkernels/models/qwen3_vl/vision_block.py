@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from vlkernels.frameworks.transformers_overrides import is_plain, overridden
 from vlkernels.layout.mask import Mask
-from vlkernels.ops.add_layer_norm import add_layer_norm
+from vlkernels.ops.add_layer_norm import add_layer_norm, layer_norm
 from vlkernels.ops.attention import attention
 from vlkernels.ops.gelu import gelu
 from vlkernels.ops.rotary import rotate_qkv
@@ -34,7 +34,9 @@ def block_forward(call: ReplacedForward, *args: Tensor, **kwargs: object) -> Ten
     if not isinstance(kwargs.get("cu_seqlens"), Mask):
         return call.stock(*args, **kwargs)
     block, (hidden,), backend = call.module, args, call.settings.backend
-    attended, norm = block.attn(block.norm1(hidden), **kwargs), block.norm2
+    norm = block.norm1
+    normed = layer_norm(hidden, norm.weight, norm.bias, norm.eps) if is_plain(norm, "LayerNorm") else norm(hidden)
+    attended, norm = block.attn(normed, **kwargs), block.norm2
     if is_plain(norm, "LayerNorm"):
         hidden, normed = add_layer_norm(hidden, attended, norm.weight, norm.bias, norm.eps, backend)
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlkernels.ops.add_layer_norm import naive
 from vlkernels.ops.choice import checked, uses_kernel
 from vlkernels.ops.derivatives import first_order, registered_op
-from vlkernels.ops.dtypes import sum_dtype as sum_dtype
+from vlkernels.ops.dtypes import sum_dtype
 
 
 def add_layer_norm(
@@ -18,7 +18,15 @@ def add_layer_norm(
     if x.dtype == residual.dtype and uses_kernel("add_layer_norm", backend, x):
         return _forward(x, residual, weight, bias, eps)
     total = x + residual
-    return total, torch.nn.functional.layer_norm(total, weight.shape, weight, bias, eps)
+    return total, layer_norm(total, weight, bias, eps)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """PyTorch's. Its CPU kernel sums the weights' gradients in x's dtype, so in 16 bits they worsen with the tokens."""
+    if not (x.is_cpu and torch.is_grad_enabled() and (weight.requires_grad or bias.requires_grad)):
+        return torch.nn.functional.layer_norm(x, weight.shape, weight, bias, eps)
+    wide = sum_dtype(x.dtype)
+    return torch.nn.functional.layer_norm(x.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps).to(x.dtype)
 
 
 @registered_op("add_layer_norm")
