@@ -310,6 +310,13 @@ def _fail_in_backward(model, wave):
             "zeroed",
         ),
         (lambda model, _: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3), "clipped"),
+        (
+            lambda model, _: (
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
+                vlk.completion_logprobs(model, [prompt()], [[[1]]]).sum().backward(),
+            ),
+            "clipped",
+        ),
         (lambda model, _: model.requires_grad_(False), "frozen"),
         (_fail_in_backward, "has failed"),
     ],

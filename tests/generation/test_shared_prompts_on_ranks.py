@@ -184,6 +184,10 @@ def _touching_shards(rank):
         partial(torch.nn.utils.clip_grad_norm_, parameters, 1e-3, foreach=True),
         partial(model.zero_grad, set_to_none=False),
         model.zero_grad,
+        lambda: (
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3, foreach=True),
+            vlk.completion_logprobs(model, prompts, groups).sum().backward(),
+        ),
     ):
         with pytest.raises(RuntimeError, match="zeroed, clipped or scaled"):
             iterate(spoil)

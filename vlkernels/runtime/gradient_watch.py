@@ -24,7 +24,7 @@ class GradientWatch:
         self._trained = [units[id(one)].sharded_param if id(one) in units else one for one in trained]
         self._seen: list[tuple[nn.Parameter, ref[Tensor], int]] = []  # each with its gradient, and that one's version
         self._norms: Tensor | None = None  # of those gradients
-        self._was_replaced = False  # whether one of them was dropped before a later backward pass
+        self._was_touched = False  # whether a later backward pass found them changed
         self._hooks: list[RemovableHandle] | None = None
         self._running: int | None = None  # the id of a backward pass that has begun and not ended
 
@@ -34,7 +34,7 @@ class GradientWatch:
             self._check_gradients()
         if self._hooks is None:
             trained = (one for one in self._trained if one.requires_grad)  # FSDP2 calls these hooks of its shards too
-            self._hooks = [one.register_post_accumulate_grad_hook(self._follow) for one in trained]
+            self._hooks = [one.register_post_accumulate_grad_hook(self._after_accumulation) for one in trained]
         self._follow()
 
     def check(self) -> None:
@@ -51,15 +51,20 @@ class GradientWatch:
     def _check_gradients(self) -> None:
         if self._running is not None:
             raise _incomplete("a backward pass has failed")
-        if self._was_replaced or not self._are_as_noted():
+        if self._was_touched or not self._are_as_noted():
             raise _incomplete("gradients have been zeroed, clipped or scaled")
 
-    def _are_as_noted(self) -> bool:
-        for parameter, seen, version in self._seen:
+    def _are_as_noted(self, but: Tensor | None = None) -> bool:
+        for parameter, seen, version in (entry for entry in self._seen if entry[0] is not but):
             if (now := parameter.grad) is None or now is not seen() or now._version != version:
                 return False
         noted, norms = self._norms, self._current_norms()
-        return noted is None or norms is None or torch.allclose(noted, norms, 0, 0, equal_nan=True)
+        if noted is None or norms is None:
+            return True
+        if noted.shape != norms.shape:
+            return False
+        changed = int((~torch.isclose(noted, norms, 0, 0, equal_nan=True)).sum())
+        return changed <= (but is not None)
 
     def _current_norms(self) -> Tensor | None:
         gradients = [one.grad for one, _, _ in self._seen if one.grad is not None]
@@ -69,14 +74,20 @@ class GradientWatch:
         dtype = torch.float64 if any(one.dtype == torch.float64 for one in values) else torch.float32
         return torch.stack([norm.to(values[0].device) for norm in torch._foreach_norm(values, 2, dtype=dtype)])
 
-    def _follow(self, *_: Tensor) -> None:
+    def _after_accumulation(self, parameter: Tensor) -> None:
+        """An ordinary backward pass shows itself with its first gradient, when the others must still be as noted."""
+        if self._running is None and not self._are_as_noted(but=parameter):
+            self._was_touched = True
+        self._follow()
+
+    def _follow(self) -> None:
         """Note the gradients when this backward pass has ended, after the callbacks in which DDP and FSDP set them."""
         if self._running is None:
             self._running, queue = torch._C._current_graph_task_id(), torch.autograd.Variable._execution_engine
             queue.queue_callback(lambda: queue.queue_callback(self._note))
 
     def _note(self) -> None:
-        self._was_replaced |= any(one.grad is not seen() for one, seen, _ in self._seen)
+        self._was_touched |= any(one.grad is not seen() for one, seen, _ in self._seen)
         self._seen = [(one, ref(one.grad), one.grad._version) for one in self._trained if one.grad is not None]
         self._norms, self._running = self._current_norms(), None
 
