@@ -70,6 +70,10 @@ class ModelBackend(Protocol):
     @property
     def architecture(self) -> Architecture: ...
 
+    @property
+    def runs_in_step(self) -> bool:
+        """Whether data-parallel ranks wait for each other in every layer, for FSDP's weights or for experts."""
+
     def warn(self, message: str) -> None: ...
 
     def plan(self, pack: Callable[[], PackedSamples], options: LogprobOptions) -> Job:

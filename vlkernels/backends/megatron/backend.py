@@ -28,6 +28,7 @@ class MegatronBackend:
         self.cp_size, self.ranks = parallelism.cp_size, parallelism.size
         self.stages, self.is_last_stage = config.pipeline_model_parallel_size, self._runner.gpt.post_process
         self.has_balance_loss = balances(vars(config))
+        self.runs_in_step = config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1) > self.ranks
         # A pack's length is a multiple of this.
         self._multiple = self.ranks * _LOW_PRECISION_TOKENS if config.fp8 or config.fp4 else parallelism.token_multiple
 

@@ -10,7 +10,7 @@ from vlkernels.backends.protocol import LengthLimit, LogprobOptions, PackOutput
 from vlkernels.backends.transformers import pack_sizes
 from vlkernels.backends.transformers.call_checks import check_setup, patched_lm
 from vlkernels.backends.transformers.job import ModelJob, plan_model_job
-from vlkernels.backends.transformers.wrappers import check_wrappers
+from vlkernels.backends.transformers.wrappers import check_wrappers, gathers_per_call
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import Clip
@@ -31,6 +31,10 @@ class TransformersBackend:
         self._lm, self._parts, self._settings = patched_lm(model, caller)
         self.cp_size = self.ranks = self._settings.cp_size
         self.tower = self._parts.tower
+
+    @property
+    def runs_in_step(self) -> bool:
+        return gathers_per_call(self.model)
 
     @property
     def architecture(self) -> Architecture:
