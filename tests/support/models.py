@@ -47,6 +47,24 @@ def new_text_model(moe=False, device=DEVICE, **options):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device)
 
 
+def with_random_biases(model):
+    """Biases start at 0 and norms' weights at 1, where they would hide a mix-up."""
+    generator = torch.Generator().manual_seed(3)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
+    return model
+
+
+def new_qwen2_model(device=DEVICE, **options):
+    """A Qwen2.5 for the same vocabulary."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "initializer_range": 0.125}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 264}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**sizes | options))
+    return with_random_biases(model).to(device)
+
+
 def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", r=4, **options):
     torch.manual_seed(1)
     return get_peft_model(model, LoraConfig(r=r, target_modules=targets, init_lora_weights=False, **options))

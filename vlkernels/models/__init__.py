@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from vlkernels.models import generic, qwen3, qwen3_5, qwen3_vl
+from vlkernels.models import generic, qwen2, qwen3, qwen3_5, qwen3_vl
 from vlkernels.models.family import Family
 from vlkernels.packing.architecture import FULL_ATTENTION, LINEAR_ATTENTION, Architecture
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-FAMILIES = (qwen3_vl.FAMILY, qwen3_5.FAMILY, qwen3_5.TEXT_FAMILY, qwen3.FAMILY)
+FAMILIES = (qwen3_vl.FAMILY, qwen3_5.FAMILY, qwen3_5.TEXT_FAMILY, qwen3.FAMILY, qwen2.FAMILY)
 EXAMPLE_HUB_NAME = "Qwen/Qwen3-VL-2B-Instruct"  # for messages
 _BY_TYPE = {model_type: family for family in FAMILIES for model_type in family.classes}
 
@@ -20,7 +20,13 @@ def family_named(model_type: str) -> Family | None:
 
 
 def find_family(config: "PreTrainedConfig") -> Family | None:
-    """Return the tuned family of a config, or of a class that it extends, if there is one."""
+    """Return the tuned family that runs a model of this config, if there is one."""
+    family = _named_family(config)
+    return None if family is None or family.needs_generic_path(config) else family
+
+
+def _named_family(config: "PreTrainedConfig") -> Family | None:
+    """Return the family that the config names, or a class that it extends."""
     model_types = (getattr(holder, "model_type", "") for holder in (config, *type(config).__mro__))
     return next(filter(None, map(family_named, model_types)), None)
 

@@ -41,6 +41,8 @@ class Family:
     routers: tuple[str, ...]  # the classes whose first output is a mixture of experts' router logits
     zero_centered_norms: tuple[str, ...] = ()  # the RMSNorm classes that scale by 1 + weight
     has_recurrent_layers: bool = False
+    # Whether a config is one that only the generic path runs, and with that path's checks on each call.
+    needs_generic_path: Callable[["PreTrainedConfig"], bool] = lambda config: False
     decoder: str | None = None  # its attribute on the base model, unless it is the base model
     tower: TowerSpec | None = None
     processing: str | None = None  # the module that builds prompts for its processor

@@ -66,6 +66,7 @@ class Architecture:
     layers: tuple[str, ...]  # each one's kind, in Transformers' words
     position_axes: int = 1  # 3 for M-RoPE
     experts_per_token: int = 0
+    has_qk_norm: bool = True  # each head's query and key are normalised before they turn
     has_output_gate: bool = False  # `q_proj` also gives a sigmoid gate for attention's output
     delta_net: DeltaNet | None = None  # the sizes of the LINEAR_ATTENTION layers
     geometry: Geometry | None = None  # None without a tower

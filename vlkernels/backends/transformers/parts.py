@@ -13,7 +13,7 @@ from vlkernels.backends.transformers.tuned import seams as tuned
 from vlkernels.backends.transformers.tuned.forward import causal_lm_forward
 from vlkernels.backends.transformers.tuned.parts import TunedParts
 from vlkernels.frameworks.wrapped_modules import is_a
-from vlkernels.models import FAMILIES
+from vlkernels.models import FAMILIES, find_family
 
 
 class ModelPath(NamedTuple):
@@ -28,7 +28,7 @@ _TUNED_CLASSES = {name for family in FAMILIES for name in family.classes.values(
 
 
 def path_of(lm: PreTrainedModel) -> ModelPath:
-    return _TUNED if is_a(lm, _TUNED_CLASSES) else _GENERIC
+    return _TUNED if is_a(lm, _TUNED_CLASSES) and find_family(lm.config) else _GENERIC
 
 
 def parts_of(lm: PreTrainedModel) -> Parts:

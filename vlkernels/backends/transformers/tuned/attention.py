@@ -35,8 +35,9 @@ def attention_forward(
     gate = None
     if job.architecture.has_output_gate:
         q, gate = q.split(dim, dim=2)
-    q = norm_and_rotate(q, module.q_norm, q_cos, q_sin, backend)
-    k = norm_and_rotate(k, module.k_norm, cos, sin, backend)
+    q_norm, k_norm = (module.q_norm, module.k_norm) if job.architecture.has_qk_norm else (None, None)
+    q = norm_and_rotate(q, q_norm, q_cos, q_sin, backend)
+    k = norm_and_rotate(k, k_norm, cos, sin, backend)
 
     attended = job.attend(q, k, v, module.scaling, module.layer_idx)  # [queries, heads, dim]
     if gate is not None:

@@ -110,7 +110,9 @@ def add_normed(norm: nn.Module, hidden: Tensor, update: Tensor, backend: str) ->
 
 
 def norm_and_rotate(x: Tensor, norm: Any, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
-    """Apply the norm and then RoPE to [tokens, heads, dim]. The tables are [tokens, dim] or narrower."""
+    """Apply the norm, if any, and then RoPE to [tokens, heads, dim]. The tables are [tokens, dim] or narrower."""
+    if norm is None:
+        return rotate(x, cos, sin).to(x.dtype)
     if not is_fused_norm(norm):
         return rotate(norm(x), cos, sin)
     if _is_zero_centered(norm):
