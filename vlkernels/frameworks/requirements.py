@@ -18,7 +18,7 @@ TRINITY = Framework("trinity-rft", ("0.6",))
 TRINITY_VERL = Framework("verl", ("0.8",))
 SLIME = Framework("slime", ("0.3.0", "0.3.1"), source="THUDM/slime at v0.3.0, v0.3.1 or commit 624b824")
 NEMO_RL = Framework("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a", source_only=True)
-VLLM = Framework("vllm", ("0.33", "0.34", "0.35"))
+VLLM = Framework("vllm", ("0.33", "0.34", "0.35", "0.36"))
 SGLANG = Framework("sglang", ("0.5.23", "1.0"))
 
 ENGINE_PACKAGES = ("vllm", "msgspec")  # ms-swift needs these only for rollouts
