@@ -7,127 +7,30 @@ import asyncio
 import os
 import re
 import shutil
-from contextlib import chdir
 from pathlib import Path
-from types import SimpleNamespace
 
 import peft
 import pytest
-import torch
-import torch.distributed as dist
-import trinity
-from trinity.common.config import LoRAConfig, load_config
-from trinity.common.experience import EID, Experience
 from trinity.trainer.verl import monkey_patch
 from trinity.trainer.verl import trainer as trainers
 from trinity.utils.plugin_loader import load_plugins
-from verl.utils import attention_utils, npu_flash_attn_utils
-from verl.utils import tensordict_utils as tu
-from verl.workers.engine import EngineRegistry
 
-from instruments.hosts.verl_run import as_ray_would, group_rows, save_model
+from instruments.hosts.verl_run import save_model
 from tests.integrations.trainers.comparing import assert_small, stock_model
+from tests.integrations.trainers.trinity_drivers import COPY, experiences, new_trainer, switch_on
 from tests.integrations.trainers.verl_updates import comparable, errors_of, gradients_of, messages, run_side, sizes_at
-from tests.support.processes import ROOT
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.cli.plugins import plugin_path
 from vlkernels.frameworks.framework import Framework
 
 LOSS_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
-COPY = Path(trinity.__file__).parent / "plugins/vlkernels_trinity.py"
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     yield {name: save_model(tmp_path_factory.mktemp(name), text=name == "text") for name in ("video", "text")}
     COPY.unlink(missing_ok=True)
-
-
-def switch_on():
-    """What `trinity run --plugin-dir` does."""
-    os.environ["TRINITY_PLUGIN_DIRS"] = str(plugin_path("trinity"))
-    load_plugins()
-
-
-class Ranks:
-    """Ray's worker group. Every rank is also the driver, and so takes its own part of a batch."""
-
-    def __init__(self, worker):
-        self.worker, self.engine, self.set_trinity_config = worker, worker.actor.engine, worker.set_trinity_config
-        self._dispatch_info = {"actor": list(range(self.engine.get_data_parallel_size()))}
-
-    def execute_func_rank_zero(self, ask):
-        return self.worker.execute_func_rank_zero(ask)
-
-    def __getattr__(self, name):
-        def call(batch):
-            mine = tu.chunk_tensordict(batch, self.engine.get_data_parallel_size())[
-                self.engine.get_data_parallel_rank()
-            ]
-            output, outputs = getattr(self.worker, name)(mine), [None] * dist.get_world_size()
-            rows = None if output is None else {key: list(v.unbind()) for key, v in output.exclude("metrics").items()}
-            dist.all_gather_object(outputs, output if output is None else (rows, tu.get(output, "metrics")))
-            parts, metrics = zip(*filter(None, outputs), strict=True)
-            joined = {
-                key: tu.nested_tensor_from_tensor_list([r for part in parts for r in part[key]]) for key in parts[0]
-            }
-            return tu.get_tensordict(joined, {"metrics": metrics[0]})
-
-        return call
-
-
-def new_trainer(folder, rows, cp=1, tokens=100, lora=None, balance=True):
-    """From the example's file, for the small model."""
-
-    def start_workers(trainer):
-        (role, kind), *_ = trainer.role_worker_mapping.items()
-        worker = kind.__ray_actor_class__(config=trainer.config, role=str(role))
-        worker.init_model()
-        trainer.actor_rollout_wg = trainer.ref_policy_wg = Ranks(worker)
-
-    as_ray_would()
-    os.environ.update(MODEL=folder, DATA=folder)
-    torch.cuda.get_device_capability = lambda _: (8, 0)
-    attention_utils._get_attention_functions = lambda: [
-        getattr(npu_flash_attn_utils, name) for name in ("index_first_axis", "pad_input", "rearrange", "unpad_input")
-    ]  # flash-attn's, in plain PyTorch
-    for engines in EngineRegistry._engines["language_model"].values():
-        engines["cpu"] = engines.get("cuda")
-    trainers.VERLTrainer._init_workers = start_workers
-    trainers.CheckpointMonitor = SimpleNamespace(get_actor=lambda **_: None)
-
-    config = load_config(str(ROOT / "examples/trinity_grpo.yaml"))
-    config.cluster.gpu_per_node = dist.get_world_size() + config.explorer.rollout_model.engine_num
-    config.buffer.train_batch_size, config.algorithm.optimizer.lr, config.ignore_validator_suggestions = rows, 0.0, True
-    config.algorithm.kl_loss_fn_args, config.algorithm.entropy_loss_fn_args = {"kl_coef": 0.1}, {"entropy_coef": 0.01}
-    vars(config.trainer).update(ulysses_sequence_parallel_size=cp, max_token_len_per_gpu=tokens // cp, grad_clip=1e9)
-    config.trainer.balance_batch = balance
-    if lora:
-        config.model.lora_configs = [LoRAConfig(path=lora, lora_rank=4)]
-        config.synchronizer.sync_method = "checkpoint"
-    engine = {"fsdp_config": {"mixed_precision": {"param_dtype": "fp32"}}}
-    overrides = {"model": {"override_config": {"attn_implementation": "sdpa"}}, "actor": engine, "ref": engine}
-    config.trainer.trainer_config = overrides
-    config.checkpoint_root_dir = f"{folder}/run{os.getpid()}"
-    with chdir(folder):
-        trainer = trainers.VERLTrainer(config.check_and_update())
-    asyncio.run(trainer.prepare())
-    return trainer
-
-
-def experiences(trainer, prompts, group):
-    """A text model's prompts differ in length, so that Trinity's balancing scatters their groups."""
-    model, found = trainer.actor_rollout_wg.worker.actor.model_config, []
-    for prompt in range(prompts):
-        for run, row in enumerate(group_rows(model, prompt if model.processor else 5**prompt, group, frames=2)):
-            media = {name: value.clone() for name, value in row["multi_modal_inputs"].items()}
-            if media:
-                media["mm_token_type_ids"] = 2 * (row["prompts"][None] == model.processor.video_token_id).long()
-            scores = {"logprobs": row["old_log_probs"], "advantages": row["advantages"], "returns": row["advantages"]}
-            ids = {"eid": EID(0, prompt, run), "tokens": row["input_ids"], "prompt_length": len(row["prompts"])}
-            found.append(Experience(**ids, **scores, reward=float(run), multi_modal_inputs=media or None))
-    return found
 
 
 def updates(rank, on, folder, cp, modes, prompts, tokens, balance, pack_samples=None):

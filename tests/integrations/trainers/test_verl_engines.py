@@ -26,7 +26,7 @@ BY_TOKENS = {"use_dynamic_bsz": True}  # these micro-batches mix the groups
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
 UNFROZEN = {"freeze_language_model": False, "freeze_vision_model": False}
 EACH_MODE = [(mode, PAIRS) for mode in LOSS_MODES]
-MIXED = [("seq-mean-token-sum-norm", BY_TOKENS), ("token-mean", {})]
+MIXED = [("seq-mean-token-sum-norm", BY_TOKENS), ("token-mean", BY_TOKENS), ("token-mean", {})]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def compare(folder, cases, replicas, ranks, shared, layout, record_property):
         ("video", MIXED, 2, 1, {"model": LORA}),
         ("text", MIXED, 1, 2, {}),
         ("moe", MIXED, 1, 1, {}),
-        ("qwen3.5", MIXED[1:], 1, 2, {}),
+        ("qwen3.5", MIXED[2:], 1, 2, {}),
     ],
     ids=["one rank", "dp2 cp2", "lora dp2", "text cp2", "moe", "qwen3.5 cp2"],
 )

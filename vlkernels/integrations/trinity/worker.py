@@ -3,6 +3,7 @@
 from trinity.trainer.verl.workers import TrinityActorRolloutRefWorker
 
 from vlkernels.frameworks.requirements import TRINITY_VERL
+from vlkernels.integrations.trinity.losses import row_weights
 from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.install import install_engines
 from vlkernels.training.verl_engine.trainer_info import TrainerInfo
@@ -17,6 +18,7 @@ _TRAINER = TrainerInfo(
         "keep trainer.balance_batch on, make buffer.train_batch_size a multiple of algorithm.repeat_times times the "
         "data-parallel size, and read the buffer in order"
     ),
+    row_weights=row_weights,
 )
 
 

@@ -24,16 +24,14 @@ from vlkernels.training.verl_engine.trainer_info import TrainerInfo
 if TYPE_CHECKING:
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
-_TRAINER = TrainerInfo(
-    "verl",
-    VERL,
-    use_fsdp2="pass actor_rollout_ref.actor.strategy=fsdp2 and actor_rollout_ref.ref.strategy=fsdp2",
-    use_bridge="pass actor_rollout_ref.actor.megatron.vanilla_mbridge=False",
-    keep_groups=(
+_FIXES = {
+    "use_fsdp2": "pass actor_rollout_ref.actor.strategy=fsdp2 and actor_rollout_ref.ref.strategy=fsdp2",
+    "use_bridge": "pass actor_rollout_ref.actor.megatron.vanilla_mbridge=False",
+    "keep_groups": (
         "keep actor_rollout_ref.actor.shuffle=False and trainer.balance_batch=True, and give each data-parallel rank "
         "a prompt: raise ppo_mini_batch_size or the context-parallel size"
     ),
-)
+}
 _warn_if_untested = cache(VERL.warn_if_untested)
 
 
@@ -63,8 +61,9 @@ def _install_part(part: Callable[[ModuleType], None], module: ModuleType) -> Non
 def _engines(module: ModuleType) -> None:
     from vlkernels.integrations.verl import on_policy, stored_media
     from vlkernels.training.verl_engine.install import install_engines
+    from vlkernels.training.verl_engine.losses import verl_row_weights
 
-    install_engines(_TRAINER)
+    install_engines(TrainerInfo("verl", VERL, row_weights=verl_row_weights, **_FIXES))
     on_policy.install_in_engines(module.BaseEngine)
     stored_media.install_in_engines(module.BaseEngine)
 

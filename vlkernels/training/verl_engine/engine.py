@@ -36,7 +36,7 @@ from vlkernels.training.store import SampleStore
 from vlkernels.training.verl_engine import unsupported
 from vlkernels.training.verl_engine.losses import rows_without_gradient, sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, Origins
-from vlkernels.training.verl_engine.passes import MicroBatches, Pass, PassAtOrigins
+from vlkernels.training.verl_engine.passes import MicroBatches, Pass, PassAtOrigins, PassByRows
 from vlkernels.training.verl_engine.rows import read_samples
 from vlkernels.training.verl_engine.trainer_info import TrainerInfo, logger, say_not_shared
 
@@ -83,6 +83,11 @@ class SharedEngine:
     def may_cache_gradients(self) -> bool:
         """Whether a pack can run twice with one result, and a micro-batch be split over packs."""
         return not self.has_dropout and not self.has_balance_loss
+
+    @property
+    def may_weigh_rows(self) -> bool:
+        """Whether the engine adds nothing to the loss that depends on which rows meet in a micro-batch."""
+        return not self.has_balance_loss
 
     def initialize(self) -> None:
         super().initialize()  # type: ignore[misc]
@@ -152,7 +157,10 @@ class SharedEngine:
                 micro_batches, origins = stock, moved
         samples = read_samples(data, SampleStore(self.architecture), self.takes_positions)
         rows = micro_batches.rows if learns else None  # without gradients, packs need not follow the micro-batches
-        if origins:
+        mixes_groups = learns and (origins or tu.get(data, "use_dynamic_bsz"))
+        if weights := self._row_weights(loss_function, micro_batches, origins) if mixes_groups else None:
+            rows = None
+        elif origins:
             rows = [list(range(len(data)))]
         most, rescore = environment.pack_samples(), learns and self.may_cache_gradients
         plan = cut_packs(self.model, samples, rows, most_samples=most, rescore=rescore)
@@ -162,10 +170,22 @@ class SharedEngine:
         current = (
             PassAtOrigins(data, plan, micro_batches, origins) if origins else Pass(data, plan, micro_batches, learns)
         )
+        if weights:
+            current = PassByRows(data, plan, weights, current)
         if plan.ahead:
             with torch.no_grad():
                 self.score_ahead(current)
         return current
+
+    def _row_weights(self, loss_function: Function, stock: MicroBatches, origins: Origins | None) -> list[float] | None:
+        """Find the weight of each row's own loss in that of its micro-batch, if the loss is such a sum."""
+        weights: dict[int, float] = {}
+        for micro_batch, rows in zip(stock.data, stock.rows, strict=True):
+            if not self.may_weigh_rows or (found := self.trainer.row_weights(loss_function, micro_batch)) is None:
+                return None
+            weights.update(zip(rows, found, strict=True))
+        in_order = [weights[row] for row in range(len(weights))]
+        return origins.from_origin(in_order) if origins else in_order
 
     def _needs_origins(self, data: TensorDict, loss_function: Function) -> bool:
         """Tell whether the driver's regrouping would change a row's weight in a loss on this rank's micro-batches."""

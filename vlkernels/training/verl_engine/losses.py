@@ -36,6 +36,11 @@ def sums_rows(loss_function: Callable[..., object]) -> bool:
     return isinstance(loss, partial) and loss.func is ppo_loss and config_sums_rows(loss.keywords["config"])
 
 
+def verl_row_weights(loss_function: Callable[..., object], micro_batch: "TensorDict") -> list[float] | None:
+    """Weigh each row's own loss by one if the loss is a sum over rows."""
+    return [1.0] * len(micro_batch) if sums_rows(loss_function) else None
+
+
 def rows_without_gradient(loss_function: Callable[..., object], data: "TensorDict") -> list[int]:
     """Return the rows without advantage, if the loss is verl's own and has no KL term or entropy bonus."""
     loss = inspect.unwrap(loss_function)

@@ -30,6 +30,12 @@ class SharedMegatronEngine(SharedEngine, transformer_impl.MegatronEngineWithLMHe
     def model(self) -> nn.Module:
         return self.module[0]
 
+    @property
+    def may_weigh_rows(self) -> bool:
+        """Under a loss for each token, verl rounds each micro-batch's count down to a context-parallel rank's share."""
+        rounds = self.tf_config.calculate_per_token_loss and self.engine_config.context_parallel_size > 1
+        return super().may_weigh_rows and not rounds
+
     def stop_at_batch(self, reason: str) -> None:
         raise ValueError(
             f"vlkernels cannot run this batch, because {reason}. The model has been built for packs, so start the "

@@ -17,7 +17,7 @@ from vlkernels.distributed.objects import all_gather_objects, all_to_all_objects
 
 T = TypeVar("T")
 ORIGINS = "vlkernels_origins"
-_MODEL_INPUTS = ("multi_modal_inputs", "multi_modal_data", "mm_processor_output", "position_ids", ORIGINS)
+MODEL_INPUTS = ("multi_modal_inputs", "multi_modal_data", "mm_processor_output", "position_ids", ORIGINS)
 
 
 def origins_of(order: Sequence[int], ranks: int) -> Tensor:
@@ -52,7 +52,7 @@ class Origins:
 
     def stock_batch(self) -> TensorDict:
         """Collect the mini-batch that this rank would have without us, less what only the model reads."""
-        data = self._data.exclude(*_MODEL_INPUTS)
+        data = self._data.exclude(*MODEL_INPUTS)
         # TensorDict may fold equal rows into one value, as it does with the ids of a rank that has one group.
         mine = [name for name, value in data.items() if isinstance(value, Tensor | NonTensorStack) or name == "uid"]
         names = sorted(set(chain(*all_gather_objects(mine, self._comm))))

@@ -26,6 +26,8 @@ class ScoredTokens(NamedTuple):
 def read_samples(data: TensorDict, store: SampleStore, with_positions: bool) -> list[Sample]:
     ids = _split(data["input_ids"])
     media = media_of(data) or [None] * len(ids)
+    if not with_positions:  # the engine that makes its own tells the model nothing of a video's pace
+        media = [row and {name: row[name] for name in row if name != "second_per_grid_ts"} for row in media]
     uids: Sequence[str | None] = [str(uid) for uid in _column(data, "uid")] or [None] * len(ids)
     positions = _positions(data["position_ids"], ids) if with_positions else [None] * len(ids)
     rows = zip(ids, _loss_masks(data, ids), media, positions, uids, strict=True)
