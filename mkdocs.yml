@@ -49,6 +49,7 @@ plugins:
 
 nav:
   - Start: index.md
+  - how-it-works.md
   - Trainers:
       - trainers.md
       - trl.md
@@ -72,7 +73,7 @@ nav:
       - memory.md
       - troubleshooting.md
   - Reference:
-      - how-it-works.md
+      - glossary.md
       - attention.md
       - architectures.md
       - commands.md
