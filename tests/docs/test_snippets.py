@@ -1,4 +1,4 @@
-"""Runs the manual's snippets as they are written, in a folder that has a small model under the hub name."""
+"""Runs each of the manual's snippets by itself, in a folder that has a small model under the hub name."""
 
 import ast
 import os
@@ -15,7 +15,7 @@ from transformers import LlamaConfig
 
 from instruments.generic_models import TEXT, generic_model
 from instruments.trained_models import TEXT_MODEL
-from tests.docs.pages import PAGES, blocks
+from tests.docs.pages import CONTINUING, PAGES, blocks, undefined_names
 from tests.support.processes import ROOT, run
 from tests.support.processors import text_tokenizer
 from tests.support.ranks import run_ranks
@@ -25,10 +25,8 @@ from vlkernels.models.small import small_model, small_processor
 
 pytestmark = pytest.mark.slow
 
-FIRST = blocks(ROOT / "docs/models.md", "python")[0]  # the others go on from it
 RANKS = {"context-parallelism.md": 2}
 NEEDS_A_GPU = re.compile(r"^from (vllm|sglang|vlkernels\.integrations\.megatron) import", re.M)
-RUN_UNDER_BRIDGE = "def forward_step("  # by tests/integrations/trainers/test_bridge.py
 
 
 def is_excerpt(block):
@@ -37,11 +35,7 @@ def is_excerpt(block):
 
 
 def snippets(page):
-    return [
-        block
-        for block in blocks(page, "python")
-        if not (NEEDS_A_GPU.search(block) or block.startswith(RUN_UNDER_BRIDGE) or is_excerpt(block))
-    ]
+    return [block for block in blocks(page, "python") if not (NEEDS_A_GPU.search(block) or is_excerpt(block))]
 
 
 def commands():
@@ -67,12 +61,16 @@ def folder(tmp_path_factory):
 
 def run_page(_, folder, page):
     os.chdir(folder)
-    names = {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "vlkernels")
-        for block in dict.fromkeys([FIRST, *snippets(page)]):
-            exec(compile(block, page.name, "exec"), names)
-    assert names["logprobs"].requires_grad and torch.isfinite(names["logprobs"]).all()
+    programs = snippets(page)
+    if page.name in CONTINUING and any(map(undefined_names, programs)):
+        programs = ["".join(dict.fromkeys([blocks(ROOT / "docs/models.md", "python")[0], *programs]))]
+    for program in programs:
+        names = {}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "vlkernels")
+            exec(compile(program, page.name, "exec"), names)
+        assert all(value.isfinite().all() for value in names.values() if isinstance(value, torch.Tensor))
+        assert "logprobs" not in names or names["logprobs"].requires_grad
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from tests.docs.pages import PAGES, blocks
+from tests.docs.pages import CONTINUING, PAGES, blocks, undefined_names
 from tests.support.processes import ROOT
 
 DOCS = ROOT / "docs"
@@ -61,6 +61,16 @@ def test_the_reference_has_every_public_name():
                 listed = {entry.rpartition(".")[2] for entry in entries if entry.startswith(package)}
                 missing += [f"{package}.{name}" for name in ast.literal_eval(node.value) if name not in listed]
     assert missing == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name not in CONTINUING], ids=lambda page: page.name)
+def test_each_snippet_defines_the_names_that_it_uses(page):
+    """This covers those that need a GPU, which test_snippets.py cannot run."""
+    assert [names for block in blocks(page, "python") if (names := undefined_names(block))] == []
+
+
+def test_a_snippet_that_goes_on_from_another_is_noticed():
+    assert undefined_names("import torch.nn\nx = [vlk.patch(one) for one in model(torch, len)]") == ["model", "vlk"]
 
 
 def test_the_readme_has_the_quickstart_that_is_tested_under_trl():
