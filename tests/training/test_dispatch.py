@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from instruments.rank_loads import SCHEDULES, Step
 from vlkernels.integrations.regroup import SampleStore
 from vlkernels.models.small import small_model, small_processor
-from vlkernels.training.dispatching import RowInfo, dispatch, micro_batches_by_group
+from vlkernels.training.balancing import PackLimits
+from vlkernels.training.dispatching import RowInfo, assign_groups, dispatch, micro_batches_by_group, slowest_ranks
 from vlkernels.training.payloads import MediaPayloads
 
 
@@ -57,3 +59,35 @@ def test_a_payload_has_each_distinct_clip_once_and_reads_as_before():
     for arrived, one in zip(pickle.loads(sent), media, strict=True):
         clips = SampleStore(config).read(ids, [1], arrived).images
         assert torch.equal(torch.cat([clip.pixels for clip in clips]), one["pixel_values"])
+
+
+@pytest.mark.parametrize("sums_rows", [True, False])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("prompt", "completion"), [(100, 8000), (2000, 2000)])
+def test_the_slowest_rank_has_no_more_tokens_than_under_the_trainers_own_balancing(
+    prompt, completion, schedule, sums_rows
+):
+    assert Step(prompt, completion, 1, schedule, by_tokens=True, sums_rows=sums_rows, ranks=4).ratio() <= 1.02
+
+
+def test_a_pipeline_of_single_rows_is_no_faster_than_ours():
+    assert Step(100, 4000, 1, "pipeline of 4", by_tokens=False, ranks=2).ratio() <= 1.02
+
+
+@pytest.mark.parametrize("equal_rows", [True, False])
+def test_groups_are_split_for_long_completions_and_stay_whole_for_long_prompts(equal_rows):
+    def pieces(prompt, completion):
+        groups, prompts, lengths = Step(prompt, completion, 1).lengths()
+        return sum(len(set(groups[rows])) for rows in assign_groups(groups, prompts, lengths, 8, equal_rows))
+
+    assert pieces(43_000, 124) == 8 < pieces(150, 4000)
+
+
+def test_a_group_that_needs_several_packs_counts_its_prompt_in_each():
+    groups, prompts = [0] * 4 + [1] * 4 + [2] * 4, [900] * 4 + [100] * 8
+    batch = [RowInfo(0, group, prompt, prompt + 500) for group, prompt in zip(groups, prompts, strict=True)]
+    whole = [[0, 1, 2, 3], [*range(4, 12)]]
+    assert slowest_ranks(batch, whole, PackLimits()) == [(4200, 5600)]
+    assert slowest_ranks(batch, whole, PackLimits(max_tokens=1400)) == [(5600, 5600)]
+    limits = PackLimits(max_tokens=1400)
+    assert slowest_ranks(batch, dispatch(batch, 2, limits=limits), limits)[0][0] < 5600

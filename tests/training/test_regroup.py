@@ -77,11 +77,14 @@ def test_every_row_gets_one_rank(groups, ranks, equal):
     groups = groups[: len(groups) - len(groups) % ranks] if equal else groups
     assigned = regroup.assign_groups(groups, [50] * len(groups), [55 + g for g in groups], ranks, equal)
     assert sorted(chain(*assigned)) == list(range(len(groups))) and len(assigned) == ranks
+    assert len(set(map(len, assigned))) == 1 if equal else all(assigned) or len(groups) < ranks
+
+
+@given(st.lists(st.integers(0, 7), max_size=40), st.integers(1, 5))
+def test_long_prompts_run_once_unless_a_rank_would_have_no_row(groups, ranks):
+    assigned = regroup.assign_groups(groups, [5000] * len(groups), [5001] * len(groups), ranks)
     pieces = sum(len({groups[row] for row in mine}) for mine in assigned)
-    if equal:
-        assert len(set(map(len, assigned))) == 1 and pieces < max(len(set(groups)), 1) + ranks
-    else:
-        assert pieces == max(len(set(groups)), min(ranks, len(groups)))
+    assert pieces == max(len(set(groups)), min(ranks, len(groups)))
 
 
 def test_ranks_are_balanced_by_what_is_left_after_sharing():

@@ -35,7 +35,7 @@ class SharingLog:
             return
         rows = [row for pack in packs for row in pack.rows]
         tokens = sum(plan.samples[row].length for row in rows)
-        saved = tokens - sum(int((pack.packed.pack.uses > 0).sum()) for pack in packs)
+        saved = tokens - sum(pack.tokens for pack in packs)
         self.tokens, self.saved = self.tokens + tokens, self.saved + saved
         if not self._said:
             self._said = True
@@ -43,6 +43,7 @@ class SharingLog:
             self._info(
                 f"vlkernels is on in {self._what}: {len(rows)} rows run as {len(packs)} "
                 f"pack{'s' * (len(packs) > 1)}{over}, and sharing saved {saved:,} of their {tokens:,} tokens"
+                + _slowest_rank(plan)
             )
         prompt_runs = sum(len(set(plan.groups[pack.rows])) for pack in packs)
         if prompt_runs < len(rows) or group_size == 1 or self._warned:
@@ -55,3 +56,11 @@ class SharingLog:
                 "vlkernels: sharing saves nothing, because two rows of a group do not fit in one pack; raise the "
                 "activation budget or the context-parallel size"
             )
+
+
+def _slowest_rank(plan: Plan) -> str:
+    """Compare the rank that the step waits for with the best that a trainer could do alone, if there are several."""
+    if len(plan.by_rank) <= plan.cp_size:
+        return ""
+    slowest, share = max(sum(sizes.packs) for sizes in plan.by_rank), plan.unshared_tokens
+    return f"; the slowest rank runs {slowest:,} tokens, where an even share without sharing is {share:,.0f}"

@@ -13,7 +13,9 @@ from vlkernels.backends.protocol import LogprobOptions
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.sample import PackedSamples, Sample, pack_samples
+from vlkernels.training.balancing import NO_LIMITS, PackLimits
 from vlkernels.training.gradient_cache import GradientCache
+from vlkernels.training.schedule import RankPacks, Schedule
 
 
 class Scores:
@@ -78,6 +80,17 @@ class Plan:
     ahead: list["RowPack"] = field(default_factory=list)  # those that `score_ahead` also runs, for gradient caching
     cache: GradientCache = field(default_factory=GradientCache)
     waves: WaveRunner | None = None  # if the packs are to run as prompts and waves of completions
+    limits: PackLimits = NO_LIMITS  # for the `dispatch` of later steps
+    by_rank: list[RankPacks] = field(default_factory=list)  # the tokens of every rank's packs
+    unshared_tokens: float = 0  # a rank's mean without sharing, which no trainer's slowest rank can beat
+
+    def compare_ranks(self, schedule: Schedule) -> None:
+        """Fill `by_rank` and `unshared_tokens`. Call it on all ranks."""
+        sizes = RankPacks([pack.tokens for pack in self.packs], [pack.tokens for pack in self.ahead])
+        unshared = sum(self.samples[row].length for pack in self.packs for row in pack.rows)
+        everyone = schedule.gather((sizes, unshared))
+        self.by_rank = [sizes for sizes, _ in everyone]
+        self.unshared_tokens = sum(unshared for _, unshared in everyone) / len(everyone)
 
 
 class RowPack:
@@ -98,6 +111,11 @@ class RowPack:
     def subset(self, rows: Sequence[int], micro_batches: Sequence[int]) -> "RowPack":
         """Describe one wave of this pack, for `loss`. Its `packed` is still the whole."""
         return RowPack(self.plan, rows, micro_batches, self.packed)
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it runs, without padding."""
+        return int((self.packed.pack.uses > 0).sum()) if self.rows else 0
 
     @property
     def weight(self) -> float:

@@ -31,6 +31,11 @@ class Prefixes:
         self._saved = np.append(saved, 0)
         self._kinds = np.cumsum(np.append(0, ~are_equal))[self.places]  # equal for equal samples, which are one
 
+    def common_tokens(self, rows: Sequence[int]) -> int:
+        """Count the tokens at the start of all these samples that a pack is sure to hold once."""
+        places = self.places[rows]
+        return int(self._saved[places.min() : places.max()].min()) if len(rows) > 1 else 0
+
     def pack_tokens(self, rows: Iterable[int]) -> int:
         """Return a bound on the tokens of a pack of these samples, before padding."""
         members = np.fromiter(rows, np.int64)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlkernels.backends.protocol import LogprobOptions
+from vlkernels.backends.selection import backend_of
 from vlkernels.backends.transformers.call_checks import patched_lm
 from vlkernels.backends.transformers.kept.budget import KeptBudget, Room
 from vlkernels.backends.transformers.kept.reduction import unsupported_wrapper
@@ -30,6 +31,9 @@ from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import Rows
 from vlkernels.training.packs import Plan, RowPack
 from vlkernels.training.prefixes import Prefixes
+from vlkernels.training.schedule import FORWARD_SHARE, RankPacks, Schedule
+
+_UNEVEN_WAVES = 1.1  # a wave is filled to within half a completion, so ranks in step wait about a tenth of the time
 
 
 def supports_waves(model: nn.Module) -> bool:
@@ -73,14 +77,27 @@ class Waves:
             return plan
 
         prompts = [Sample(sample.prompt) for sample in samples]  # they alone decide what fits together
-        cut = cut_packs(model, prompts, plan.micro_batches, groups=plan.groups.tolist(), most_rows=-least, rescore=True)
+        groups = plan.groups.tolist()
+        cut = cut_packs(model, prompts, plan.micro_batches, groups=groups, most_rows=-least, rescore=True, even=False)
         new = Plan(samples, plan.micro_batches, plan.groups, plan.cp_size, waves=replace(self, room=room))
         packs = {
             pack: RowPack.of(new, pack.rows, pack.micro_batches, parts.architecture, plan.cp_size)
             for pack in (*cut.packs, *cut.ahead)
         }
         new.packs, new.ahead = [packs[pack] for pack in cut.packs], [packs[pack] for pack in cut.ahead]
-        return new
+        schedule = _schedule(model)
+        new.compare_ranks(schedule)
+        return new if not schedule.in_step or self._is_faster(new, plan, schedule) else plan
+
+    def _is_faster(self, in_waves: Plan, plan: Plan, schedule: Schedule) -> bool:
+        """Tell whether waves save more than ranks that run in step lose by waiting for each other's."""
+
+        def tokens(pack: RowPack) -> float:
+            idle = sum(len(plan.samples[row].continuation) for row in pack.rows if row in self.idle)
+            return pack.tokens - (1 - FORWARD_SHARE) * idle
+
+        sizes = RankPacks([tokens(pack) for pack in in_waves.packs], [pack.tokens for pack in in_waves.ahead])
+        return _UNEVEN_WAVES * schedule.duration(schedule.gather(sizes)) < schedule.duration(plan.by_rank)
 
     def whole_plan(self, model: nn.Module, samples: Sequence[Sample], micro_batches: Sequence[Sequence[int]]) -> Plan:
         """Plan one pack of all the samples, whose prompts are `kept`."""
@@ -89,6 +106,7 @@ class Waves:
         rows = [row for batch in micro_batches for row in batch]
         plan.packs = [RowPack.of(plan, rows, range(len(micro_batches)), parts.architecture, settings.cp_size)]
         plan.waves = self
+        plan.compare_ranks(_schedule(model))
         return plan
 
     def score(self, model: nn.Module, pack: RowPack, options: LogprobOptions) -> Tensor:
@@ -192,6 +210,10 @@ class Waves:
     ) -> Tensor:
         with self.autocast():
             return kept.logprobs(model, lambda: [samples[row] for row in rows], options)
+
+
+def _schedule(model: nn.Module) -> Schedule:
+    return Schedule.of(backend_of(model), [Communicator(None)] if is_distributed() else [])
 
 
 def _nothing(kept: SharedPrompts, options: LogprobOptions) -> Tensor:

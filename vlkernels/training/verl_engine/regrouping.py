@@ -1,4 +1,4 @@
-"""The driver's part: once the trainer has balanced a batch, each mini-batch's groups go whole to one rank each.
+"""The driver's part: once the trainer has balanced a batch, each mini-batch is dispatched again, by groups.
 
 Every row stays in its mini-batch, and keeps the weight that it has in the loss of its own micro-batch.
 """
@@ -15,7 +15,8 @@ from verl.trainer.ppo.utils import need_teacher_policy
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
 from vlkernels.frameworks.wrapping import Function, around
-from vlkernels.training.dispatching import RowInfo, dispatch
+from vlkernels.training.dispatching import RowInfo, Rows, dispatch, slowest_ranks
+from vlkernels.training.schedule import FORWARD_SHARE
 from vlkernels.training.verl_engine.engine import Actor, sharing_actor
 from vlkernels.training.verl_engine.losses import config_sums_rows
 from vlkernels.training.verl_engine.origins import ORIGINS, origins_of
@@ -69,7 +70,9 @@ def _regroup(
     # verl cuts the batch into a part for each rank, and each part into that rank's shares of the mini-batches.
     per_rank, per_step = len(uids) // ranks, update.mini_batch // ranks
     rows = [RowInfo(row % per_rank // per_step, uid, prompt_lengths[row], lengths[row]) for row, uid in enumerate(uids)]
-    by_rank = dispatch(rows, ranks, equal_rows=True)
+    by_rank = dispatch(rows, ranks, equal_rows=True, limits=actor.limits)
+    if ranks > 1 and not _is_faster(rows, by_rank, actor, update):
+        return None
     metrics.update(log_seqlen_unbalance(list(lengths), by_rank, "global_seqlen"))
     order = list(chain(*by_rank))
     return order, origins_of(order, ranks)
@@ -108,6 +111,18 @@ def regroup_padded_batches(trainer_class: type, update_of: Callable[["RayPPOTrai
             order, origins = regrouped
             batch.reorder(torch.tensor(order))
             batch.batch[ORIGINS] = origins
+
+
+def _is_faster(rows: list[RowInfo], by_rank: list[Rows], actor: Actor, update: UpdateConfig) -> bool:
+    """Compare the slowest ranks with those of verl's own order, in which no pack needs to run twice."""
+    per_rank, size = len(by_rank[0]), update.actor.ppo_micro_batch_size_per_gpu
+    scatters_groups = update.actor.use_dynamic_bsz or (size != 1 and not update.sums_rows)
+    ours = sum(
+        tokens * (1 + FORWARD_SHARE if scatters_groups and tokens > actor.limits.max_tokens else 1)
+        for tokens, _ in slowest_ranks(rows, by_rank, actor.limits)
+    )
+    stock = [[*range(start, start + per_rank)] for start in range(0, len(rows), per_rank)]
+    return ours <= sum(unshared for _, unshared in slowest_ranks(rows, stock, actor.limits))
 
 
 def _reason_to_stay(actor: Actor, update: UpdateConfig, rows: int, has_critic: bool) -> str | None:
