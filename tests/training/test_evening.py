@@ -15,10 +15,10 @@ from vlkernels.training.prefixes import Prefixes
 from vlkernels.training.schedule import RankPacks, Schedule
 
 PROMPT, COMPLETION = 24, 120
-GROUPS = [[1] * 6, [2, 2, 3, 3, 4, 4]]  # by rank
+GROUPS = [[1] * 6, [2, 3, 3, 4, 4, 5]]  # by rank
 WAYS = {  # the micro-batches, and the options
     "joined": ([[row] for row in range(6)], {}),
-    "sums_rows": ([[0, 1], [2, 3], [4, 5]], {"sums_rows": True}),
+    "sums_rows": ([[0], [1, 2], [3, 4], [5]], {"sums_rows": True}),
     "cached": ([[*range(6)]], {"rescore": True}),
 }
 
@@ -69,9 +69,9 @@ def test_even_packs_give_the_stock_gradient():
             logprobs = model(ids).logits[:, PROMPT - 1 : -1].log_softmax(-1).gather(2, ids[:, PROMPT:, None])[..., 0]
             sum(loss_of([logprobs[row] for row in batch], way) for batch in batches).backward()
         assert_same(results[0][0][way][0], gradients(model))
-        assert [found[way][1] for found, _, _ in results] == [[3, 3], [3, 3]], way
+        assert [found[way][1] for found, _, _ in results] in ([[3, 3]] * 2, [[2, 2, 2]] * 2), way
     assert results[0][1][0].endswith("the slowest rank runs 816 tokens, where an even share without sharing is 864")
-    assert results[1][2] == [2, 2, 2]
+    assert results[0][2] == [6, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("prompt", "stages", "packs"), [(PROMPT, 1, 1), (PROMPT, 4, 6), (4000, 4, 1)])

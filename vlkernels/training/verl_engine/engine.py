@@ -28,6 +28,7 @@ from vlkernels.frameworks.wrapping import Function
 from vlkernels.models import architecture_of
 from vlkernels.runtime.dropout import has_dropout
 from vlkernels.runtime.tower_state import is_frozen
+from vlkernels.training.balancing import NO_LIMITS, PackLimits
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
@@ -62,6 +63,7 @@ class SharedEngine:
         self.trainer, self.shares = trainer, True
         self.has_dropout = self.has_balance_loss = self.freezes_tower = False  # until the model is built
         self.current: Pass | None = None
+        self.limits = NO_LIMITS  # of the last update's packs
         speaks = dist.get_rank() == 0 and not self.engine_config.forward_only
         self.log = SharingLog.to_logger(f"{trainer.name}'s {self.kind} engine", trainer.keep_groups, logger, speaks)
         if not self.engine_config.forward_only:
@@ -167,6 +169,7 @@ class SharedEngine:
         plan = self.in_waves(plan, rows_without_gradient(loss_function, data) if learns else [])
         if learns:
             self.log.note(plan)
+            self.limits = plan.limits
         current = (
             PassAtOrigins(data, plan, micro_batches, origins) if origins else Pass(data, plan, micro_batches, learns)
         )
@@ -205,8 +208,9 @@ class Actor(NamedTuple):
 
     has_dropout: bool
     has_balance_loss: bool  # a MoE's, which ties the rows of a micro-batch together
+    limits: PackLimits = NO_LIMITS
 
 
 def sharing_actor() -> Actor | None:
     """Describe this process's actor to the driver, or return None if it shares nothing."""
-    return next((Actor(actor.has_dropout, actor.has_balance_loss) for actor in _actors if actor.shares), None)
+    return next((Actor(one.has_dropout, one.has_balance_loss, one.limits) for one in _actors if one.shares), None)
