@@ -14,17 +14,18 @@
 // Mirrored by `PackJob` in vlkernels/native/libraries.py.
 struct PackJob {
   const uint8_t* frames;  // [count, 3, height, width], with a last stride of 1
-  void* rows;             // [patches, 1536], aligned to 16 bytes
+  void* rows;             // [patches, 6 * side * side], aligned to 16 bytes
   int64_t count, height, width;
   int64_t frame_stride, channel_stride, row_stride;
   float mean[3], deviation[3];  // on the scale of 0 to 255
   int32_t dtype;                // 0 float32, 1 bfloat16, 2 float16
+  int32_t side;                 // pixels along a patch: 14 or 16
 };
 
 namespace vlk {
 
-constexpr int kSide = 16;              // pixels along a patch
-constexpr int kLines = 3 * 2 * kSide;  // a patch's row is 96 lines of 16 pixels, by channel, then frame, then y
+// A patch's row is this many lines of `side` pixels, by channel, then frame, then y.
+VLK_BODY int line_count(int side) { return 3 * 2 * side; }
 
 VLK_BODY uint32_t bits_of(float value) {
   uint32_t bits;
@@ -63,10 +64,11 @@ struct PatchSource {
 };
 
 VLK_BODY int64_t patch_count(const PackJob& job) {
-  return (job.count + 1) / 2 * (job.height / kSide) * (job.width / kSide);
+  return (job.count + 1) / 2 * (job.height / job.side) * (job.width / job.side);
 }
 
 // Patches go by frame pair, then by 2 x 2 block, then within the block. An odd last frame is its own partner.
+template <int kSide>
 VLK_BODY PatchSource locate(const PackJob& job, int64_t patch) {
   const int64_t across = job.width / (2 * kSide), per_pair = across * (job.height / (2 * kSide));
   const int64_t frame = patch / 4 / per_pair * 2, block = patch / 4 % per_pair;
@@ -74,23 +76,24 @@ VLK_BODY PatchSource locate(const PackJob& job, int64_t patch) {
   return {job.frames + frame * job.frame_stride + y * job.row_stride + x, frame + 1 < job.count ? job.frame_stride : 0};
 }
 
-template <class Format>
+template <class Format, int kSide>
 VLK_BODY void pack_line(const PackJob& job, const PatchSource& source, int64_t patch, int line) {
   using Stored = typename Format::Stored;
   const int channel = line / (2 * kSide);
   const float mean = job.mean[channel], deviation = job.deviation[channel];
   // Local copies cannot alias, which lets the compilers use vector loads and stores.
   uint8_t pixels[kSide];
-  struct alignas(16) Line {
+  struct alignas(kSide % 8 ? 2 * sizeof(Stored) : 16) Line {
     Stored values[kSide];
   } packed;
+  static_assert(sizeof(Line) == kSide * sizeof(Stored), "lines lie end to end");
   memcpy(pixels,
          source.corner + channel * job.channel_stride + line / kSide % 2 * source.to_second_frame +
              line % kSide * job.row_stride,
          sizeof pixels);
   // A true division, as in the processor: a reciprocal would differ in the last bit.
   for (int x = 0; x < kSide; ++x) packed.values[x] = Format::from((pixels[x] - mean) / deviation);
-  static_cast<Line*>(job.rows)[patch * kLines + line] = packed;
+  static_cast<Line*>(job.rows)[patch * line_count(kSide) + line] = packed;
 }
 
 }  // namespace vlk

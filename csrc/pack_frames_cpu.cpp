@@ -20,18 +20,24 @@ namespace {
 
 constexpr int64_t kPatchesWorthAThread = 512;
 
-template <class Format>
+template <class Format, int kSide>
 VLK_BODY void pack_as(const PackJob& job, int64_t first, int64_t last) {
   for (int64_t patch = first; patch < last; ++patch) {
-    const vlk::PatchSource source = vlk::locate(job, patch);
-    for (int line = 0; line < vlk::kLines; ++line) vlk::pack_line<Format>(job, source, patch, line);
+    const vlk::PatchSource source = vlk::locate<kSide>(job, patch);
+    for (int line = 0; line < vlk::line_count(kSide); ++line) vlk::pack_line<Format, kSide>(job, source, patch, line);
   }
 }
 
+template <int kSide>
+VLK_BODY void pack_with_side(const PackJob& job, int64_t first, int64_t last) {
+  if (job.dtype == 0) pack_as<vlk::Float32, kSide>(job, first, last);
+  if (job.dtype == 1) pack_as<vlk::BFloat16, kSide>(job, first, last);
+  if (job.dtype == 2) pack_as<vlk::Float16, kSide>(job, first, last);
+}
+
 VLK_VECTORISED void pack_patches(PackJob job, int64_t first, int64_t last) {
-  if (job.dtype == 0) pack_as<vlk::Float32>(job, first, last);
-  if (job.dtype == 1) pack_as<vlk::BFloat16>(job, first, last);
-  if (job.dtype == 2) pack_as<vlk::Float16>(job, first, last);
+  if (job.side == 14) pack_with_side<14>(job, first, last);
+  if (job.side == 16) pack_with_side<16>(job, first, last);
 }
 
 // The rows are fresh memory, and faulting it in 4 KiB at a time takes longer than filling it. This is only a hint.
@@ -46,9 +52,9 @@ void ask_for_huge_pages(void* start, int64_t bytes) {
 
 }  // namespace
 
-extern "C" void vlk_pack_frames_cpu(const PackJob* job, int threads) {
+extern "C" void vlk_pack_patches_cpu(const PackJob* job, int threads) {
   const int64_t patches = vlk::patch_count(*job);
-  ask_for_huge_pages(job->rows, patches * vlk::kLines * vlk::kSide * (job->dtype == 0 ? 4 : 2));
+  ask_for_huge_pages(job->rows, patches * vlk::line_count(job->side) * job->side * (job->dtype == 0 ? 4 : 2));
   const int64_t parts = std::max<int64_t>(1, std::min<int64_t>(threads, patches / kPatchesWorthAThread));
   std::vector<std::thread> workers;
   for (int64_t part = 1; part < parts; ++part) {

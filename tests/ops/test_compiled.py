@@ -55,7 +55,7 @@ def sanitized(tmp_path_factory):
 
 def test_the_shared_body_is_clean_under_address_sanitizer(sanitized):
     result = subprocess.run([sanitized], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "54 clean runs\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "108 clean runs\n"), result.stderr
 
 
 def test_address_sanitizer_catches_a_planted_overrun(sanitized):

@@ -54,7 +54,7 @@ def recomputing(model, site, monkeypatch):
     if site == "head":
         monkeypatch.setattr(rules, "_HEAD_CHUNK_TOKENS", 4)
     if site == "large blocks":
-        monkeypatch.setattr(tower, "_CHUNK_ACTIVATIONS", 0)
+        monkeypatch.setattr(tower, "CHUNK_ACTIVATIONS", 0)
     if site in ("checkpointed blocks", "layers", "reentrant layers"):
         model.gradient_checkpointing_enable({"use_reentrant": site == "reentrant layers"})
     if site == "wrapped layers":

@@ -12,10 +12,12 @@ import vlkernels as vlk
 from tests.support.attention import DEVICE
 from vlkernels.backends.transformers.reference import sample_inputs, stock_logprobs
 from vlkernels.frameworks.transformers_releases import release
+from vlkernels.models.qwen2_5_vl import small as qwen2_5_vl
 from vlkernels.models.small import small_model, small_processor
+from vlkernels.packing.clips import MEDIA_KEYS
 
 processor = cache(small_processor)
-MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw")
+qwen2_5_vl_processor = cache(qwen2_5_vl.small_processor)
 tiny_frames = pytest.mark.skipif(release() < (5, 15), reason="before 5.15 the processor refuses a side under 32 pixels")
 
 
@@ -65,6 +67,10 @@ def new_qwen2_model(device=DEVICE, **options):
     return with_random_biases(model).to(device)
 
 
+def new_qwen2_5_vl_model(device=DEVICE, **options):
+    return with_random_biases(qwen2_5_vl.small_model(qwen2_5_vl_processor(), width=64, **options)).to(device)
+
+
 def with_lora(model, targets=r".*language_model.*\.(q|k|v|o)_proj", r=4, **options):
     torch.manual_seed(1)
     return get_peft_model(model, LoraConfig(r=r, target_modules=targets, init_lora_weights=False, **options))
@@ -82,16 +88,17 @@ def image(height=96, width=64, seed=0):
     return noise(3, height, width, seed=seed)
 
 
-def prompt(*media, text="What happens?"):
+def prompt(*media, text="What happens?", using=None, fps=2.0):
     """The processor's output for these videos and images, in this order, and then the text."""
+    using = using or processor()
     videos, images = [m for m in media if m.ndim == 4], [m for m in media if m.ndim == 3]
     content = [{"type": "video" if m.ndim == 4 else "image"} for m in media] + [{"type": "text", "text": text}]
-    chat = processor().apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    chat = using.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     inputs = {"images": images} if images else {}
     if videos:
-        metadata = [{"total_num_frames": len(v), "fps": 2.0, "frames_indices": list(range(len(v)))} for v in videos]
+        metadata = [{"total_num_frames": len(v), "fps": fps, "frames_indices": list(range(len(v)))} for v in videos]
         inputs |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": False}
-    output = processor()(text=[chat], return_tensors="pt", **inputs)
+    output = using(text=[chat], return_tensors="pt", **inputs)
     return {name: value for name, value in output.items() if isinstance(value, torch.Tensor)}
 
 

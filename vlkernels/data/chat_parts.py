@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Protocol, TypeAlias
 
@@ -13,17 +13,19 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from transformers.image_utils import SizeDict
 from transformers.video_processing_utils import BaseVideoProcessor
+from transformers.video_utils import VideoMetadata
 
 from vlkernels.data.video.frame_choice import Sampling, positive, rounded_size, seconds
 from vlkernels.data.video.loading import IMAGES_FPS, find_clip
 from vlkernels.data.video.sources import File
-from vlkernels.data.video.video import TOKEN_SIDE, Choose, Outline, Resize, Video
+from vlkernels.data.video.video import Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 Message = dict[str, Any]  # a role and its content
 Part = dict[str, Any]  # one text, image or video of a content, with its keys
 Size = tuple[int, int]  # height and width
+PickFrames = Callable[..., Sequence[int]]  # a processor's `sample_frames`, with its options bound
 
 SIZE_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width", "total_pixels")
 _COUNT_KEYS = ("nframes", "num_frames")
@@ -169,14 +171,14 @@ def has_exact_size(part: Part) -> bool:
     return "resized_height" in part
 
 
-def frame_limit(part: Part, frames: int, side: int = TOKEN_SIDE) -> float:
+def frame_limit(part: Part, frames: int, side: int) -> float:
     """Return the most pixels that a part allows each of so many frames. A token is `side` pixels wide."""
     share = area(part, "total_pixels", ANY_AREA, least=1) / frames * 2  # the two frames of a pair count once
     floor = max(side**2, int(MIN_PIXELS_MARGIN * area(part, "min_pixels", 0)))  # which wins over that share
     return min(area(part, "max_pixels", ANY_AREA, least=side**2), max(share, floor))
 
 
-def asked_size(part: Part, size: Size, least: float, most: float, side: int = TOKEN_SIDE) -> Size:
+def asked_size(part: Part, size: Size, least: float, most: float, side: int) -> Size:
     """Return the part's exact size, or else `size` within the part's limits or else these, in whole tokens."""
     if has_exact_size(part):
         exact = count(part, "resized_height", 0), count(part, "resized_width", 0)
@@ -245,6 +247,27 @@ def _default_sampling(settings: BaseVideoProcessor, most: int) -> tuple[float | 
     if rate and frames:  # a rate, up to that many frames
         return rate, frames
     return (rate, frames or most) if settings.do_sample_frames else (None, MAX_FRAMES)
+
+
+def is_processors_pick(part: Part, clip: VideoPart) -> bool:
+    """Tell whether the part leaves it to the processor which frames of a file are taken."""
+    return isinstance(clip.source, File) and not part.keys() & set(SAMPLING_KEYS)
+
+
+def picked(clip: Outline, pick: PickFrames | None) -> list[int]:
+    if pick is None:
+        return list(range(clip.frames))
+    height, width = clip.size
+    metadata = VideoMetadata(clip.frames, fps=clip.fps, duration=clip.duration, height=height, width=width)
+    return [int(number) for number in pick(metadata=metadata)]
+
+
+def with_own_total(video: Video) -> Video:
+    """Count only the frames between the first and last: some processors take the sampled share for the rate."""
+    indices = video.metadata["frames_indices"]
+    if len(indices) == 1:
+        return video
+    return replace(video, metadata=video.metadata | {"total_num_frames": round(indices[-1] - indices[0]) + 1})
 
 
 def outline(video: Video) -> Outline:

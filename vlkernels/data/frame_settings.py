@@ -8,7 +8,7 @@ from vlkernels.models.processors import keeps_frames, processing_of
 
 WHICH_FRAMES = {"fps", "nframes", "num_frames", "sample_fps", "resample_fps"}
 _RECORD = "vlkernels"  # an attribute of the video and image processors, which they save and load with their own
-_STOCK_SAMPLING = ("fps", "min_frames", "max_frames", "num_frames")
+_STOCK_SAMPLING = ("do_sample_frames", "fps", "min_frames", "max_frames", "num_frames")
 _PARTS = ("video_processor", "image_processor")
 
 

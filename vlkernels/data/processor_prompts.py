@@ -1,8 +1,7 @@
 """Prompts from a tokenizer, or from a processor of no tuned family, which does all but decode the videos."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,13 +11,10 @@ from transformers import BaseImageProcessor, BatchEncoding, BatchFeature, PreTra
 from transformers.video_utils import VideoMetadata
 
 from vlkernels.data import chat_parts as parts
-from vlkernels.data.chat_parts import ANY_AREA, SAMPLING_KEYS, SIZE_KEYS, Chat, Part, Size, VideoPart, Videos
+from vlkernels.data.chat_parts import ANY_AREA, SIZE_KEYS, Chat, Part, PickFrames, Size, VideoPart, Videos
 from vlkernels.data.video.images import channels_first, read_image
 from vlkernels.data.video.loading import read_clip
-from vlkernels.data.video.sources import File
 from vlkernels.data.video.video import Outline, Video
-
-PickFrames = Callable[..., Sequence[int]]  # the processor's `sample_frames`, with its options bound
 
 
 def tokenizer_prompt(tokenizer: PreTrainedTokenizerBase, chat: Chat, template: Mapping[str, object]) -> BatchEncoding:
@@ -102,11 +98,11 @@ class _Media:
         """Read the frames that the part's keys ask for. Without such keys, the processor picks those of a file."""
         settings = self._sizes.settings
         clip = VideoPart.of(part, settings)
-        is_processors_pick = isinstance(clip.source, File) and not part.keys() & set(SAMPLING_KEYS)
+        is_processors_pick = parts.is_processors_pick(part, clip)
 
         def choose(outline: Outline) -> tuple[Sequence[int], Size]:
             clip.check_rate(outline)
-            numbers = _picked(outline, pick) if is_processors_pick else clip.sampling.numbers(outline)
+            numbers = parts.picked(outline, pick) if is_processors_pick else clip.sampling.numbers(outline)
             return numbers, self._sizes.of(part, len(numbers), outline.size)
 
         resize = partial(parts.resized, settings=settings)
@@ -114,19 +110,7 @@ class _Media:
             video = parts.resampled(clip.source, choose, resize)
         else:
             video = read_clip(clip.source, choose, fps=clip.images_fps, resize=resize)
-        indices = video.metadata["frames_indices"]
-        if is_processors_pick or len(indices) == 1:
-            return video
-        # Some processors take the sampled share of this total for the rate, so a window counts its own frames.
-        return replace(video, metadata=video.metadata | {"total_num_frames": round(indices[-1] - indices[0]) + 1})
-
-
-def _picked(clip: Outline, pick: PickFrames | None) -> list[int]:
-    if pick is None:
-        return list(range(clip.frames))
-    height, width = clip.size
-    metadata = VideoMetadata(clip.frames, fps=clip.fps, duration=clip.duration, height=height, width=width)
-    return [int(number) for number in pick(metadata=metadata)]
+        return video if is_processors_pick else parts.with_own_total(video)
 
 
 def _with_loaded_limit(part: Part) -> Part:

@@ -13,8 +13,12 @@ from vlkernels.ops.module_code import has_global_hooks, is_own_method, method_of
 _METHODS = (
     *("forward", "get_image_features", "get_video_features", "get_placeholder_mask", "_deepstack_process"),
     *("get_rope_index", "get_vision_position_ids", "compute_3d_position_ids"),
+    *("rot_pos_emb", "get_window_index", "permute_input_for_window_attn"),
 )
-_FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_vision", "rotate_half", "eager_attention_forward")
+_FUNCTIONS = (
+    *("apply_rotary_pos_emb", "apply_multimodal_rotary_pos_emb", "apply_rotary_pos_emb_vision", "rotate_half"),
+    *("eager_attention_forward", "get_vision_window_index"),
+)
 _EQUIVALENT = ("transformers", "liger_kernel", "kernels")  # the packages whose versions compute what the stock one does
 _CALLED = ("__call__", "forward", "_norm", "_conv_forward")  # what a call of a leaf that we fuse runs
 

@@ -41,9 +41,9 @@ def adds_balance_loss(inputs: Mapping[str, object], has_tower: bool) -> bool:
     return bool(inputs.get("output_router_logits")) or not has_tower or release() >= (5, 18)
 
 
-def loss_options(inputs: Mapping[str, Any], has_tower: bool) -> dict[str, Any]:
-    """Return the arguments that the stock model hands to its loss. Before 5.17 a vision model drops them."""
-    names = () if has_tower and release() < (5, 17) else ("shift_labels", "ignore_index", "num_items_in_batch")
+def loss_options(inputs: Mapping[str, Any], since: tuple[int, ...]) -> dict[str, Any]:
+    """Return the arguments that the stock model hands to its loss. Before the release `since` it drops them."""
+    names = () if release() < since else ("shift_labels", "ignore_index", "num_items_in_batch")
     return {name: inputs[name] for name in names if name in inputs}
 
 

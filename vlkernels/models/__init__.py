@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from vlkernels.models import generic, qwen2, qwen3, qwen3_5, qwen3_vl
+from vlkernels.models import generic, qwen2, qwen2_5_vl, qwen3, qwen3_5, qwen3_vl
 from vlkernels.models.family import Family
 from vlkernels.packing.architecture import FULL_ATTENTION, LINEAR_ATTENTION, Architecture
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-FAMILIES = (qwen3_vl.FAMILY, qwen3_5.FAMILY, qwen3_5.TEXT_FAMILY, qwen3.FAMILY, qwen2.FAMILY)
+FAMILIES = (qwen3_vl.FAMILY, qwen3_5.FAMILY, qwen3_5.TEXT_FAMILY, qwen3.FAMILY, qwen2_5_vl.FAMILY, qwen2.FAMILY)
 EXAMPLE_HUB_NAME = "Qwen/Qwen3-VL-2B-Instruct"  # for messages
 _BY_TYPE = {model_type: family for family in FAMILIES for model_type in family.classes}
 

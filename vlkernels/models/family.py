@@ -43,6 +43,7 @@ class Family:
     has_recurrent_layers: bool = False
     # Whether a config is one that only the generic path runs, and with that path's checks on each call.
     needs_generic_path: Callable[["PreTrainedConfig"], bool] = lambda config: False
+    loss_options_since: tuple[int, ...] = ()  # the first Transformers whose model hands its keywords to the loss
     decoder: str | None = None  # its attribute on the base model, unless it is the base model
     tower: TowerSpec | None = None
     processing: str | None = None  # the module that builds prompts for its processor

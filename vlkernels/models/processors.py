@@ -18,6 +18,9 @@ class Processing(Protocol):
     """A family's `processing` module."""
 
     TURN_MARK: str  # opens each turn of a templated chat
+    TOKEN_SIDE: int  # the pixels along one side of a vision token
+    HAS_CLIP_BUDGET: bool  # its limits on pixels are on all of a video's frames together, and not on each
+    HAS_TIMESTAMPS: bool  # it dates each frame pair; otherwise it gives a video one rate
 
     def check_processor(self, processor: object, kind: str) -> None:
         """Raise TypeError for another family's processor, and ValueError if its settings are not the published ones."""
@@ -47,6 +50,9 @@ class Processing(Protocol):
 
     def media_difference(self, trainer_ids: Ints, rollout_ids: Ints, processor: ProcessorMixin) -> str | None:
         """Say how the videos and images of two prompts differ, if they do and the processor is this family's."""
+
+    def position_difference(self) -> str | None:
+        """Say so if the installed Transformers gives a video other positions than the engines do."""
 
 
 def _modules() -> list[Processing]:

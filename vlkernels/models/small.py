@@ -6,10 +6,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from vlkernels.models.qwen3_vl.processing import uncapped_frames
+from vlkernels.models.patch_grids import uncapped_frames
 
 _MARKS = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
-_CHAT_TEMPLATE = (
+CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' ~ message.role ~ '\n' }}"
     "{% for part in ([{'type': 'text', 'text': message.content}] if message.content is string else message.content) %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
@@ -25,25 +25,31 @@ _PATCHES = {
 }
 
 
-def small_processor() -> transformers.ProcessorMixin:
-    """Build a processor with a token for each byte and one for " seconds", so that timestamps keep their length."""
+def byte_tokenizer() -> transformers.PreTrainedTokenizerBase:
+    """Build a tokenizer with a token for each byte and one for " seconds", so that timestamps keep their length."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens([" seconds"])
     tokenizer.add_special_tokens([f"<|{mark}|>" for mark in _MARKS])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<|endoftext|>", eos_token="<|im_end|>"
+    )
+
+
+def small_processor() -> transformers.ProcessorMixin:
+    """Build Qwen3-VL's processor, which is Qwen3.5's too."""
+    videos = transformers.Qwen3VLVideoProcessor
     return transformers.Qwen3VLProcessor(
-        tokenizer=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=tokenizer, pad_token="<|endoftext|>", eos_token="<|im_end|>"
-        ),
+        tokenizer=byte_tokenizer(),
         image_processor=transformers.Qwen2VLImageProcessor(
             size={"shortest_edge": 4096, "longest_edge": 16_777_216}, **_PATCHES
         ),
-        video_processor=transformers.Qwen3VLVideoProcessor(
-            size={"shortest_edge": 4096, "longest_edge": 25_165_824}, **uncapped_frames(), **_PATCHES
+        video_processor=videos(
+            size={"shortest_edge": 4096, "longest_edge": 25_165_824}, **uncapped_frames(videos), **_PATCHES
         ),
-        chat_template=_CHAT_TEMPLATE,
+        chat_template=CHAT_TEMPLATE,
     )
 
 
@@ -95,10 +101,19 @@ def small_model(
             text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
     else:
         vision["deepstack_visual_indexes"] = [0, 1, 2]
-    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
-    ids = {f"{name}_token_id": processor.tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for name, mark in marks.items()}
     config_class = getattr(transformers, f"{'Qwen3_5' if recurrent else 'Qwen3VL'}{'Moe' if experts else ''}Config")
-    config = config_class(text_config=text | text_options, vision_config=vision, **ids)
+    config = config_class(text_config=text | text_options, vision_config=vision, **mark_ids(processor))
+    return random_model(config, seed)
+
+
+def mark_ids(processor: transformers.ProcessorMixin) -> dict[str, int]:
+    """Return a config's fields for the tokens that mark images and videos."""
+    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    id_of = processor.tokenizer.convert_tokens_to_ids
+    return {f"{name}_token_id": id_of(f"<|{mark}|>") for name, mark in marks.items()}
+
+
+def random_model(config: transformers.PreTrainedConfig, seed: int) -> transformers.PreTrainedModel:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)

@@ -22,18 +22,22 @@ class PackJob(ctypes.Structure):
         ("mean", ctypes.c_float * 3),
         ("deviation", ctypes.c_float * 3),
         ("dtype", ctypes.c_int32),
+        ("side", ctypes.c_int32),
     )
 
 
 @cache
 def library_for(device_type: str) -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(str(Path(__file__).with_name(f"libpack_{device_type}.so")))
+        library = ctypes.CDLL(str(Path(__file__).with_name(f"libpack_{device_type}.so")))
     except OSError:
         return None
+    return library if hasattr(library, f"vlk_pack_patches_{device_type}") else None  # or other sources built it
 
 
-def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> None:
+def pack_frames_into(
+    rows: Tensor, frames: Tensor, mean: Sequence[float], deviation: Sequence[float], side: int
+) -> None:
     library = library_for(frames.device.type)
     assert library is not None
     frames = frames if frames.stride(3) == 1 else frames.contiguous()
@@ -46,11 +50,12 @@ def pack_frames_into(rows: Tensor, frames: Tensor, mean: Sequence[float], deviat
         (*mean,),
         (*deviation,),
         DTYPES.index(rows.dtype),
+        side,
     )
     if not frames.is_cuda:
-        library.vlk_pack_frames_cpu(ctypes.byref(job), torch.get_num_threads())
+        library.vlk_pack_patches_cpu(ctypes.byref(job), torch.get_num_threads())
         return
-    launch = library.vlk_pack_frames_cuda
+    launch = library.vlk_pack_patches_cuda
     launch.restype = ctypes.c_char_p
     with torch.cuda.device(frames.device):
         error = launch(ctypes.byref(job), frames.device.index, ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))

@@ -1,11 +1,12 @@
 """What packing and the runtime need to know of a model. It imports no torch, so the planner can read it too."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from vlkernels.layout.spans import Ints
 
 if TYPE_CHECKING:
+    import torch
     from transformers import PreTrainedConfig
 
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
@@ -20,6 +21,7 @@ class Vocabulary:
     video: int = -1
     vision_start: int = -1
     vision_end: int = -1
+    has_whole_videos: bool = False  # a video is one run of placeholders, and not a run for each frame pair
 
     def placeholder(self, kind: str) -> int:
         return self.image if kind == "image" else self.video
@@ -45,6 +47,35 @@ def geometry_of(vision: "PreTrainedConfig") -> Geometry:
     return Geometry(vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
 
+class PairSeconds(NamedTuple):
+    """The time that each frame pair of a video covers: its entry in the processor's `second_per_grid_ts`."""
+
+    value: float
+    dtype: "torch.dtype | None" = None  # of the tensor that held it, in which the stock model then rounds
+
+    def as_given(self) -> "float | torch.Tensor":
+        import torch
+
+        return self.value if self.dtype is None else torch.tensor(self.value, dtype=self.dtype, device="cpu")
+
+
+class VideoTimes(NamedTuple):
+    """A video that starts at position p has its frame pairs at `p * scale + pairs` on M-RoPE's first axis."""
+
+    pairs: Ints
+    scale: int
+    length: int  # the text after it starts at p + this, unless a frame has more rows or columns
+
+
+class TimeAxis(Protocol):
+    """The rule of a model whose first axis of M-RoPE follows a video's clock."""
+
+    def times(self, pairs: int, seconds: PairSeconds) -> VideoTimes: ...
+
+    def engine_difference(self) -> str | None:
+        """Say so if the engines follow another rule."""
+
+
 @dataclass(frozen=True)
 class DeltaNet:
     """The sizes of a gated delta net, the one kind of linear attention that a pack runs on."""
@@ -65,6 +96,7 @@ class Architecture:
     kv_heads: int
     layers: tuple[str, ...]  # each one's kind, in Transformers' words
     position_axes: int = 1  # 3 for M-RoPE
+    time_axis: TimeAxis | None = None  # without one, each frame pair is placed as an image is
     experts_per_token: int = 0
     has_qk_norm: bool = True  # each head's query and key are normalised before they turn
     has_output_gate: bool = False  # `q_proj` also gives a sigmoid gate for attention's output

@@ -1,14 +1,15 @@
 """Finding the sequences of a padded or flattened batch, and their clips, by the signs that Transformers goes by."""
 
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlkernels.layout.spans import Ints
-from vlkernels.packing.architecture import Architecture, Vocabulary
-from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media
+from vlkernels.packing.architecture import Architecture, PairSeconds, Vocabulary
+from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media, read_seconds
 from vlkernels.packing.media_prompts import SAMPLED_MASK, TOKEN_TYPES, describe_generic, read_media_prompt
 from vlkernels.packing.placeholders import SMALLEST_FRAME, Sequences, masked_shares, refuse_vision_spans
 from vlkernels.packing.prompt import Prompt, TokenTable
@@ -47,6 +48,7 @@ def read_batch(
     starts = _sequence_starts(batch, real, positions, text_positions, warn)[real]
 
     masked: list[Clip] = []
+    seconds: list[PairSeconds] = []
     if architecture.is_generic:
         if len(ids) > 1 or starts.sum() != 1:
             raise ValueError(f"{name} holds {starts.sum()} sequences; call the processor once for each prompt")
@@ -62,8 +64,10 @@ def read_batch(
         line_starts = np.arange(ids.size) % max(ids.shape[1], 1) == 0
         padded = Sequences(name, ids.ravel(), line_starts, None if types is None else types.ravel(), images, videos)
         seen = [_seen_clips(padded, real.ravel(), kind, vocabulary, clips.merge, masked) for kind in ("image", "video")]
-        sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen)
-        tokens = describe_tokens(sequences, vocabulary, clips)
+        timed = zip(videos, read_seconds(batch, len(videos), architecture), strict=False)
+        seconds = [one for video, one in timed if video not in masked]
+        sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen, seconds=seconds)
+        tokens = describe_tokens(sequences, architecture, clips)
         refuse_vision_spans(sequences.ids, tokens[:, FEATURE] == TEXT, vocabulary, name)
         if given is not None:
             tokens[:, POSITION] = given
@@ -71,7 +75,10 @@ def read_batch(
             columns = np.nonzero(real)[1]
             tokens[:, POSITION] = (columns - columns[starts][np.cumsum(starts) - 1])[:, None]
     parts = np.split(tokens, np.flatnonzero(starts))[1:]
-    return BatchSequences([_prompt_of(TokenTable(part, clips), architecture) for part in parts], real, masked)
+    prompts, remaining = [_prompt_of(TokenTable(part, clips), architecture) for part in parts], iter(seconds)
+    for prompt in prompts:
+        prompt.seconds = list(islice(remaining, len(prompt.videos)))
+    return BatchSequences(prompts, real, masked)
 
 
 def _prompt_of(table: TokenTable, architecture: Architecture) -> Prompt:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from math import prod
+from math import inf, prod
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from vlkernels.layout.limits import MAX_FRAMES, check_token_count
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import has_values, to_numpy, upload
-from vlkernels.ops.pack_frames import PAIR, ROW_WIDTH, grid_of
-from vlkernels.packing.architecture import Geometry
+from vlkernels.ops.pack_frames import PAIR, grid_of, row_width
+from vlkernels.packing.architecture import Architecture, Geometry, PairSeconds
 from vlkernels.packing.digests import Digests
 from vlkernels.packing.encoded import NO_PIXELS, EncodedPixels, Features
-from vlkernels.packing.frames import Frames, expand
+from vlkernels.packing.frames import Frames
 
+SECONDS = "second_per_grid_ts"
+MEDIA_KEYS = ("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw", SECONDS)  # of tuned families
 CHANGED_PIXELS = (
     "the pixels were changed in place between forward and backward, which reads them again; "
     "leave them as they are until backward ends, or pass a copy"
@@ -63,7 +65,7 @@ class Clip:
             raise RuntimeError(CHANGED_PIXELS)
         per_pair = PAIR if isinstance(self.pixels, Frames) else self.pair_patches
         part = upload(self.pixels[first_pair * per_pair : (first_pair + pairs) * per_pair], device)
-        return expand(part, dtype, self.pixels.normalisation) if isinstance(self.pixels, Frames) else part.to(dtype)
+        return self.pixels.patch_rows(part, dtype) if isinstance(self.pixels, Frames) else part.to(dtype)
 
     def same_as(self, other: "Clip") -> bool:
         """Compare all the pixels, unless they are in the same memory."""
@@ -179,6 +181,32 @@ def read_media(inputs: Mapping[str, object], geometry: Geometry | None) -> tuple
     return images, videos
 
 
+def read_seconds(inputs: Mapping[str, object], videos: int, architecture: Architecture) -> list[PairSeconds]:
+    """Return the seconds of each video's frame pairs, for a model with a time axis. The stock default is 1."""
+    if architecture.time_axis is None or not videos:
+        return []
+    if (given := inputs.get(SECONDS)) is None:
+        return [PairSeconds(1)] * videos
+    seconds = _flat_seconds(given)
+    if len(seconds) != videos or not all(0 <= one.value < inf for one in seconds):
+        raise ValueError(
+            f"{SECONDS} must hold a time in seconds for each of the {videos} videos, got "
+            f"{[one.value for one in seconds]}; pass the processor's, in the order of video_grid_thw"
+        )
+    return seconds
+
+
+def _flat_seconds(values: object) -> list[PairSeconds]:
+    if isinstance(values, list | tuple):
+        return [seconds for part in values for seconds in _flat_seconds(part)]
+    if not isinstance(values, Tensor):
+        return [PairSeconds(value) for value in np.asarray(values, dtype=float).ravel().tolist()]
+    if not has_values(values):
+        raise ValueError(f"{SECONDS} has no values, but the pack is planned from them; pass a real tensor when tracing")
+    with unset_fake_temporarily():
+        return [PairSeconds(value, values.dtype) for value in values.flatten().tolist()]
+
+
 def _encoded_clip(features: Features) -> Clip:
     clip = Clip(features.grid, features.nothing, features.fingerprint)
     clip.features = features
@@ -186,15 +214,14 @@ def _encoded_clip(features: Features) -> Clip:
 
 
 def _frames_clip(frames: Frames, grids: Ints, geometry: Geometry, grids_name: str) -> Clip:
-    if grids.tolist() != [list(grid_of(frames))] or geometry.row_width != ROW_WIDTH:
+    grid, width = grid_of(frames, frames.patch), row_width(frames.patch)
+    if grids.tolist() != [list(grid)] or geometry.row_width != width:
         raise ValueError(
-            f"frames of shape {tuple(frames.shape)} give the grid {grid_of(frames)} in rows of {ROW_WIDTH}, but "
+            f"frames of shape {tuple(frames.shape)} give the grid {grid} in rows of {width}, but "
             f"{grids_name} is {grids.tolist()} and the tower takes rows of {geometry.row_width}; "
             "pass video_prompt's result as it is"
         )
-    return Clip(
-        grid_of(frames), frames, partial(Digests(frames, [len(frames)], repr(frames.normalisation).encode()).of, 0)
-    )
+    return Clip(grid, frames, partial(Digests(frames, [len(frames)], repr(frames.normalisation).encode()).of, 0))
 
 
 def count_tokens(values: object) -> int:

@@ -13,7 +13,7 @@ from vlkernels.ops.pack_frames import PATCH, pack_frames
 class Frames(Tensor):
     """uint8 [frames, 3, height, width] that stands in for `pixel_values_videos`, and knows its normalisation.
 
-    Several clips, whose sizes may differ, are held end to end in rows of 16 pixels. An image is a clip of one frame.
+    Several clips, whose sizes may differ, are held end to end in rows one patch wide. An image is a clip of one frame.
 
     The packed path expands it a chunk at a time. Casting it to a float dtype, which is the first thing that the
     stock model does, expands all of it, so a prompt that holds one is right for an unpatched model too. Moving or
@@ -22,34 +22,42 @@ class Frames(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     normalisation: dict[str, tuple[float, ...]]
+    patch: int = PATCH  # the pixels along a patch's side
     shapes: tuple[tuple[int, ...], ...] = ()  # of each clip, if there are several
     metadata: tuple[dict[str, Any], ...] = ()  # of each video, for an engine that writes the timestamps itself
 
     @classmethod
-    def of(cls, pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> "Frames":
+    def of(cls, pixels: Tensor, mean: Sequence[float], std: Sequence[float], patch: int = PATCH) -> "Frames":
         frames = pixels.as_subclass(cls)
-        frames.normalisation = {"mean": tuple(mean), "std": tuple(std)}
+        frames.normalisation, frames.patch = {"mean": tuple(mean), "std": tuple(std)}, patch
         return frames
 
     @classmethod
-    def joined(cls, clips: Sequence[Tensor], mean: Sequence[float], std: Sequence[float]) -> "Frames":
+    def joined(
+        cls, clips: Sequence[Tensor], mean: Sequence[float], std: Sequence[float], patch: int = PATCH
+    ) -> "Frames":
         if len(clips) == 1:
-            return cls.of(clips[0], mean, std)
-        frames = cls.of(torch.cat([clip.reshape(-1, PATCH) for clip in clips]), mean, std)
+            return cls.of(clips[0], mean, std, patch)
+        frames = cls.of(torch.cat([clip.reshape(-1, patch) for clip in clips]), mean, std, patch)
         frames.shapes = tuple(tuple(clip.shape) for clip in clips)
         return frames
 
     def clips(self) -> list["Frames"]:
         if not self.shapes:
             return [self]
-        parts = zip(Tensor.split(self, [prod(shape) // PATCH for shape in self.shapes]), self.shapes, strict=True)
-        return [Frames.of(part.view(shape), **self.normalisation) for part, shape in parts]
+        parts = zip(Tensor.split(self, [prod(shape) // self.patch for shape in self.shapes]), self.shapes, strict=True)
+        return [Frames.of(part.view(shape), **self.normalisation, patch=self.patch) for part, shape in parts]
+
+    def patch_rows(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """Turn some of these frames into patches of any float dtype. Wider ones are the processor's fp32, cast."""
+        narrow = torch.float32 if dtype == torch.float64 else dtype
+        return pack_frames(pixels, narrow, **self.normalisation, patch_size=self.patch).to(dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         wanted = Tensor.to(self[:0], *args, **kwargs)
         moved = Tensor.to(self, wanted.device)
         if wanted.is_floating_point():
-            rows = [expand(clip, wanted.dtype, self.normalisation) for clip in self._like(moved).clips()]
+            rows = [self.patch_rows(clip, wanted.dtype) for clip in self._like(moved).clips()]
             return torch.cat(rows) if self.shapes else rows[0]
         return self._like(moved) if wanted.dtype == torch.uint8 else moved.to(wanted.dtype)
 
@@ -82,11 +90,6 @@ class Frames(Tensor):
     def _like(self, pixels: Tensor) -> "Frames":
         if pixels is self:
             return self
-        frames = Frames.of(pixels, **self.normalisation)
+        frames = Frames.of(pixels, **self.normalisation, patch=self.patch)
         frames.shapes, frames.metadata = self.shapes, self.metadata
         return frames
-
-
-def expand(pixels: Tensor, dtype: torch.dtype, normalisation: dict[str, tuple[float, ...]]) -> Tensor:
-    """Turn uint8 frames into patches of any float dtype. The processor's are fp32, so wider ones are those, cast."""
-    return pack_frames(pixels, torch.float32 if dtype == torch.float64 else dtype, **normalisation).to(dtype)

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vlkernels.layout.spans import Ints, enumerate_runs
-from vlkernels.packing.architecture import Vocabulary
+from vlkernels.packing.architecture import PairSeconds, Vocabulary
 from vlkernels.packing.clips import Clip
 
-SMALLEST_FRAME = 4  # placeholders of a 64x64 image, the least that the processors make
+SMALLEST_FRAME = 4  # placeholders of the smallest image that the processors make
 _TYPES = {"image": 1, "video": 2}  # in mm_token_type_ids
 
 
@@ -24,6 +24,7 @@ class Sequences:
     types: Ints | None  # the processor's mm_token_type_ids: 1 on image placeholders, 2 on video ones
     images: Sequence[Clip]
     videos: Sequence[Clip]
+    seconds: Sequence[PairSeconds] = ()  # of each video, if the model has a time axis
 
     def media(self, kind: str) -> Sequence[Clip]:
         return self.images if kind == "image" else self.videos
@@ -47,7 +48,7 @@ class _Runs:
 
 
 def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, merge: int) -> Ints:
-    """Return the indexes that take features of one kind, a run for each frame pair. Sampled ids are left as text."""
+    """Return the indexes that take features of one kind, in runs of the clips' sizes. Sampled ids are left as text."""
     token, media = vocabulary.placeholder(kind), sequences.media(kind)
     marked = sequences.ids == token
     if sequences.types is not None:
@@ -57,7 +58,9 @@ def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, m
                 f"ids are not {token}; pad and truncate it together with input_ids"
             )
         marked &= sequences.types == _TYPES[kind]
-    runs, sizes = _Runs(np.flatnonzero(marked), sequences.ids, sequences.starts, vocabulary), _pair_sizes(media, merge)
+    runs = _Runs(np.flatnonzero(marked), sequences.ids, sequences.starts, vocabulary)
+    sizes = _run_sizes(media, vocabulary, merge)
+    unit = kind if kind == "image" or vocabulary.has_whole_videos else "frame pair"
     if (where := _matching(runs, sizes)) is not None:
         return where
 
@@ -67,11 +70,11 @@ def find_placeholders(sequences: Sequences, kind: str, vocabulary: Vocabulary, m
     grids = ", ".join(str(clip.grid) for clip in media[:6]) + (", ..." if len(media) > 6 else "")
     if marked.sum() == sizes.sum():
         raise ValueError(
-            f"{found}, but they do not come in one run per frame pair of the grids {grids}; "
+            f"{found}, but they do not come in one run per {unit} of the grids {grids}; "
             "pass the grids in the order of the rows, from the processor call that made the ids"
         )
     gives = f"its grid {grids} gives" if len(media) == 1 else f"its grids {grids} give"
-    raise ValueError(f"{found}, but {gives} {sizes.sum()}; {_cause(sequences, kind, token, runs, sizes)}")
+    raise ValueError(f"{found}, but {gives} {sizes.sum()}; {_cause(sequences, kind, unit, token, runs, sizes)}")
 
 
 def masked_shares(
@@ -83,7 +86,7 @@ def masked_shares(
         marked &= (padded.types == _TYPES[kind]) | ~real
     if media and (marked & ~real).any():
         runs = _Runs(np.flatnonzero(marked), padded.ids, padded.starts, vocabulary)
-        if (where := _matching(runs, _pair_sizes(media, merge))) is not None:
+        if (where := _matching(runs, _run_sizes(media, vocabulary, merge))) is not None:
             counts = np.array([clip.grid[0] * clip.pair_patches // merge**2 for clip in media])
             return np.bincount(enumerate_runs(counts)[0], weights=~real[where]) / counts
     return np.zeros(len(media))
@@ -109,10 +112,11 @@ def refuse_vision_spans(
         )
 
 
-def _pair_sizes(media: Sequence[Clip], merge: int) -> Ints:
-    """Return the number of features of each frame pair."""
+def _run_sizes(media: Sequence[Clip], vocabulary: Vocabulary, merge: int) -> Ints:
+    """Return the number of features in each run of placeholders: those of a frame pair, or of a whole clip."""
     sizes = np.array([clip.pair_patches // merge**2 for clip in media], dtype=np.int64)
-    return np.repeat(sizes, np.array([clip.grid[0] for clip in media], dtype=np.int64))
+    pairs = np.array([clip.grid[0] for clip in media], dtype=np.int64)
+    return sizes * pairs if vocabulary.has_whole_videos else np.repeat(sizes, pairs)
 
 
 def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
@@ -124,7 +128,7 @@ def _matching(runs: _Runs, sizes: Ints) -> Ints | None:
     return None
 
 
-def _cause(sequences: Sequences, kind: str, token: int, runs: _Runs, sizes: Ints) -> str:
+def _cause(sequences: Sequences, kind: str, unit: str, token: int, runs: _Runs, sizes: Ints) -> str:
     """Guess why there are more or fewer placeholders than the clips have features, and say what to do."""
     marked = runs.lengths.sum()
     if marked > sizes.sum():
@@ -140,12 +144,14 @@ def _cause(sequences: Sequences, kind: str, token: int, runs: _Runs, sizes: Ints
         return "it was truncated, so raise max_length or sample fewer frames"
     if (runs.lengths == 1).all() and (sizes > 1).any():
         return "they were not expanded; make the ids with the processor, not with its tokenizer alone"
+    if unit == "video" and not np.isin(runs.lengths, sizes).all():
+        return "they were made for other frames or another frame size; pass the ids and pixels of one processor call"
     if not np.isin(runs.lengths, sizes).all():
         return (
             f"the ids have {np.setdiff1d(runs.lengths, sizes)[0]} for a frame, so they were made for another frame "
             "size; pass the ids and the pixels of one processor call"
         )
-    units = "images" if kind == "image" else "frame pairs"
+    units = f"{unit}s"
     return (
         f"the ids have room for {len(runs.lengths)} of its {len(sizes)} {units}; the pixels are for more {units} or "
         "rows than the ids, or the ids were truncated between two"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlkernels.layout.spans import Ints
-from vlkernels.packing.architecture import Architecture
+from vlkernels.packing.architecture import Architecture, PairSeconds
 from vlkernels.packing.clips import Clip, ClipSet
 from vlkernels.packing.media_prompts import describe_generic
 from vlkernels.packing.placeholders import Sequences
@@ -52,6 +52,7 @@ class Prompt:
     positions: Ints | None = None  # [tokens, 3], in place of those that the ids and grids give
     masked_clips: Sequence[Clip] = ()  # those under a zero attention mask, which are encoded but not seen
     shortest_span: int = 1  # of placeholders that is refused if it has no pixels and is not scored
+    seconds: Sequence[PairSeconds] = ()  # of each video, if the model has a time axis
     table: TokenTable | None = None  # from the batch that the prompt was read in, or from the first `describe`
 
     def describe(self, name: str, architecture: Architecture) -> TokenTable:
@@ -62,8 +63,8 @@ class Prompt:
                 tokens = describe_generic(name, self.ids, self.images, self.positions, vocabulary, clips)
             else:
                 starts = np.arange(len(self.ids)) == 0
-                sequences = Sequences(name, self.ids, starts, self.types, self.images, self.videos)
-                tokens = describe_tokens(sequences, vocabulary, clips)
+                sequences = Sequences(name, self.ids, starts, self.types, self.images, self.videos, self.seconds)
+                tokens = describe_tokens(sequences, architecture, clips)
                 if self.positions is not None:
                     tokens[:, POSITION] = self.positions
             self.table = TokenTable(tokens, clips)

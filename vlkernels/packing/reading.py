@@ -11,7 +11,7 @@ import xxhash
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.batches import Warn, read_batch, read_positions
-from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media
+from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media, read_seconds
 from vlkernels.packing.media_prompts import TOKEN_TYPES, read_media_prompt
 from vlkernels.packing.pack import NO_ROW, Pack
 from vlkernels.packing.prompt import Prompt
@@ -74,6 +74,7 @@ class SampleReader:
             marks = types.get("mm_token_type_ids")
             images, videos = read_media(media, self.architecture.geometry)
             prompt = Prompt(ids[:length], None if marks is None else marks[:length], images, videos)
+            prompt.seconds = read_seconds(media, len(videos), self.architecture)
         prompt.positions = None if given is None else given[:length]
         prompt = self._first_like(prompt, likely)
         if group is not None and (likely is None or length < len(likely.ids)):
@@ -113,7 +114,8 @@ class SampleReader:
         prompt.videos = self._distinct(prompt.videos, likely.videos if likely else ())
         arrays = prompt.ids, prompt.types, prompt.positions
         digests = (None if values is None else xxhash.xxh3_128_digest(values.ravel().data) for values in arrays)
-        return self._prompts.setdefault((*digests, tuple(prompt.images), tuple(prompt.videos)), prompt)
+        media = (tuple(part) for part in (prompt.images, prompt.videos, prompt.seconds))
+        return self._prompts.setdefault((*digests, *media), prompt)
 
     def _distinct(self, clips: Sequence[Clip], likely: Sequence[Clip]) -> list[Clip]:
         return [self._clips.first_like(clip, guess) for clip, guess in zip_longest(clips, likely[: len(clips)])]

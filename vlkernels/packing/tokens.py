@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vlkernels.layout.spans import Ints, enumerate_runs
-from vlkernels.packing.architecture import Vocabulary
+from vlkernels.layout.spans import Ints, enumerate_runs, offsets_of
+from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import ClipSet
 from vlkernels.packing.placeholders import Sequences, find_placeholders
 
@@ -17,29 +17,40 @@ def text_tokens(ids: Ints, first_position: int) -> Ints:
     return np.stack([ids, np.full_like(ids, TEXT), positions, positions, positions], axis=1)
 
 
-def describe_tokens(sequences: Sequences, vocabulary: Vocabulary, clips: ClipSet) -> Ints:
+def describe_tokens(sequences: Sequences, architecture: Architecture, clips: ClipSet) -> Ints:
     """Return the table of the tokens, [tokens, 5], and add their clips to `clips`.
 
     A frame pair that starts at position p has positions (p, p + row, p + column), and text resumes at
     p + max(rows, columns). Text has one position three times, which is all that a model without M-RoPE needs.
+    With a time axis, all the pairs of a video start at p, and the axis gives their first position.
     """
+    vocabulary, axis = architecture.vocabulary, architecture.time_axis
     vocabulary.check(sequences.ids, sequences.name)
     tokens = text_tokens(sequences.ids, 0)
     advance = np.ones(len(tokens), dtype=np.int64)
     offset = np.zeros((len(tokens), 3), dtype=np.int64)
+    time_scale = np.ones(len(tokens), dtype=np.int64)
     for kind in ("image", "video"):
         media, merge = sequences.media(kind), clips.merge
         grids = np.array([clip.grid for clip in media], dtype=np.int64).reshape(-1, 3) // [1, merge, merge]
         where = find_placeholders(sequences, kind, vocabulary, merge)
         clip, within_clip = enumerate_runs(grids.prod(axis=1))
-        _, rows, columns = grids[clip].T
-        within_pair = within_clip % (rows * columns)
+        pairs, rows, columns = grids[clip].T
+        pair, within_pair = np.divmod(within_clip, rows * columns)
 
         tokens[where, FEATURE] = np.array([clips.add(item) for item in media], dtype=np.int64)[clip] + within_clip
         offset[where, 1], offset[where, 2] = np.divmod(within_pair, columns)
-        advance[where] = np.where(within_pair == rows * columns - 1, np.maximum(rows, columns), 0)
+        is_last, extent = within_pair == rows * columns - 1, np.maximum(rows, columns)
+        if kind == "video" and media and axis:
+            times = [axis.times(one.grid[0], seconds) for one, seconds in zip(media, sequences.seconds, strict=True)]
+            offset[where, 0] = np.concatenate([one.pairs for one in times])[offsets_of(grids[:, 0])[clip] + pair]
+            time_scale[where], length = np.array([(one.scale, one.length) for one in times])[clip].T
+            is_last, extent = is_last & (pair == pairs - 1), np.maximum(extent, length)
+        advance[where] = np.where(is_last, extent, 0)
 
     position = np.cumsum(advance) - advance
     sequence_start = np.maximum.accumulate(np.where(sequences.starts, position, 0))
-    tokens[:, POSITION] = (position - sequence_start)[:, None] + offset
+    position -= sequence_start
+    offset[:, 0] += position * (time_scale - 1)
+    tokens[:, POSITION] = position[:, None] + offset
     return tokens

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from vlkernels.packing.clips import Clip
+from vlkernels.packing.clips import SECONDS, Clip
 from vlkernels.packing.sample import Sample
 
-Media = dict[str, Tensor | list[Tensor]]
+Media = dict[str, Tensor | list[Tensor] | list[Tensor | float]]
 
 
 class MediaPayloads:
@@ -25,6 +25,8 @@ class MediaPayloads:
             if clips:
                 media[pixels] = [self._pixels_of(clip) for clip in clips]
                 media[grids] = torch.tensor([clip.grid for clip in clips])
+        if sample.prompt.seconds:
+            media[SECONDS] = [seconds.as_given() for seconds in sample.prompt.seconds]
         return media
 
     def _pixels_of(self, clip: Clip) -> Tensor:

@@ -52,9 +52,9 @@ class SampleStore:
             ids: [tokens], with the placeholders expanded.
             loss_mask: True at each token to score, unshifted. A shorter one covers the last tokens, as a
                 response's mask does.
-            media: a processor's output, a `chat_prompt` or a `video_prompt`, of which only the pixels, the grids and
-                `mm_token_type_ids` are read. The types may end with the prompt. The pixels may be a list with each
-                clip's own. For a generic model, all that the processor said of the media is read.
+            media: a processor's output, a `chat_prompt` or a `video_prompt`, of which only the pixels, the grids,
+                `second_per_grid_ts` and `mm_token_type_ids` are read. The types may end with the prompt. The pixels may
+                be a list with each clip's own. For a generic model, all that the processor said of the media is read.
                 None for a sequence of text.
             attention_mask: [tokens], 0 at the padding on either side.
             positions: [tokens], or [3 or 4, tokens] for M-RoPE, in place of those that the ids and grids give.

@@ -68,14 +68,14 @@ def seconds(value: object, name: str) -> float | None:
     return float(value)
 
 
-def fitted_size(height: int, width: int, max_pixels: int | None) -> tuple[int, int]:
-    """Return the size itself if it fits, and else the largest in whole tokens that keeps its proportions."""
+def fitted_size(height: int, width: int, max_pixels: int | None, side: int = TOKEN_SIDE) -> tuple[int, int]:
+    """Return the size itself if it fits, and else the largest in tokens of `side` that keeps its shape."""
     if max_pixels is None or height * width <= max_pixels:
         return height, width
     shrink = math.sqrt(height * width / max_pixels)
-    rows, columns = (max(1, math.floor(side / shrink / TOKEN_SIDE)) for side in (height, width))
-    tokens = max_pixels // TOKEN_SIDE**2  # a very thin frame has been widened to one token, so its length gives way
-    return min(rows, tokens) * TOKEN_SIDE, min(columns, tokens) * TOKEN_SIDE
+    rows, columns = (max(1, math.floor(length / shrink / side)) for length in (height, width))
+    tokens = max_pixels // side**2  # a very thin frame has been widened to one token, so its length gives way
+    return min(rows, tokens) * side, min(columns, tokens) * side
 
 
 def rounded_size(size: tuple[int, int], side: int, least: float, most: float) -> tuple[int, int]:

@@ -22,6 +22,7 @@ def load_video(
     end: float | None = None,
     *,
     fps: float | None = None,
+    token_side: int = TOKEN_SIDE,
 ) -> Video:
     """Sample frames evenly from the first to the last. Only the sampled frames are ever held, at their final size.
 
@@ -58,13 +59,15 @@ def load_video(
             images; a list of images (files, Pillow images or arrays); or a uint8 array, channels second or last. A
             path may lead into an archive, as in `clips.zip/a.mp4`.
         frames: how many to take, evenly by number; at most 100,000. A shorter clip gives all its frames, once each.
-        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of 32, as the tuned families want,
-            and smaller ones stay. For another processor, leave it out or give it to `chat_prompt`.
+        max_pixels: the most pixels in one frame. Larger frames shrink to multiples of `token_side`, and smaller ones
+            stay. For a processor of no tuned family, leave it out or give it to `chat_prompt`.
         sample_fps: take the seconds times this, rounded down, and at most `frames`. They are spread evenly in time, as
             the processor spreads them.
         start: the earliest time to sample, in seconds from the first frame. The timestamps stay the whole clip's.
         end: the latest, likewise.
         fps: the rate of frames that have no times of their own, 2 by default. A file has its own, and refuses it.
+        token_side: the pixels along a vision token: 32 for Qwen3-VL and Qwen3.5, and 28 for Qwen2.5-VL. With another
+            model's, `video_prompt` has to scale the frames a second time.
     """
     sampling = Sampling(
         whole_number(frames, "frames", least=1, most=MAX_FRAMES),
@@ -72,8 +75,9 @@ def load_video(
         seconds(start, "start"),
         seconds(end, "end"),
     )
+    token_side = whole_number(token_side, "token_side", least=1)
     if max_pixels is not None:
-        max_pixels = whole_number(max_pixels, "max_pixels", least=TOKEN_SIDE**2)
+        max_pixels = whole_number(max_pixels, "max_pixels", least=token_side**2)
     rate = IMAGES_FPS if fps is None else positive(fps, "fps")
     found = find_clip(source)
     if fps is not None and isinstance(found, File):
@@ -85,7 +89,7 @@ def load_video(
 
     def choose(clip: Outline) -> tuple[list[int], tuple[int, int]]:
         sizes.append(clip.size)
-        return sampling.numbers(clip), fitted_size(*clip.size, max_pixels)
+        return sampling.numbers(clip), fitted_size(*clip.size, max_pixels, token_side)
 
     video = read_clip(found, choose, fps=rate)
     return replace(video, max_pixels=max_pixels, is_shrunk=any(size != video.frames.shape[2:] for size in sizes))

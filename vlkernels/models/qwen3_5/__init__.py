@@ -51,6 +51,7 @@ FAMILY = replace(
     TEXT_FAMILY,
     classes={"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
     architecture=architecture,
+    loss_options_since=(5, 17),
     decoder="language_model",
     tower=TowerSpec(
         "visual", ("Qwen3_5VisionModel", "Qwen3_5MoeVisionModel"), qwen3_vl.TOWER_CODE, has_deepstack=False

@@ -35,6 +35,7 @@ FAMILY = Family(
     architecture,
     PUBLISHED,
     routers=("Qwen3VLMoeTextTopKRouter",),
+    loss_options_since=(5, 17),
     decoder="language_model",
     tower=TowerSpec("visual", ("Qwen3VLVisionModel", "Qwen3VLMoeVisionModel"), TOWER_CODE, has_deepstack=True),
     processing=f"{__name__}.processing",

@@ -23,7 +23,7 @@ class _MediaSpans:
 
     @classmethod
     def of(cls, ids: Ints, processor: ProcessorMixin) -> "_MediaSpans":
-        pairs, images = (_runs(ids == token) for token in (processor.video_token_id, processor.image_token_id))
+        pairs, images = (run_lengths(ids == token) for token in (processor.video_token_id, processor.image_token_id))
         is_mark = np.isin(ids, [processor.vision_start_token_id, processor.vision_end_token_id])
         text = processor.tokenizer.decode(ids[~np.isin(ids, [processor.video_token_id, processor.image_token_id])])
         timestamps = re.findall(r"<([\d.]+) seconds>" + re.escape(processor.vision_start_token), text)
@@ -47,13 +47,13 @@ def media_difference(trainer_ids: Ints, rollout_ids: Ints, processor: ProcessorM
             "in the rollout; sample the frames once, and pass their metadata with do_sample_frames=False"
         )
     if (trainer.pairs, trainer.images) != (rollout.pairs, rollout.images):
-        ours, theirs = _first_difference([*trainer.pairs, *trainer.images, 0], [*rollout.pairs, *rollout.images, 0])
+        ours, theirs = first_difference([*trainer.pairs, *trainer.images, 0], [*rollout.pairs, *rollout.images, 0])
         return (
             f"the frame size differs, with {ours} tokens for a frame pair or image in the trainer and {theirs} in the "
             "rollout; give both the same pixel budget"
         )
     if trainer.timestamps != rollout.timestamps:
-        our_time, their_time = _first_difference([*trainer.timestamps, "no"], [*rollout.timestamps, "no"])
+        our_time, their_time = first_difference([*trainer.timestamps, "no"], [*rollout.timestamps, "no"])
         return (
             f"the timestamps differ, first with {our_time} seconds in the trainer and {their_time} seconds in the "
             "rollout; give both the video's own fps and frames_indices"
@@ -74,10 +74,10 @@ def _expanded_twice(one: _MediaSpans, other: _MediaSpans) -> bool:
     return any(big == 2 * size - 1 > size for big, size in zip(one.images, other.images, strict=False))
 
 
-def _runs(marked: np.ndarray) -> list[int]:
+def run_lengths(marked: np.ndarray) -> list[int]:
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
     return (edges[1::2] - edges[::2]).tolist()
 
 
-def _first_difference(ours: list[Item], theirs: list[Item]) -> tuple[Item, Item]:
+def first_difference(ours: list[Item], theirs: list[Item]) -> tuple[Item, Item]:
     return next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (ours[0], theirs[0]))

@@ -1,15 +1,14 @@
-"""A stand-in for Qwen3-VL's processor, for a trainer that calls the processor itself."""
+"""A stand-in for a tuned family's processor, for a trainer that calls the processor itself."""
 
 from threading import Lock
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import ProcessorMixin
 
+from vlkernels.models.patch_grids import frames_of
 from vlkernels.models.processors import keeps_frames
 from vlkernels.packing.clips import kept_pixels
-from vlkernels.packing.frames import Frames
 
 # With any other keyword, or unusual settings, the processor makes the patch rows itself.
 _PLAIN_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "video_metadata"}
@@ -38,8 +37,7 @@ class FramesProcessor:
         if kwargs.keys() <= _PLAIN_KEYWORDS and keeps_frames(self._processor):
             shapes = [frames.to("meta") for frames in videos]  # the ids and grids need no pixel
             output = dict(self._processor(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
-            mean, std = (np.broadcast_to(values, 3).tolist() for values in (settings.image_mean, settings.image_std))
-            return output | {"pixel_values_videos": [Frames.of(frames, mean, std) for frames in videos]}
+            return output | {"pixel_values_videos": [frames_of([frames], settings) for frames in videos]}
         output = dict(self._processor(videos=videos, **kwargs))
         rows = kept_pixels(output["pixel_values_videos"], self._dtype)
         return output | {"pixel_values_videos": rows.split(output["video_grid_thw"].prod(1).tolist())}

@@ -1,4 +1,4 @@
-"""Rotary position embedding, for the tower's fused QKV and for the decoder's normalised heads.
+"""Rotary position embedding, for the tower's fused QKV and for the decoder's heads, normalised or not.
 
 `cos` and `sin` are [tokens, dim] tables with equal halves. Element i of a head turns with element i + dim / 2.
 A normalised head may be wider than the tables, and its other elements do not turn.
@@ -24,6 +24,13 @@ def rotate_qkv(qkv: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Triple:
     q, k, v = qkv.unbind(1)
     cos, sin = cos.float(), sin.float()
     return naive.rotate(q, cos, sin).to(v.dtype), naive.rotate(k, cos, sin).to(v.dtype), v
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
+    """Rotate each head of [tokens, heads, dim], and keep its dtype."""
+    if not _are_trained(cos, sin) and cos.shape[1] == x.shape[2] and uses_kernel("rotary", backend, x):
+        return _rotate(x.contiguous(), cos, sin)
+    return naive.rotate(x, cos, sin).to(x.dtype)
 
 
 def norm_rotate(
@@ -65,6 +72,14 @@ def _example(generator: np.random.Generator, *arguments: Any) -> list[Any]:
         first, second = table.chunk(2, dim=1)
         second.copy_(first)
     return small
+
+
+@registered_op("rotate")
+@checked("rotary", "forward", naive.rotate_heads, _example)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    from vlkernels.ops.rotary import kernel
+
+    return kernel.forward(x, cos, sin)
 
 
 @registered_op("rotate_qk")
@@ -121,6 +136,18 @@ def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     return dx, None, None, dweight, None
 
 
+def _save_tables(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+@first_order
+def _rotate_back(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    cos, sin = ctx.saved_tensors
+    return _rotate(dout.contiguous(), cos, -sin), None, None
+
+
+_rotate.register_fake(lambda x, *_: x.new_empty(x.shape))
+_rotate.register_autograd(_rotate_back, setup_context=_save_tables)
 _rotate_qk.register_fake(lambda qkv, *_: qkv.new_empty((qkv.shape[0], 2 * qkv.shape[2], qkv.shape[3])))
 _rotate_qkv_backward.register_fake(_fused_like)
 _norm_rotate.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -18,6 +18,10 @@ def _wide(*tensors: Tensor) -> list[Tensor]:
     return [tensor.to(sum_dtype(tensor.dtype)) for tensor in tensors]
 
 
+def rotate_heads(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rotate(*_wide(x, cos, sin)).to(x.dtype)
+
+
 def rotate_qk(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return rotate(*_wide(qkv[:, :2].flatten(1, 2), cos, sin)).to(qkv.dtype)
 

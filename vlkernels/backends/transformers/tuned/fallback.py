@@ -9,18 +9,18 @@ import torch
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.tuned.outputs import NO_CACHE_MESSAGE, UnbuiltCache, wants_recordings
 from vlkernels.frameworks.transformers_releases import CACHE_NAMES
-from vlkernels.packing.clips import read_integers
+from vlkernels.packing.clips import MEDIA_KEYS, read_integers
 
 _SUPPORTED = {
     *("input_ids", "attention_mask", "position_ids", "mm_token_type_ids", "cu_seq_lens_q", "cu_seq_lens_k"),
-    *("pixel_values", "image_grid_thw", "pixel_values_videos", "video_grid_thw"),
+    *MEDIA_KEYS,
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
     *("use_cache", "return_dict", "output_router_logits", "output_hidden_states", "output_attentions"),
 }
 # Processors, collators and trainers pass these, and they change nothing in the stock model's result.
 _INERT = {
     *("max_length_q", "max_length_k", "seq_idx", "cache_position", "token_type_ids", "video_metadata"),
-    *("second_per_grid_ts", "assistant_masks", "skip_logits"),
+    *("assistant_masks", "skip_logits"),
 }
 
 
@@ -45,6 +45,9 @@ def unsupported_call(inputs: Mapping[str, Any], parts: Parts) -> str | None:
         return "an attention_mask that is not [batch, length]"
     if mask is not None and parts.architecture.delta_net and _has_gaps(mask):
         return "padding between the tokens of a sequence, through which the stock recurrent layers go on decaying"
+    has_media = any(inputs.get(name) is not None for name in ("image_grid_thw", "video_grid_thw"))
+    if parts.architecture.time_axis and has_media and positions is None and inputs.get("mm_token_type_ids") is None:
+        return "images or videos without the processor's mm_token_type_ids, which this model then places as text"
     if positions is not None and positions.is_floating_point():
         return "fractional position_ids"
     return wants_recordings(inputs, parts.config)

@@ -57,7 +57,7 @@ def _causal_lm_forward(
     job, batch = planned
     result = job.run(lm)
 
-    logits, loss, options = result.get("logits"), None, loss_options(inputs, parts.tower is not None)
+    logits, loss, options = result.get("logits"), None, loss_options(inputs, parts.family.loss_options_since)
     if "logprobs" in result:
         count = options.get("num_items_in_batch")
         count = int((job.request.rows != NO_ROW).sum()) if count is None else count
@@ -187,7 +187,7 @@ def _kept_rows(rows: Ints, keep: int | Tensor) -> Ints:
 
 def _targets(inputs: Mapping[str, Any], rows: Ints, parts: TunedParts) -> tuple[Ints, NDArray[np.bool_]]:
     """Return the token that each position is to predict, and whether that counts."""
-    options = loss_options(inputs, parts.tower is not None)
+    options = loss_options(inputs, parts.family.loss_options_since)
     ignored = options.get("ignore_index", -100)
     if options.get("shift_labels") is None:
         labels = read_integers(inputs["labels"], "labels")

@@ -15,8 +15,7 @@ from vlkernels.models import FAMILIES
 from vlkernels.ops import lora
 from vlkernels.ops.choice import uses_kernel
 from vlkernels.ops.rms_norm import add_rms_norm, rms_norm
-from vlkernels.ops.rotary import norm_rotate
-from vlkernels.ops.rotary.naive import rotate
+from vlkernels.ops.rotary import naive, norm_rotate, rotate
 from vlkernels.ops.swiglu import swiglu
 
 if TYPE_CHECKING:
@@ -112,9 +111,9 @@ def add_normed(norm: nn.Module, hidden: Tensor, update: Tensor, backend: str) ->
 def norm_and_rotate(x: Tensor, norm: Any, cos: Tensor, sin: Tensor, backend: str) -> Tensor:
     """Apply the norm, if any, and then RoPE to [tokens, heads, dim]. The tables are [tokens, dim] or narrower."""
     if norm is None:
-        return rotate(x, cos, sin).to(x.dtype)
+        return rotate(x, cos, sin, backend)
     if not is_fused_norm(norm):
-        return rotate(norm(x), cos, sin)
+        return naive.rotate(norm(x), cos, sin)
     if _is_zero_centered(norm):
         return norm_rotate(x, norm.weight, norm.eps, cos, sin, backend, zero_centered=True)
     return norm_rotate(x, norm.weight, norm.variance_epsilon, cos, sin, backend)

@@ -22,7 +22,7 @@ from vlkernels.runtime.settings import Settings
 from vlkernels.runtime.tower import TowerWork
 from vlkernels.runtime.weight_guard import guard_weights
 
-_PRECOMPUTED = ("interp_indices", "interp_weights", "position_ids", "cu_seqlens")  # for the whole batch
+_PRECOMPUTED = ("interp_indices", "interp_weights", "position_ids", "cu_seqlens", "window_index")  # for the whole batch
 
 
 def patch_tower(tower: nn.Module, settings: Settings) -> Callable[[TowerWork], Sequence[Tensor]]:

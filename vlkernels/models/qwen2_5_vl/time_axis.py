@@ -1,0 +1,53 @@
+"""The positions of a video's frame pairs, read off the installed Transformers, since its releases differ in them.
+
+Some round a pair's seconds down to a whole number, and some let the text after a video start before its last pair.
+"""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import transformers
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from vlkernels.layout.spans import Ints
+from vlkernels.packing.architecture import PairSeconds, VideoTimes
+
+_TEXT, _VIDEO = 0, 2  # in mm_token_type_ids
+
+
+@dataclass(frozen=True)
+class StockTimeAxis:
+    """This is a `TimeAxis`."""
+
+    tokens_per_second: int
+
+    def times(self, pairs: int, seconds: PairSeconds) -> VideoTimes:
+        first, shifted = (self._stock_times(start, pairs, seconds) for start in (0, 1))
+        return VideoTimes(first[:-1], int(shifted[0] - first[0]), int(first[-1]))
+
+    def _stock_times(self, start: int, pairs: int, seconds: PairSeconds) -> Ints:
+        """Return the first axis for a video with one token in each pair, after `start` words, and for the next word."""
+        model = object.__new__(transformers.Qwen2_5_VLModel)  # its positions need the config, and no weights
+        vision = SimpleNamespace(spatial_merge_size=1, tokens_per_second=self.tokens_per_second)
+        vars(model)["config"] = SimpleNamespace(vision_config=vision)
+        with unset_fake_temporarily(), torch.device("cpu"):
+            types = torch.tensor([[_TEXT] * start + [_VIDEO] * pairs + [_TEXT]])
+            positions, _ = model.get_rope_index(
+                torch.zeros_like(types),
+                mm_token_type_ids=types,
+                video_grid_thw=torch.tensor([[pairs, 1, 1]]),
+                second_per_grid_ts=[seconds.as_given()],
+            )
+            return positions[0, 0, start:].numpy()
+
+    def engine_difference(self) -> str | None:
+        pairs, seconds = 8, 1.5
+        ours, theirs = self.times(pairs, PairSeconds(seconds)), np.arange(pairs) * seconds * self.tokens_per_second
+        if ours.pairs.tolist() == theirs.astype(int).tolist() and ours.length == ours.pairs[-1] + 1:
+            return None
+        return (
+            f"transformers {transformers.__version__} gives Qwen2.5-VL's videos other positions than vLLM and SGLang "
+            "do, so their samples are off-policy; upgrade to transformers 5.27, or pass the engine's as position_ids"
+        )
