@@ -12,6 +12,7 @@ from PIL import Image
 import vlkernels as vlk
 from tests.support.models import processor as qwen3_processor
 from tests.support.processors import PROCESSORS, text_tokenizer
+from vlkernels.packing.frames import Frames
 
 TOKENIZED = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
 QUESTION = {"type": "text", "text": "What happens?"}
@@ -25,6 +26,7 @@ def user(*parts):
 def assert_same(prompt, expected):
     assert prompt.keys() == expected.keys() - {"video_metadata"}
     for name, value in prompt.items():
+        value = value.to(torch.float32) if isinstance(value, Frames) else value
         assert value.dtype == expected[name].dtype and torch.equal(value, expected[name]), name
 
 
@@ -98,7 +100,7 @@ def test_a_size_is_reached_in_one_resize(name, keys, path, image):
     prompt = vlk.chat_prompt(processor, user({"image": image, **keys}, {"image": image}))
     limited = processor.image_processor([image], size=size | {"longest_edge": 6000 * (2 if name == "glm4v" else 1)})
     rows = [limited["pixel_values"], processor.image_processor([image])["pixel_values"]]
-    assert torch.equal(prompt["pixel_values"], torch.cat(list(map(torch.as_tensor, rows))))
+    assert torch.equal(prompt["pixel_values"].to(torch.float32), torch.cat(list(map(torch.as_tensor, rows))))
 
 
 def test_tools_and_the_templates_arguments():

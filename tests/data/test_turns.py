@@ -11,6 +11,7 @@ from PIL import Image
 import vlkernels as vlk
 from tests.support.processors import PROCESSORS, text_tokenizer
 from vlkernels.models.small import small_model, small_processor
+from vlkernels.packing.frames import Frames
 
 RANDOM = np.random.default_rng(0)
 CLIP, LATER_CLIP = (RANDOM.integers(256, size=(frames, 64, 64, 3), dtype=np.uint8) for frames in (4, 2))
@@ -80,7 +81,10 @@ def test_any_processors_pixels_are_joined_as_it_joins_them(name):
     episode, _, whole = played(processor, user("What?", image=FIRST), user("And?", image=SECOND), user("So?"))
     assert episode.keys() == whole.keys()
     for key in episode.keys() - {"input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids"}:
-        assert torch.equal(episode[key], whole[key]), key
+        if isinstance(whole[key], Frames):  # an episode lists each clip's own
+            assert [clip.tolist() for clip in episode[key]] == [clip.tolist() for clip in whole[key].clips()]
+        else:
+            assert torch.equal(episode[key], whole[key]), key
     texts = ("".join(processor.decode(one["input_ids"][0]).split()) for one in (episode, whole))
     assert next(texts) == next(texts)
 

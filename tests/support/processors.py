@@ -16,6 +16,7 @@ _TEXT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_STRING_OR_PARTS = "([{'type': 'text', 'text': message.content}] if message.content is string else message.content)"
 _SQUARE = {"size": {"height": 16, "width": 16}}
 
 
@@ -95,7 +96,7 @@ def _qwen2_5_vl():
         transformers.Qwen2VLImageProcessor(),
         _tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
         transformers.Qwen2VLVideoProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 768}),
-        chat_template=_template(image, video),
+        chat_template=_template(image, video).replace("message.content", _STRING_OR_PARTS),  # as the published one
     )
 
 

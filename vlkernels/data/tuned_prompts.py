@@ -91,8 +91,9 @@ def _video(processor: ProcessorMixin, part: Part, keep_size: bool) -> Video:
     resize = partial(parts.resized, settings=settings)
     if isinstance(clip.source, Video):
         video = parts.resampled(clip.source, choose, resize)
-    else:  # the decoder scales to a limit, as in load_video; the processor's own sizes get its own pixels
-        video = read_clip(clip.source, choose, fps=clip.images_fps, resize=None if is_limited else resize)
+    else:  # the decoder scales to a limit, as in load_video; a size that the processor can give gets its own pixels
+        decoder_scales = is_limited and processing.HAS_CLIP_BUDGET
+        video = read_clip(clip.source, choose, fps=clip.images_fps, resize=None if decoder_scales else resize)
     if not (processing.HAS_TIMESTAMPS or is_processors_pick):
         video = parts.with_own_total(video)
     if is_limited:

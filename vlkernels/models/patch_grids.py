@@ -88,6 +88,8 @@ def media_prompt(
         inputs |= uncapped_frames(processor.video_processor)
     if images:  # not meta tensors, since an image processor may work through Pillow
         inputs["images"] = [image[0] for image in images]
+    if (bos := processor.tokenizer.bos_token) and text.startswith(bos):  # as `apply_chat_template` does
+        inputs["add_special_tokens"] = False
     prompt = processor(text=[text], return_tensors="pt", **inputs)
     prompt.pop("video_metadata", None)
     if videos:
