@@ -29,14 +29,13 @@ def model(sized):
     return with_lora(with_checkpointing(random_model(config, "cuda")), LORA_RANK)
 
 
-def workload(videos, questions, sized, folder):
+def workload(videos, questions, new_tokens, sized, folder):
     frames = sized(smoke=4, cpu=180, gpu=180)
     if sized(smoke=True, cpu=False, gpu=True):
         size = sized(smoke=(64, 64), gpu=(512, 928))
         sources = [torch.randint(256, (frames, 3, *size), dtype=torch.uint8) for _ in range(videos)]
     else:
         sources = [write_sample_video(folder / f"{index}.mp4", frames + index) for index in range(videos)]
-    new_tokens = sized(smoke=3, cpu=14, gpu=COMPLETION_TOKENS)
     # On the 8B, 16 copies of a prompt's KV would take 94 GiB.
     wave, stock_updates = sized(smoke=(GROUP, GROUP), cpu=(GROUP, 4), gpu=(4, 1))
     options = GROUP, new_tokens, wave, stock_updates
@@ -45,8 +44,21 @@ def workload(videos, questions, sized, folder):
 
 @pytest.mark.parametrize(("videos", "questions"), [(1, 1), (1, 4), (4, 1)], ids=["one", "questions", "videos"])
 def test_iteration(videos, questions, model, results, sized, tmp_path):
+    new_tokens = sized(smoke=3, cpu=14, gpu=COMPLETION_TOKENS)
+    compare_ways(model, workload(videos, questions, new_tokens, sized, tmp_path), results, sized)
+
+
+@pytest.mark.parametrize("new_tokens", [124, 500])
+def test_longer_completions(new_tokens, model, results, sized, tmp_path):
+    if not sized(smoke=False, cpu=True, gpu=False):
+        pytest.skip("for a CPU alone: a GPU's stage has no time for it")
+    compare_ways(model, workload(1, 1, new_tokens, sized, tmp_path), results, sized)
+
+
+def compare_ways(model, work, results, sized):
     """A GPU times the peer and stock for one group only, as their time is that times the number of groups."""
-    work, groups = workload(videos, questions, sized, tmp_path), videos * questions
+    videos, questions = len(work.sources), len(work.questions)
+    groups = videos * questions
     ways = WAYS if groups == 1 or sized(smoke=True, cpu=True, gpu=False) else {"vlkernels": iterations.ours}
     case = f"iteration, {videos} x {questions} groups of {GROUP} x {work.new_tokens}, {work.frames} frames"
     outputs, clocks, rows = {}, {name: [] for name in ways}, {}
