@@ -22,11 +22,11 @@ from vlkernels.runtime import tower_code
 class Norm(nn.Module):
     def __init__(self, config, hidden_size, eps=1e-5, **_):
         super().__init__()
-        self.eps = eps
+        self.eps, self.zero_centered_gamma = eps, config.layernorm_zero_centered_gamma
         self.weight, self.bias = _norm_parameters(config, hidden_size)
 
     def forward(self, x):
-        return _normalise(x, self.weight, self.bias, self.eps)
+        return _normalise(x, self.weight, self.bias, self.eps, self.zero_centered_gamma)
 
 
 def _norm_parameters(config, width):
@@ -35,10 +35,12 @@ def _norm_parameters(config, width):
         made.sequence_parallel = config.sequence_parallel
         return made
 
-    return parameter(1.0), parameter(0.0) if config.normalization == "LayerNorm" else None
+    scale = parameter(0.0 if config.layernorm_zero_centered_gamma else 1.0)
+    return scale, parameter(0.0) if config.normalization == "LayerNorm" else None
 
 
-def _normalise(x, weight, bias, eps):
+def _normalise(x, weight, bias, eps, zero_centered):
+    weight = weight + 1 if zero_centered else weight
     if bias is not None:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
     return _RMSNorm.apply(x, weight, eps)
@@ -135,7 +137,8 @@ class NormLinear(_Stateful):
         self.layer_norm_weight, self.layer_norm_bias = _norm_parameters(self.config, input_size)
 
     def forward(self, x):
-        x = _normalise(x, self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon)
+        eps, zero_centered = self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma
+        x = _normalise(x, self.layer_norm_weight, self.layer_norm_bias, eps, zero_centered)
         out, bias = _run_parallel(self, x)
         return (out, x) if self.return_layernorm_output else out, bias
 
@@ -226,6 +229,11 @@ def install():
     provider.require = lambda *_, **__: None
     vars(specs).update(HAVE_TE=True, TESpecProvider=provider.TESpecProvider, TENorm=Norm)
     block.LayerNormImpl = Norm
+    variants = importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
+    vars(variants).update(HAVE_TE=True, TESpecProvider=provider.TESpecProvider)
+    if hybrid := sys.modules.get("megatron.core.models.hybrid.hybrid_block"):  # its final norm is a field's default
+        stock, hybrid.TENorm, init = hybrid.TENorm, Norm, hybrid.HybridStackSubmodules.__init__
+        init.__defaults__ = tuple(Norm if value is stock else value for value in init.__defaults__)
 
     # The frameworks import these, and use nothing of them without FP8.
     for name in ("", ".pytorch", ".pytorch.attention", ".pytorch.tensor", ".pytorch.tensor.float8_tensor"):

@@ -65,9 +65,4 @@ def megatron_refusal(config: "PreTrainedConfig") -> str | None:
         architecture_of(config)
     except (TypeError, ValueError) as error:
         return str(error)
-    if family.runs_on_megatron:
-        return None
-    return (
-        f"its {LINEAR_ATTENTION} layers run on a pack only under Transformers; train {family.name} with TRL or verl's "
-        "FSDP2 engine"
-    )
+    return None if family.runs_on_megatron else f"{family.name} runs on a pack only under Transformers"

@@ -28,6 +28,9 @@ class MegatronSpec:
     bridge_providers: tuple[str, ...] = ()  # Megatron-Bridge's, unless it is the plain `GPTModelProvider`
     bridge_hooks: tuple[str, ...] = ()  # the methods that are replaced there
     mcore_bridge_hooks: tuple[str, ...] = ()
+    bridge_whole_tower: str | None = None  # the attribute at which Bridge's model holds Transformers' own tower
+    # Adds what the family reads from its tower's config to what a provider says, since that has no whole config.
+    with_vision: Callable[[Architecture, "PreTrainedConfig"], Architecture] = lambda architecture, vision: architecture
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from einops import rearrange, repeat
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import softplus
 
 from vlkernels.distributed.head_exchange import HeadExchange
 from vlkernels.layout.spans import Ints, offsets_of
@@ -27,6 +28,13 @@ class DeltaInputs(NamedTuple):
     g: Tensor  # [tokens, value heads] the log of the decay
     beta: Tensor  # [tokens, value heads]
     weight: Tensor  # [channels, kernel] the convolution's
+
+
+def delta_inputs(module: nn.Module, qkv: Tensor, a: Tensor, b: Tensor) -> DeltaInputs:
+    """Turn a layer's projections, [tokens, ...], into its inputs, with its `A_log`, `dt_bias` and `conv1d`."""
+    wide = sum_dtype(qkv.dtype)
+    log_decay = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
+    return DeltaInputs(qkv, log_decay, b.sigmoid(), module.conv1d.weight.squeeze(1))
 
 
 class DeltaState(NamedTuple):

@@ -8,10 +8,12 @@ def stock_model(folder):
     return loader.from_pretrained(folder, dtype=torch.float32)
 
 
-def by_checkpoint_name(model):
+def by_checkpoint_name(model, experts_apart=False):
     """The gradients. A text MoE's checkpoint has each expert's weights apart."""
     gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
-    for name in [name for name in gradients if ".experts." in name and name.startswith("model.layers")]:
+    for name in [
+        name for name in gradients if ".experts." in name and (experts_apart or name.startswith("model.layers"))
+    ]:
         experts, _, kind = name.rpartition(".")
         parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
         for index, expert in enumerate(gradients.pop(name)):

@@ -297,9 +297,11 @@ def only_the_patched_provider_changes(_, folder):
     group = [{"input_ids": torch.arange(4)[None]}], [[torch.arange(2)]]
     with pytest.raises(ValueError, match="build it from patch_provider"):
         completion_logprobs(other.provide(True, True), *group)
-    provider.moe_z_loss_coeff = 0.1
-    with pytest.raises(ValueError, match="because moe_z_loss_coeff is set"):
-        completion_logprobs(provider.provide(True, True), *group)
+    model = provider.provide(True, True)
+    provider.mtp_num_layers = 1
+    with pytest.raises(ValueError, match="because mtp_num_layers is set"):
+        completion_logprobs(model, *group)
+    provider.mtp_num_layers = None
     provider.attention_dropout = 0.1
     with pytest.raises(ValueError, match="attention_dropout"):
         provider.provide(True, True)

@@ -4,12 +4,18 @@ import os
 
 import pytest
 import torch
+from transformers import AutoConfig
 
+from instruments.hosts import fla_stand_ins
 from instruments.hosts.engine_stand_ins import install_apex
 from instruments.hosts.swift_run import FLAGS, Run
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
+from tests.integrations.trainers.families import save_family
 from tests.support.ranks import run_ranks
 from vlkernels.backends.megatron.runner import runner_of
+
+# isort: split
+from swift.template import TEMPLATE_MAPPING  # after `swift_run`, which sets vLLM up
 
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 EVERYTHING_TRAINED = {"tuner_type": "full", "freeze_vit": False, "freeze_aligner": False}
@@ -27,18 +33,30 @@ def keep_megatrons_recomputation(flags):
         os.environ["VLKERNELS_ACTIVATION_BUDGET"] = "off"
 
 
+def prepare_template(flags):
+    """Give another family's template the small vocabulary's ids, as the published ones are in its class."""
+    config = AutoConfig.from_pretrained(flags["model"])
+    if "template" in flags and hasattr(config, "vision_config"):
+        template = TEMPLATE_MAPPING[flags["template"]].template_cls
+        template.image_token_id, template.video_token_id = config.image_token_id, config.video_token_id
+    if "qwen3.5" in flags["model"].name:
+        fla_stand_ins.install()
+
+
 def transformers_gradients(model_folder, samples, advantages, temperature):
     """Each sample's log-probs, and the gradient of the GRPO loss of a first step, one sample at a time."""
     model = stock_model(model_folder)
     logprobs = []
     for sample, advantage in zip(samples, advantages, strict=True):
         ids, scored = torch.tensor([sample["input_ids"]]), torch.tensor(sample["labels"][1:]) != -100
-        media = {name: value.clone() for name, value in sample.items() if "pixel" in name or "grid" in name}
+        media = {
+            name: torch.as_tensor(value).clone() for name, value in sample.items() if "pixel" in name or "grid" in name
+        }
         types = sample["mm_token_type_ids"].view_as(ids).clone() if media else None
         logits = model(input_ids=ids, mm_token_type_ids=types, **media).logits[0, :-1]
         logprobs.append((logits / temperature).log_softmax(-1).gather(1, ids[0, 1:, None])[scored, 0])
         (-advantage * logprobs[-1].mean() / len(samples)).backward()
-    return logprobs, by_checkpoint_name(model)
+    return logprobs, by_checkpoint_name(model, experts_apart=model.config.model_type == "qwen3_5_moe")
 
 
 def first_step(rank, folder, flags):
@@ -46,6 +64,7 @@ def first_step(rank, folder, flags):
     if flags.get("gradient_accumulation_fusion"):
         install_apex()
     keep_megatrons_recomputation(flags)
+    prepare_template(flags)
     run = Run(folder, plugin=True, **flags)
     assert run.trainer.config.gradient_accumulation_fusion == ("gradient_accumulation_fusion" in flags)
     samples = run.recording_samples()
@@ -77,18 +96,30 @@ CASES = {
         "questions",
         layout(tp=2, cp=2) | FULL_RECOMPUTE | {"template": "qwen3", "expert_tensor_parallel_size": 1},
     ),
+    "Qwen3.5 MoE, TP2 SP CP2": (
+        "qwen3.5-moe",
+        "mixed",
+        layout(tp=2, cp=2) | FULL_RECOMPUTE | {"template": "qwen3_5", "expert_tensor_parallel_size": 1},
+    ),
+    "Qwen3.5 with its projections apart, TP2 without SP, PP2": (
+        "qwen3.5",
+        "videos",
+        layout(tp=2, pp=2, sp=False) | {"template": "qwen3_5", "linear_decoupled_in_proj": True},
+    ),
+    "Qwen2.5-VL, TP2 SP CP2": ("qwen2.5-vl", "mixed", layout(tp=2, cp=2) | {"template": "qwen2_5_vl"}),
 }
 
 
 @pytest.mark.parametrize(("model", "data", "flags"), CASES.values(), ids=CASES)
 def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data, flags, record_property):
-    flags = EVERYTHING_TRAINED | flags | {"model": files[model], "dataset": files[data]}
+    folder = files[model] if model in files else save_family(tmp_path, model)
+    flags = EVERYTHING_TRAINED | flags | {"model": folder, "dataset": files[data]}
     ranks = flags["tensor_model_parallel_size"] * flags["context_parallel_size"] * flags["pipeline_model_parallel_size"]
     *_, (samples, batches, gradients) = run_ranks(ranks, first_step, tmp_path, flags)
     advantages = [row[0] for batch in batches for row in batch.advantages]
-    logprobs, wanted = transformers_gradients(files[model], samples, advantages, FLAGS["temperature"])
+    logprobs, wanted = transformers_gradients(folder, samples, advantages, FLAGS["temperature"])
 
-    assert "text" in model or wanted["model.visual.deepstack_merger_list.1.linear_fc2.weight"].any()
+    assert all(gradient.any() for name, gradient in wanted.items() if "merger" in name)
     errors = differences(gradients, wanted)
     for name in ("old_per_token_logps", "ref_per_token_logps"):
         got = torch.cat([getattr(batch, name)[batch.completion_mask] for batch in batches])
@@ -130,10 +161,11 @@ ON_AND_OFF = {
     ),
     "two data-parallel ranks, two rows in a micro-batch": ("dense", 2, {"micro_batch_size": 2}),
     "the same, with a mean over each one's tokens": ("dense", 2, {"micro_batch_size": 2, "loss_type": "bnpo"}),
-    "MoE with its balance loss, two data-parallel ranks": (
+    "MoE with its balance loss and z-loss, two data-parallel ranks": (
         "moe",
         2,
-        FULL_RECOMPUTE | {"tuner_type": "full", "moe_aux_loss_coeff": 0.5, "expert_model_parallel_size": 2},
+        FULL_RECOMPUTE
+        | {"tuner_type": "full", "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1, "expert_model_parallel_size": 2},
     ),
 }
 

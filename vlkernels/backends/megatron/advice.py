@@ -20,7 +20,6 @@ _MUST_BE_OFF = (
     "use_megatron_fsdp",
     "virtual_pipeline_model_parallel_size",
     "moe_expert_capacity_factor",
-    "moe_z_loss_coeff",
     "moe_router_enable_expert_bias",
     "moe_enable_routing_replay",
     "overlap_moe_expert_parallel_comm",
@@ -35,6 +34,11 @@ def balances(settings: Mapping[str, object]) -> bool:
     return bool(is_on and settings.get("num_moe_experts") and settings.get("moe_aux_loss_coeff"))
 
 
+def has_router_loss(settings: Mapping[str, object]) -> bool:
+    """Tell whether a MoE's balance loss or z-loss joins the backward pass. Each micro-batch has its own."""
+    return balances(settings) or bool(settings.get("num_moe_experts") and settings.get("moe_z_loss_coeff"))
+
+
 def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined: bool = False) -> list[str]:
     """List the settings whose result a pack cannot reproduce. `joined` if it stands for several micro-batches."""
     reasons = [f"{prefix}{name} is set" for name in _MUST_BE_OFF if settings.get(name)]
@@ -43,10 +47,12 @@ def reasons_not_to_pack(settings: Mapping[str, Any], prefix: str = "--", joined:
     if balances(settings):
         if settings["moe_router_load_balancing_type"] != "aux_loss":
             reasons.append(f"{prefix}moe_router_load_balancing_type is not aux_loss")
-        if settings["recompute_granularity"] == "selective" and "moe" in settings["recompute_modules"]:
-            reasons.append(f"{prefix}recompute_modules has moe while {prefix}moe_aux_loss_coeff is set")
         if joined and settings["calculate_per_token_loss"]:
             reasons.append(f"{prefix}calculate_per_token_loss and {prefix}moe_aux_loss_coeff are both set")
+    is_selective = settings.get("recompute_granularity") == "selective"
+    if has_router_loss(settings) and is_selective and "moe" in (settings["recompute_modules"] or ()):
+        loss = "moe_aux_loss_coeff" if balances(settings) else "moe_z_loss_coeff"
+        reasons.append(f"{prefix}recompute_modules has moe while {prefix}{loss} is set")
     return reasons
 
 

@@ -35,7 +35,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "fp8_multi_head_attention": (False,),
     "cuda_graph_impl": ("none", None),
 }
-_NEUTRAL_UNDER_CP = {"attention_cp_layout": ("zigzag",), "cp_partition_mode": ("zigzag",)}
+_NEUTRAL_UNDER_CP = dict.fromkeys(("attention_cp_layout", "linear_cp_layout", "cp_partition_mode"), ("zigzag",))
 
 
 class CoreAttention(nn.Module):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from vlkernels.backends.megatron.advice import balances, reasons_not_to_pack
+from vlkernels.backends.megatron.advice import has_router_loss, reasons_not_to_pack
 from vlkernels.backends.megatron.runner import runner_of
 from vlkernels.backends.protocol import LogprobOptions, PackOutput
 from vlkernels.distributed.communicator import Communicator
@@ -27,7 +27,7 @@ class MegatronBackend:
         self.architecture, self.tower = self._runner.architecture, self._runner.tower()
         self.cp_size, self.ranks = parallelism.cp_size, parallelism.size
         self.stages, self.is_last_stage = config.pipeline_model_parallel_size, self._runner.gpt.post_process
-        self.has_balance_loss = balances(vars(config))
+        self.has_balance_loss = has_router_loss(vars(config))
         self.runs_in_step = config.expert_model_parallel_size * (config.expert_tensor_parallel_size or 1) > self.ranks
         # A pack's length is a multiple of this.
         self._multiple = self.ranks * _LOW_PRECISION_TOKENS if config.fp8 or config.fp4 else parallelism.token_multiple

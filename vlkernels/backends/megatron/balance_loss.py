@@ -1,4 +1,4 @@
-"""Megatron's load-balancing loss for a pack, equal to that of the micro-batches it stands for."""
+"""Megatron's load-balancing loss and z-loss for a pack, equal to those of the micro-batches it stands for."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -45,6 +45,20 @@ class BalanceLoss:
             probs, factor, loss, "load_balancing_loss", group, valid_token_count=tokens
         )
 
+    def attach_z_loss(self, router: "TopKRouter", logits: Tensor, *_: object, **__: object) -> Tensor:
+        """Stand in for the router's `apply_z_loss`. `logits` are [tokens, experts].
+
+        The stock method takes the mean of each token's squared log-sum-exp, and scales and logs it as its release does.
+        So it gets one logit for each token, whose square has that token's weight in the micro-batches.
+        """
+        shares = (self._uses / self._tokens[:, None]).sum(0) * (len(logits) * self._ranks)
+        trained = self._uses.sum(0) if router.calculate_per_token_loss else shares * self._weight
+        logsumexp, root = logits.float().logsumexp(-1), shares.sqrt()
+        # Its value is what is logged, and its slope gives the gradient. A token that pads the pack has neither.
+        weighted = logsumexp.detach() * root + (logsumexp - logsumexp.detach()) * (trained / root.where(root > 0, 1))
+        attached = type(router).apply_z_loss(router, weighted[:, None])
+        return logits + (0 * attached).to(logits.dtype)  # the loss joins the backward pass when that reaches `attached`
+
 
 def routers_of(layer: "TransformerLayer") -> list[Any]:
     return [module for module in layer.modules() if hasattr(type(module), "_apply_aux_loss")]
@@ -53,11 +67,16 @@ def routers_of(layer: "TransformerLayer") -> list[Any]:
 def balanced_forward(layer: "TransformerLayer", *args: object, **kwargs: object) -> Any:
     """Run the layer's own forward, with any `BalanceLoss` that its `packed_seq_params` carry."""
     balance: Any = getattr(kwargs.get("packed_seq_params"), "vlk_balance", None)
-    routers = [router for router in routers_of(layer) if router.get_aux_loss_coeff("aux_loss")] if balance else []
-    for router in routers:
-        router._apply_aux_loss = partial(balance.attach, router)
+    replaced = []
+    for router in routers_of(layer) if balance else ():
+        if router.get_aux_loss_coeff("aux_loss"):
+            replaced.append((router, "_apply_aux_loss", balance.attach))
+        if router.config.moe_z_loss_coeff:
+            replaced.append((router, "apply_z_loss", balance.attach_z_loss))
+    for router, name, method in replaced:
+        setattr(router, name, partial(method, router))
     try:
         return type(layer).forward(layer, *args, **kwargs)
     finally:
-        for router in routers:
-            del router._apply_aux_loss
+        for router, name, _ in replaced:
+            delattr(router, name)

@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from vlkernels.backends.megatron.attention import unsupported_settings
-from vlkernels.backends.megatron.runner import Runner
+from vlkernels.backends.megatron.delta_net import adopt_delta_net, is_megatrons_delta_net, project_by_key_head
 from vlkernels.backends.megatron.specs import with_core_attention
-from vlkernels.backends.transformers.tuned.tower import patch_tower
+from vlkernels.backends.megatron.whole_tower import WholeTowerRunner
 from vlkernels.frameworks import environment
 from vlkernels.frameworks.requirements import MCORE_BRIDGE
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import FAMILIES, architecture_of, megatron_refusal
 from vlkernels.runtime.job import Job
-from vlkernels.runtime.settings import Settings
-from vlkernels.runtime.tower import TowerWork, is_trained
 
 if TYPE_CHECKING:
     from mcore_bridge.model.register import ModelMeta
@@ -29,29 +27,10 @@ _HOOKS = (
     *(hook for family in FAMILIES if family.megatron for hook in family.megatron.mcore_bridge_hooks),
     "mcore_bridge.model.register.MODEL_MAPPING",
 )
+_USES_MEGATRONS_DELTA_NET = "mcore_bridge.model.mm_gpts.qwen3_5_gdn.use_mcore_gdn"
 
 
-class McoreBridgeRunner(Runner):
-    def tower(self) -> Any:
-        return getattr(getattr(self.model, "visual", None), "visual", None)
-
-    def install(self) -> None:
-        super().install()
-        if (tower := self.tower()) is not None:
-            patch_tower(tower, Settings(self.vision_chunk))
-
-    def encode(self, work: TowerWork) -> Sequence[Tensor]:
-        tower, ranks = self.tower(), self.gpt.pg_collection.tp.size()
-        levels = tower(vlk_work=work)
-        if is_trained(tower):
-            # Megatron averages the tower's gradients over the tensor-parallel ranks, but each has other frames.
-            for parameter in tower.parameters():
-                parameter.average_gradients_across_tp_domain = True
-            for level in levels:
-                if level.requires_grad:
-                    level.register_hook(lambda gradient: gradient * ranks)
-        return levels
-
+class McoreBridgeRunner(WholeTowerRunner):
     def angles(self, job: Job) -> Tensor:
         if (gpt := self.gpt).position_embedding_type != "mrope":
             return super().angles(job)
@@ -74,7 +53,9 @@ class _PackingLoader:
             # With its padding, which this library's own log-probs count too.
             vocabulary = replace(architecture.vocabulary, size=getattr(model, "language_model", model).vocab_size)
             chunk = environment.vision_chunk() or DEFAULT_CHUNK_PATCHES
-            McoreBridgeRunner(model, replace(architecture, vocabulary=vocabulary), chunk).install()
+            for module in filter(is_megatrons_delta_net, model.modules()):
+                adopt_delta_net(module, project_by_key_head)
+            McoreBridgeRunner(model, replace(architecture, vocabulary=vocabulary), chunk, "visual.visual").install()
         return model
 
     def _is_supported(self) -> bool:
@@ -86,6 +67,8 @@ def reasons_to_stay_stock(hf_config: "PreTrainedConfig", settings: Mapping[str, 
     if reason := megatron_refusal(hf_config):
         return [reason]
     architecture = architecture_of(hf_config)
+    if architecture.delta_net and not MCORE_BRIDGE.require(_USES_MEGATRONS_DELTA_NET)[0]:
+        return ["USE_MCORE_GDN is off"]
     given = {name: value for name, value in settings.items() if value is not None}
     return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unsupported_settings(given)]
 

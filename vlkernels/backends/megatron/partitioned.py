@@ -61,8 +61,21 @@ def rope_angles(rotary: "RotaryEmbedding", positions: Tensor, farthest: int) -> 
     return rotary(1 << farthest.bit_length(), packed_seq=True)[positions]  # Megatron caches a table for each length
 
 
+def mrope_angles(gpt: "GPTModel", positions: Tensor) -> Tensor:
+    """Return M-RoPE's angles, [tokens, 1, 1, dim], at `positions` of [3, 1, tokens]."""
+    rotary = gpt.rotary_pos_emb
+    group, rotary.cp_group = rotary.cp_group, None  # or it would take a zigzag of these positions
+    try:
+        return rotary(positions, gpt.mrope_section)
+    finally:
+        rotary.cp_group = group
+
+
 def _check_model(gpt: "GPTModel", partition: Partition) -> None:
-    if not all(isinstance(layer.self_attention.core_attention, CoreAttention) for layer in gpt.decoder.layers):
+    mixers = [layer.self_attention for layer in gpt.decoder.layers]
+    if other := next((mixer for mixer in mixers if not hasattr(mixer, "attn_mask_type")), None):
+        raise ValueError(f"a {type(other).__name__} cannot read a partition; use completion_logprobs to share prompts")
+    if not all(isinstance(mixer.core_attention, CoreAttention) for mixer in mixers):
         raise ValueError("the stock attention cannot read a partition; build the model from with_core_attention(spec)")
     if gpt.position_embedding_type not in _PER_TOKEN + _NO_ROTATION or gpt.config.mtp_num_layers:
         raise ValueError(
@@ -100,13 +113,8 @@ def _preprocess(gpt: "GPTModel", *args: object, **kwargs: Tensor) -> tuple[Any, 
 
 def _angles(gpt: "GPTModel", positions: Tensor) -> Tensor:
     """Return the angles of RoPE or M-RoPE, [tokens, 1, 1, dim]."""
-    rotary = gpt.rotary_pos_emb
     if positions.shape[-2] != 1:
         raise ValueError(f"a partitioned batch is one sequence, but position_ids has shape {tuple(positions.shape)}")
     if gpt.position_embedding_type == "rope":
-        return rope_angles(rotary, positions[0], int(positions.max()))
-    group, rotary.cp_group = rotary.cp_group, None  # or it would take a zigzag of these positions
-    try:
-        return rotary(positions, gpt.mrope_section)
-    finally:
-        rotary.cp_group = group
+        return rope_angles(gpt.rotary_pos_emb, positions[0], int(positions.max()))
+    return mrope_angles(gpt, positions)

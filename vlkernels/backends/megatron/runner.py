@@ -1,6 +1,7 @@
 """The runtime's packed forward, on the modules of one pipeline stage."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from vlkernels.backends.megatron import stage_sizes
-from vlkernels.backends.megatron.advice import balances
+from vlkernels.backends.megatron.advice import has_router_loss
+from vlkernels.backends.megatron.attention import CoreAttention
 from vlkernels.backends.megatron.balance_loss import BalanceLoss, balanced_forward, routers_of
+from vlkernels.backends.megatron.delta_net import delta_net_of
 from vlkernels.backends.megatron.fusion import unfuse_weight_gradients
 from vlkernels.backends.megatron.partitioned import rope_angles
 from vlkernels.distributed.communicator import Communicator
@@ -31,7 +34,7 @@ _PADDING_LOGIT = -1e4  # finite, so that its probability of zero adds nothing to
 
 
 class Runner:
-    """Runs packs on a `GPTModel` whose layers have `CoreAttention`. A library with a tower extends it."""
+    """Runs packs on a `GPTModel` or `HybridModel` whose layers can run them. A library with a tower extends it."""
 
     tower_is_split = False
 
@@ -58,11 +61,15 @@ class Runner:
         """Plan a job on every rank of TP x CP, in the forward's autograd mode. `request` reads and packs the input."""
         parallelism, device = self.parallelism, next(self.gpt.parameters()).device
         settings = Settings(self.vision_chunk)
-        for layer in self.gpt.decoder.layers[:1]:
-            settings.all_to_all = layer.self_attention.core_attention.ulysses_size(parallelism.cp_size)
+        mixers = [layer.self_attention for layer in self.gpt.decoder.layers]
+        cores = (getattr(mixer, "core_attention", None) for mixer in mixers)
+        if first := next((core for core in cores if isinstance(core, CoreAttention)), None):
+            settings.all_to_all = first.ulysses_size(parallelism.cp_size)
+        # With the heads of this rank's recurrent layers, which a library may or may not split over TP.
+        architecture = replace(self.architecture, delta_net=next(filter(None, map(delta_net_of, mixers)), None))
 
         def build() -> Job:
-            job = Job(request(), self.architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
+            job = Job(request(), architecture, parallelism, settings, device, self.tower(), self.tower_is_split)
             job.checkpoint_policy = stage_sizes.checkpoint_policy_for(job, self.gpt, self.tower())
             return job
 
@@ -114,7 +121,7 @@ class Runner:
         # These reach each layer as an argument, so a recomputed layer gets its own pack's.
         params = self.packed_seq_params(job)
         params.vlk_job = job
-        if trains and balances(vars(gpt.config)):
+        if trains and has_router_loss(vars(gpt.config)):
             params.vlk_balance = BalanceLoss(job.shard, vlk_uses, vlk_weight)
 
         hidden, deepstack = self._embed(job) if gpt.pre_process else (None, {})

@@ -15,9 +15,13 @@ _PATH = ("submodules", "self_attention", "submodules", "core_attention")
 
 
 def with_core_attention(spec: "ModuleSpec") -> Any:
-    """Return a copy of a layer's or a block's spec whose self-attention uses `CoreAttention`. Nothing else differs."""
+    """Return a copy of a layer's or a block's spec whose self-attention uses `CoreAttention`. Nothing else differs.
+
+    A block's gated delta nets stay as they are.
+    """
     if getattr(spec, "layer_specs", None) is not None:
-        return _with(spec, ("layer_specs",), [with_core_attention(layer) for layer in spec.layer_specs])
+        layers = [layer if _is_delta_net(layer) else with_core_attention(layer) for layer in spec.layer_specs]
+        return _with(spec, ("layer_specs",), layers)
     if getattr(getattr(spec, "submodules", None), "layer_specs", None) is not None:
         return _with(spec, ("submodules",), with_core_attention(spec.submodules))
     part = spec
@@ -39,6 +43,11 @@ def slime_spec(args: Namespace, config: "TransformerConfig", vp_stage: int | Non
     use_engine = args.transformer_impl == "transformer_engine"
     spec = block_spec(config, use_transformer_engine=use_engine, normalization=config.normalization, vp_stage=vp_stage)
     return with_core_attention(spec)
+
+
+def _is_delta_net(layer: "ModuleSpec") -> bool:
+    mixer = getattr(getattr(layer, "submodules", None), "self_attention", None)
+    return hasattr(getattr(mixer, "submodules", None), "out_norm")
 
 
 def _with(holder: object, path: tuple[str, ...], value: object) -> Any:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from vlkernels.memory.footprint import LayerSizes, PackFootprint, megatron_footprint, megatron_layer
+from vlkernels.backends.megatron.delta_net import delta_net_of
+from vlkernels.memory.footprint import RECURRENT_VALUES, LayerSizes, PackFootprint, megatron_footprint, megatron_layer
 from vlkernels.runtime.checkpoint_policy import Budget, CheckpointPolicy, may_choose
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.offload import Offload, same_storage
@@ -71,15 +73,22 @@ def _sizing(gpt: "GPTModel", tower: nn.Module | None, vision_chunk: int) -> Pack
 
 
 def _layer_sizes(layer: "TransformerLayer", config: "TransformerConfig", element: int, held: float) -> LayerSizes:
-    tp = config.tensor_model_parallel_size
-    queries, keys = (
-        config.kv_channels * max(1, n // tp) for n in (config.num_attention_heads, config.num_query_groups)
-    )
+    """Size a layer. In a hybrid stack it has only a mixer or only an MLP."""
+    tp, mixer = config.tensor_model_parallel_size, layer.self_attention
+    queries = keys = other = 0
+    if net := delta_net_of(mixer):
+        has_kernels = element == 2 and next(mixer.parameters()).device.type != "cpu"
+        other = RECURRENT_VALUES[has_kernels] * 2 * (net.key_heads * net.key_dim + net.value_heads * net.value_dim)
+    elif hasattr(mixer, "core_attention"):
+        heads = config.num_attention_heads, config.num_query_groups
+        queries, keys = (config.kv_channels * max(1, count // tp) for count in heads)
+        other = 3 * queries if getattr(config, "attention_output_gate", False) else 0
     adapted = any(word in name for name, _ in layer.named_parameters() for word in ("lora_", "adapter."))
-    mlp = config.ffn_hidden_size
+    mlp = config.ffn_hidden_size if hasattr(layer.mlp, "linear_fc1") else 0
     experts: tuple[Any, ...] = ()
     if hasattr(layer.mlp, "router"):
         mlp = config.moe_shared_expert_intermediate_size or 0
         experts = config.moe_router_topk * held, config.moe_ffn_hidden_size, config.expert_tensor_parallel_size or 1
     fused = config.bias_activation_fusion
-    return megatron_layer(config.hidden_size, queries, keys, mlp / tp, element, fused, adapted, *experts)
+    sizes = megatron_layer(config.hidden_size, queries, keys, mlp / tp, element, fused, adapted, *experts)
+    return replace(sizes, other_mixing=other)

@@ -4,27 +4,33 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vlkernels.models import qwen2
-from vlkernels.models.family import Family, TowerSpec
+from vlkernels.models.family import Family, MegatronSpec, TowerSpec
 from vlkernels.models.qwen2_5_vl.published import PUBLISHED
 from vlkernels.packing.architecture import Architecture, Vocabulary, geometry_of
 
 if TYPE_CHECKING:
-    from transformers import Qwen2_5_VLConfig
+    from transformers import PreTrainedConfig, Qwen2_5_VLConfig
 
 
-def architecture(config: "Qwen2_5_VLConfig") -> Architecture:
+def with_vision(decoder: Architecture, vision: "PreTrainedConfig") -> Architecture:
+    """Add the tower and the time axis to a decoder whose vocabulary has the marks."""
     from vlkernels.models.qwen2_5_vl.time_axis import StockTimeAxis  # which imports torch
 
-    text, vision = config.text_config, config.vision_config
-    marks = config.image_token_id, config.video_token_id, config.vision_start_token_id, config.vision_end_token_id
     return replace(
-        qwen2.architecture(text),
-        vocabulary=Vocabulary(text.vocab_size, *marks, has_whole_videos=True),
+        decoder,
+        vocabulary=replace(decoder.vocabulary, has_whole_videos=True),
         position_axes=3,
         time_axis=StockTimeAxis(vision.tokens_per_second),
         geometry=geometry_of(vision),
         tower_width=vision.hidden_size,
     )
+
+
+def architecture(config: "Qwen2_5_VLConfig") -> Architecture:
+    text = config.text_config
+    marks = config.image_token_id, config.video_token_id, config.vision_start_token_id, config.vision_end_token_id
+    decoder = replace(qwen2.architecture(text), vocabulary=Vocabulary(text.vocab_size, *marks))
+    return with_vision(decoder, config.vision_config)
 
 
 FAMILY = Family(
@@ -37,4 +43,9 @@ FAMILY = Family(
     decoder="language_model",
     tower=TowerSpec("visual", ("Qwen2_5_VisionTransformerPretrainedModel",), f"{__name__}.tower", has_deepstack=False),
     processing=f"{__name__}.processing",
+    megatron=MegatronSpec(
+        bridge_providers=("megatron.bridge.models.qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider",),
+        bridge_whole_tower="visual",
+        with_vision=with_vision,
+    ),
 )

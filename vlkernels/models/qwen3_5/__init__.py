@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vlkernels.models import qwen3_vl
-from vlkernels.models.family import Family, TowerSpec
+from vlkernels.models.family import Family, MegatronSpec, TowerSpec
 from vlkernels.models.qwen3_5.published import PUBLISHED
 from vlkernels.packing.architecture import Architecture, DeltaNet, Vocabulary
 
@@ -46,6 +46,7 @@ TEXT_FAMILY = Family(
     routers=("Qwen3_5MoeTopKRouter",),
     zero_centered_norms=("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"),
     has_recurrent_layers=True,
+    megatron=MegatronSpec(),
 )
 FAMILY = replace(
     TEXT_FAMILY,
@@ -55,5 +56,10 @@ FAMILY = replace(
     decoder="language_model",
     tower=TowerSpec(
         "visual", ("Qwen3_5VisionModel", "Qwen3_5MoeVisionModel"), qwen3_vl.TOWER_CODE, has_deepstack=False
+    ),
+    megatron=MegatronSpec(
+        bridge_providers=tuple(
+            f"megatron.bridge.models.qwen_vl.qwen35_vl_provider.Qwen35VL{kind}ModelProvider" for kind in ("", "MoE")
+        ),
     ),
 )
