@@ -5,7 +5,7 @@ import runpy
 import subprocess
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -23,7 +23,12 @@ class BuildLibraries(build_ext):
             raise CompileError(f"{error}; pack_frames will run on PyTorch instead") from error
 
 
+class WithDataFiles(Distribution):
+    has_data = Distribution.has_data_files  # an editable install asks by this name, or leaves out the `.pth` file
+
+
 setup(
+    distclass=WithDataFiles,
     ext_modules=[
         Extension(f"vlkernels.native.libpack_{device}", [source], depends=["csrc/pack_frames.h"], optional=True)
         for device, source in build["SOURCES"].items()

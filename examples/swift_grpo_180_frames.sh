@@ -6,17 +6,8 @@ set -euo pipefail
 examples="$(cd "$(dirname "$0")" && pwd)"
 vlkernels doctor --host swift
 
-# ms-swift keeps only the last --external_plugins, so yours are joined to ours.
-plugins=("$examples/swift_reward.py") flags=() flag="" has_dataset=""
-for word in "$@"; do
-  [[ $word != --* ]] || flag="${word%%=*}"
-  case "$flag" in
-    --external[_-]plugins) [[ $word == "$flag" ]] || plugins+=("${word#"$flag="}") ;;
-    --dataset | --cached[_-]dataset) flags+=("$word") has_dataset=1 ;;
-    *) flags+=("$word") ;;
-  esac
-done
-if [[ ! $has_dataset ]]; then
+flags=("$@")
+if [[ ! " $* " =~ \ --(cached[_-])?dataset[\ =] ]]; then
   python "$examples/swift_clips.py" build/swift-clips
   flags=(--dataset build/swift-clips/train.jsonl --reward_funcs direction "${flags[@]}")
 fi
@@ -29,7 +20,7 @@ export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
 
 # longest_edge is the pixels of a whole clip, by which vLLM sizes its encoder cache.
 megatron rlhf \
-  --external_plugins "$(vlkernels plugin-path swift)" "${plugins[@]}" \
+  --external_plugins "$(vlkernels plugin-path swift)" "$examples/swift_reward.py" \
   --rlhf_type grpo \
   --model Qwen/Qwen3-VL-8B-Instruct \
   --torch_dtype bfloat16 \
