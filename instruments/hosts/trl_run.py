@@ -1,7 +1,10 @@
 """Small runs of TRL's GRPO trainer on a CPU, ours or the stock one with the video put back."""
 
 import os
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from unittest.mock import patch
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1", TRL_EXPERIMENTAL_SILENCE="1")
 
@@ -84,3 +87,27 @@ def allow_fsdp_on_cpu():
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = as_on_gpus
+
+
+def allow_deepspeed_on_cpu():
+    """DeepSpeed has an accelerator for CPUs, but Accelerate finds no backend there unless it is to do without it."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # an all-reduce that it would compile first
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+
+
+@contextmanager
+def deepspeed_gradients():
+    """Give a list that gets each step's whole gradients by name. DeepSpeed uses them up before a callback is called."""
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.utils import safe_get_full_grad
+
+    steps, step = [], DeepSpeedEngine.step
+
+    def note_and_step(engine):
+        trained = {name: weight for name, weight in engine.module.named_parameters() if weight.requires_grad}
+        steps.append({name: safe_get_full_grad(weight).clone() for name, weight in trained.items()})
+        step(engine)
+
+    with patch.object(DeepSpeedEngine, "step", note_and_step):
+        yield steps

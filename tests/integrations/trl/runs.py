@@ -3,10 +3,8 @@
 import os
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import datasets
 import peft
@@ -21,12 +19,9 @@ import vlkernels as vlk
 from instruments.hosts.text_models import small_text_model
 from instruments.hosts.trl_run import QUIET, StockWithVideo, save_clip, save_model
 from tests.integrations.trainers.comparing import differences
-from vlkernels.backends.transformers.backend import TransformersBackend
 from vlkernels.backends.transformers.demo_models import stock_prompt
-from vlkernels.backends.transformers.kept.budget import KeptBudget
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.trl import GRPOTrainer
-from vlkernels.layout.limits import MAX_TOKENS
 from vlkernels.models.small import small_processor
 from vlkernels.packing.tokens import FEATURE, TEXT
 
@@ -130,18 +125,6 @@ def stock_replaying(
     if (options or {}).get("freeze_tower"):
         tower_of(stock.trainer.model).requires_grad_(False)
     return stock
-
-
-@contextmanager
-def packs_of(max_tokens, waves=True):
-    """Packs are cut as under a budget that allows so many tokens. Kept prompts get as many, and a wave a few rows."""
-    limit = (max_tokens or MAX_TOKENS) * waves
-    with (
-        patch.object(TransformersBackend, "max_tokens", lambda *_: max_tokens),
-        patch.object(KeptBudget, "fits", lambda _, passes: sum(one.tokens for one in passes) <= limit),
-        patch.object(KeptBudget, "max_wave_tokens", lambda _: limit // 16),
-    ):
-        yield
 
 
 def tower_of(model):

@@ -11,7 +11,8 @@ import torch
 
 from instruments.hosts.trl_run import StockWithVideo, allow_fsdp_on_cpu, join_ranks
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trl.runs import Run, compared, errors_between, ours, packs_of, stock_replaying
+from tests.integrations.trl.budgets import packs_of
+from tests.integrations.trl.runs import Run, compared, errors_between, ours, stock_replaying
 from tests.support.ranks import run_ranks
 from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.trl import GRPOTrainer

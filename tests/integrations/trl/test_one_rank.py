@@ -13,6 +13,7 @@ from PIL import Image
 
 import vlkernels as vlk
 from tests.integrations.trainers.comparing import assert_small
+from tests.integrations.trl.budgets import packs_of
 from tests.integrations.trl.runs import (
     LOSS_TYPES,
     Run,
@@ -20,7 +21,6 @@ from tests.integrations.trl.runs import (
     count_work,
     errors_between,
     ours,
-    packs_of,
     stock_replaying,
 )
 from vlkernels.integrations.trl import GRPOTrainer, rollouts

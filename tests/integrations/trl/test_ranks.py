@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 import vlkernels as vlk
 from instruments.hosts.trl_run import QUIET, allow_fsdp_on_cpu, join_ranks
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trl.runs import ARGUMENTS, LOSS_TYPES, compared, count_work, ours, packs_of, totals
+from tests.integrations.trl.budgets import packs_of
+from tests.integrations.trl.runs import ARGUMENTS, LOSS_TYPES, compared, count_work, ours, totals
 from tests.support.ranks import run_ranks
 from vlkernels.models.small import small_model, small_processor
 

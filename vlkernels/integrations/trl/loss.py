@@ -21,9 +21,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import failing_together
+from vlkernels.training.update import LocalAccelerator
 
 if TYPE_CHECKING:
-    from accelerate import Accelerator
     from trl import GRPOTrainer
 
 Batch = dict[str, Any]  # one of TRL's micro-batches: tensors whose first axis is its rows, and what a subclass adds
@@ -71,7 +71,7 @@ def trained_loss(trainer: GRPOTrainer, outputs: ModelOutputs) -> tuple[Tensor, M
     silent = copy(trainer)
     if isinstance(silent.compute_loss, LoggedLoss):
         del silent.compute_loss
-    silent.vlk_outputs, silent.accelerator = outputs, _LocalAccelerator(trainer.accelerator)
+    silent.vlk_outputs, silent.accelerator = outputs, LocalAccelerator(trainer.accelerator)
     silent.model = silent.model_wrapped = _WeightsOnly(trainer.model)
     silent._metrics = defaultdict(lambda: defaultdict(list))
     with _entropy_mask_of(silent, outputs):
@@ -113,29 +113,6 @@ def _entropy_mask_of(trainer: GRPOTrainer, outputs: ModelOutputs | None) -> Abst
     if outputs is None or (mask := outputs.batch.get(ENTROPY_MASK)) is None:
         return nullcontext()
     return mock.patch.object(trainer, "get_high_entropy_mask", lambda *_, **__: mask)
-
-
-class _LocalAccelerator:
-    """An accelerator whose collectives see this rank only."""
-
-    is_main_process = False
-
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._accelerator, name)
-
-    def gather(self, tensor: Tensor, *_: object, **__: object) -> Tensor:
-        return torch.atleast_1d(tensor)
-
-    gather_for_metrics = pad_across_processes = gather
-
-    def reduce(self, tensor: Tensor, *_: object, **__: object) -> Tensor:
-        return tensor.clone()
-
-    def unwrap_model(self, model: nn.Module, *_: object, **__: object) -> nn.Module:
-        return model
 
 
 class _WeightsOnly:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sized
 from typing import TYPE_CHECKING
 
+from vlkernels.training.accumulation import unsupported_deepspeed
+
 if TYPE_CHECKING:
     from accelerate import Accelerator
     from trl import GRPOConfig
@@ -32,6 +34,7 @@ def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
     structured = args.vllm_structured_outputs_regex or "structured_outputs" in (args.generation_kwargs or {})
     unknown = [key for key in args.generation_kwargs or {} if key not in (*_SAMPLING, *_WITHOUT_EFFECT)]
     one_each = "start one for each with torchrun --nproc-per-node, or choose one with CUDA_VISIBLE_DEVICES"
+    deepspeed = args.deepspeed_plugin.deepspeed_config if args.deepspeed_plugin else {}
     layout = args.parallelism_config
     options = [
         (f"{args.n_gpu} GPUs in one process", args.n_gpu > 1, one_each),
@@ -44,7 +47,7 @@ def check_options(args: GRPOConfig, given: Mapping[str, object]) -> None:
         ("cast_lm_head_to_fp32", args.cast_lm_head_to_fp32, "leave it out; the softmax is in float32 anyway"),
         ("neftune_noise_alpha", args.neftune_noise_alpha, "its noise depends on the batch's shape; leave it out"),
         ("optim=lomo or adalomo", "lomo" in args.optim, "it steps in each backward pass; choose another"),
-        ("deepspeed", args.deepspeed_plugin is not None, "use DDP or FSDP2"),
+        *((name, True, fix) for name, fix in unsupported_deepspeed(deepspeed)),
         ("parallelism_config.tp_size", layout is not None and layout.tp_enabled, "use cp_size and FSDP2"),
     ]
     if refused := [f"\n  {name}: {fix}" for name, is_set, fix in options if is_set]:
@@ -69,4 +72,6 @@ def check_prompts_per_video(count: int, args: GRPOConfig, cp_size: int, dataset:
 def check_accelerator(accelerator: Accelerator) -> None:
     """Refuse what a launcher's configuration sets, which shows only once the accelerator is there."""
     if accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2:
-        raise ValueError("vlkernels' GRPOTrainer does not support fsdp_version 1; set it to 2")
+        raise ValueError(
+            "vlkernels' GRPOTrainer does not support fsdp_version 1; set it to 2 in fsdp_config or Accelerate's config"
+        )

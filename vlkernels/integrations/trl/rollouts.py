@@ -15,6 +15,7 @@ from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.prompts import SKIPPED
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.training.accumulation import without_engine
 from vlkernels.training.prompt_loader import Prompt
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Rollouts:
         if keeps_prompts:
             room = Room(length, length * min(sizes.total(), _MAX_SEQUENCES * self._ranks.size))
             with trainer.accelerator.autocast():
-                kept = generation.keep(trainer.model_wrapped, list(sizes), room)
+                kept = generation.keep(without_engine(trainer.model_wrapped), list(sizes), room)
         sampled = self._sample(kept or prompts, list(sizes.values()), [length] * len(sizes))
         groups = dict(zip(sizes, map(iter, sampled), strict=True))
         stop = trainer.eos_token_ids[0]

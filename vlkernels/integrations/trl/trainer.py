@@ -41,6 +41,7 @@ from vlkernels.integrations.trl.tools import ToolTurns
 from vlkernels.integrations.trl.update import ROW_NUMBER, MicroBatchUpdate, logprobs_of
 from vlkernels.layout.limits import whole_number
 from vlkernels.models import architecture_of
+from vlkernels.training.accumulation import accumulation_for, without_engine
 from vlkernels.training.encoded_frames import EncodedFrames
 from vlkernels.training.log import SharingLog
 from vlkernels.training.metrics import StepMetrics
@@ -327,7 +328,7 @@ class GRPOTrainer(StockTrainer):
     def _may_keep_prompts(self) -> bool:
         """Tell whether an update follows that can take its prompts' forward pass from the rollout."""
         has_update = self.model.training and self.is_in_train and not self.tools and not self.aux_loss_enabled
-        return self._keeps_prompts and has_update and supports_waves(self.model_wrapped)
+        return self._keeps_prompts and has_update and supports_waves(without_engine(self.model_wrapped))
 
     def _tool_call_loop(
         self,
@@ -432,7 +433,7 @@ class GRPOTrainer(StockTrainer):
         if not self._coming:
             self._log_step_metrics()
         self._current_train_step_time += perf_counter() - started
-        with self._replaying(batch, self._waiting.pop(0)):
+        with self._replaying(batch, self._waiting.pop(0)), accumulation_for(self).training_step():
             return super().training_step(model, inputs, num_items_in_batch)
 
     def prediction_step(

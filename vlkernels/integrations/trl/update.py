@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from vlkernels.backends.protocol import LogprobOptions
 from vlkernels.integrations.trl.generation import Generation
 from vlkernels.integrations.trl.loss import ENTROPY_MASK, Batch, ModelOutputs, copied, trained_loss
 from vlkernels.integrations.trl.ranks import ContextRanks
 from vlkernels.packing.sample import Sample
+from vlkernels.training.accumulation import accumulation_for, without_engine
 from vlkernels.training.cutting import cut_packs
-from vlkernels.training.logprobs import score, score_ahead, score_plan
 from vlkernels.training.packs import Plan, RowPack, Scores
+from vlkernels.training.update import forward_only, run_packs
 from vlkernels.training.waves import Waves
 
 if TYPE_CHECKING:
@@ -58,7 +56,8 @@ class MicroBatchUpdate:
             return replace(waves, kept=kept).whole_plan(trainer.model, samples, micro_batches)
         self._generation.release()
         plan = cut_packs(trainer.model, samples, micro_batches, rescore=not trainer.aux_loss_enabled)
-        return waves.planned(trainer.model_wrapped, plan) if is_training and not trainer.aux_loss_enabled else plan
+        has_waves = is_training and not trainer.aux_loss_enabled
+        return waves.planned(accumulation_for(trainer).model, plan) if has_waves else plan
 
     def _idle_rows(self) -> set[int]:
         """Return the rows to which TRL's own loss gives no gradient: those without advantage, if that is all it has."""
@@ -75,32 +74,17 @@ class MicroBatchUpdate:
 
     def run(self) -> list[ModelOutputs]:
         """Add the gradients to the model's, if they are enabled, and return the outputs for this rank's batches."""
-        trainer, plan, is_training = self._trainer, self.plan, torch.is_grad_enabled()
-        accelerator, model = trainer.accelerator, trainer.model_wrapped if is_training else trainer.model
-        with accelerator.autocast():
-            if trainer.top_entropy_quantile < 1:
-                self._mask_by_entropy()
-            score_ahead(trainer.model, plan, logprob_temperature(trainer), entropy=True)
-        options = LogprobOptions(logprob_temperature(trainer), entropy=True)
-        for pack in plan.packs:
-            with _reducing(model, pack is plan.packs[-1]):
-                if plan.waves:
-                    plan.waves.train(model, pack, options, self._pack_loss, self._backward)
-                    continue
-                with accelerator.autocast():
-                    output = score(model, pack, options.temperature, entropy=True, aux_loss=trainer.aux_loss_enabled)
-                loss = self._pack_loss(pack, output)
-                if is_training:
-                    self._backward(loss)
+        trainer = self._trainer
+        if trainer.top_entropy_quantile < 1:
+            self._mask_by_entropy()
+        options = LogprobOptions(logprob_temperature(trainer), entropy=True, aux_loss=trainer.aux_loss_enabled)
+        accumulation = accumulation_for(trainer)
+        run_packs(trainer.model, self.plan, options, self._pack_loss, accumulation, trainer.accelerator.autocast)
         self._generation.release()
         return self._ranks.own([self._outputs[index] for index in range(len(self._batches))])
 
     def _pack_loss(self, pack: RowPack, output: Tensor) -> Tensor:
         return pack.loss(output, partial(self._loss, pack))
-
-    def _backward(self, loss: Tensor) -> None:
-        """All the CP ranks' losses are here, and their gradients are averaged as TRL's are."""
-        self._trainer.accelerator.backward(loss / self._ranks.size)
 
     def _loss(self, pack: RowPack, index: int, scores: Scores) -> Tensor:
         batch = self._batches[index]
@@ -108,7 +92,7 @@ class MicroBatchUpdate:
         assert entropy is not None
         outputs = ModelOutputs(batch, logprobs, entropy, pack.balance_losses.get(index))
         loss, self._outputs[index] = trained_loss(self._trainer, outputs)
-        return loss
+        return loss / self._ranks.size  # all the CP ranks' losses are here, and TRL averages over ranks
 
     def _logprob_mask(self, batch: Batch) -> Tensor:
         return self._generation.logprob_mask(batch[ROW_NUMBER].tolist(), batch["completion_mask"])
@@ -130,31 +114,15 @@ def logprobs_of(
     trainer: GRPOTrainer, model: nn.Module, generation: Generation, samples: Sequence[Sample], entropy: bool = False
 ) -> Scores:
     """Compute log-probs without a graph. The policy that sampled reads its kept prompts, and a reference runs them."""
-    waves, temperature = Waves(trainer.accelerator.autocast), logprob_temperature(trainer)
-    with trainer.accelerator.autocast():
+    autocast, options = trainer.accelerator.autocast, LogprobOptions(logprob_temperature(trainer), entropy)
+    model = without_engine(model)
+    with autocast():
         if kept := generation.kept_for(model, samples):
-            values = waves.values(model, kept, samples, list(range(len(samples))), LogprobOptions(temperature, entropy))
+            values = Waves(autocast).values(model, kept, samples, list(range(len(samples))), options)
             return Scores([values[row] for row in range(len(samples))])
-        return score_plan(model, waves.planned(model, cut_packs(model, samples)), temperature, entropy)
+    return forward_only(model, samples, options, autocast)
 
 
 def logprob_temperature(trainer: GRPOTrainer) -> float:
     """Greedy decoding has no temperature, so its log-probs are the plain ones."""
     return trainer.temperature or 1.0
-
-
-@contextmanager
-def _reducing(model: nn.Module, is_last: bool) -> Iterator[None]:
-    """Reduce the gradients across ranks: under DDP after the last pack, and under FSDP after every one.
-
-    The trainer has turned the reduction off until its last micro-batch, whose backward pass reaches no weight. FSDP
-    would hold whole gradients meanwhile. A sum that is averaged again stays as it is.
-    """
-    if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(True)
-    ddp = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    if isinstance(ddp, nn.parallel.DistributedDataParallel):
-        with mock.patch.object(ddp, "require_backward_grad_sync", is_last):
-            yield
-    else:
-        yield
