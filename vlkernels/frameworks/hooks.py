@@ -109,8 +109,25 @@ SWIFT_TRAINER_HOOKS = (
     "swift.rl_core.data.GRPOBatch",
     "swift.rlhf_trainers.utils.build_rollout_logps",
 )
+_SWIFT_RLHF = "swift.rlhf_trainers.grpo_trainer"
+_SWIFT_RLHF_METHODS = (
+    "_generate_and_score_completions(self, inputs)",
+    "_get_per_token_logps_and_entropies(self, model, model_inputs, grpo_batch, compute_entropy, origin_data)",
+    "_prepare_batch_inputs(self, samples)",
+    "_prepare_inputs(self, inputs)",
+    "_rollout(self, samples, request_config, is_global_inputs)",
+    *("_collate_teacher_opsd_batch", "_fix_gradient_checkpointing", "null_ref_context", "samples2requests"),
+    "resample_encode_failed_inputs",
+)
+SWIFT_RLHF_HOOKS = (
+    *(f"{_SWIFT_RLHF}.GRPOTrainer.{name}" for name in _SWIFT_RLHF_METHODS),
+    *(f"{_SWIFT_RLHF}.{name}" for name in ("collate_to_grpo_micro_batch", "encode_sample", "gather", "gather_object")),
+    "swift.template.Template.pre_forward_hook",
+    "swift.trainers.TrainerFactory.TRAINER_MAPPING",
+)
 SWIFT_VIDEO_HOOKS = (
     "swift.template.templates.qwen.Qwen3VLTemplate.replace_tag",
+    "swift.template.templates.qwen.Qwen2_5VLTemplate.replace_tag",
     "swift.template.load_file",
     "swift.infer_engine.infer_engine.InferEngine._batch_encode",
 )

@@ -65,6 +65,7 @@ REQUIREMENTS: dict[str, list[Requirement]] = {
     "sglang": [Package(SGLANG, "sglang"), EntryPoint("sglang.srt.plugins")],
     "trl": [_TRANSFORMERS, Package(TRL, "trl"), Hooks(TRL, hooks.TRL_HOOKS)],
     "swift": [_PYTHON, *_SWIFT_ROLLOUT, *_SWIFT_MEGATRON, _TRANSFORMER_ENGINE],
+    "swift-rlhf": [*_SWIFT_ROLLOUT],
     "swift-rollout": [*_SWIFT_ROLLOUT],
     "verl": [
         Package(VERL, "verl"),

@@ -120,10 +120,10 @@ def unserved_commands(_, folder, flags):
     from swift.utils import parse_args
 
     stock, heard = hooks(), listening()
-    assert type(Run(folder, True, **flags, moe_z_loss_coeff=0.1).trainer) is stock[0]
+    assert type(Run(folder, True, **flags, moe_expert_capacity_factor=2).trainer) is stock[0]
     flags = flags | {"external_plugins": plugin_path("swift"), "model_type": "qwen3_vl", "output_dir": folder}
     plain = {name: FLAGS[name] for name in ("rlhf_type", "template", "check_model", "reward_funcs", "torch_dtype")}
-    plain |= {"use_cpu": True, "per_device_train_batch_size": 8}
+    plain |= {"use_cpu": True, "rlhf_type": "dpo"}
     for kind, more in ((MegatronRLHFArguments, FLAGS | {"use_ray": True}), (RLHFArguments, plain)):
         parse_args(kind, words_of(flags | more))[0].get_template()
     assert hooks() == stock
@@ -132,7 +132,7 @@ def unserved_commands(_, folder, flags):
 
 def test_a_command_that_cannot_share_says_why_and_stays_stock(full, tmp_path):
     (heard,) = run_ranks(1, unserved_commands, tmp_path, full)
-    for message, cause in zip(heard, ("--moe_z_loss_coeff", "--use_ray", "only Megatron's trainers"), strict=True):
+    for message, cause in zip(heard, ("--moe_expert_capacity_factor", "--use_ray", "only GRPO has groups"), strict=True):
         assert "prompts are not shared" in message and cause in message
 
 

@@ -1,3 +1,3 @@
-"""The plugin for ms-swift's Megatron trainers. `vlkernels plugin-path swift` prints the file that ms-swift loads."""
+"""The plugin for ms-swift's trainers. `vlkernels plugin-path swift` prints the file that ms-swift loads."""
 
 __all__: list[str] = []

@@ -10,6 +10,7 @@ from vlkernels.packing.pack import Pack
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
     from swift.megatron.arguments import MegatronRLHFArguments
+    from swift.template import Template
     from transformers import PreTrainedConfig
 
 _TEACHERS = ("teacher_model", "teacher_model_server", "_teacher_use_disable_adapter")
@@ -49,14 +50,18 @@ def at_start(args: "MegatronRLHFArguments", config: "TransformerConfig", pack_sa
     yield from megatron.for_layout(config, per_step, replicas, args.num_generations, pack_samples, longest)
 
 
-def for_pack(args: "MegatronRLHFArguments", config: "TransformerConfig", pack: Pack) -> Iterator[tuple[str, str]]:
+def for_pack(
+    args: "MegatronRLHFArguments", config: "TransformerConfig", template: "Template", pack: Pack
+) -> Iterator[tuple[str, str]]:
     """Yield each warning with its topic."""
     limits_images = os.environ.get("MAX_PIXELS") or args.max_pixels
     if limits_images and any(clip.grid[0] > 1 for clip in pack.clips.clips) and not os.getenv("VIDEO_MAX_TOKEN_NUM"):
+        images = template.processor.image_processor
+        tokens = int(limits_images) // (images.patch_size * images.merge_size) ** 2
         yield (
             "pixels",
             "MAX_PIXELS limits images only, and does nothing to video; set VIDEO_MAX_TOKEN_NUM="
-            f"{int(limits_images) // 1024} for frames of that size, and FPS_MAX_FRAMES for their number",
+            f"{tokens} for frames of that size, and FPS_MAX_FRAMES for their number",
         )
     if message := megatron.for_activations(config, pack.mask.tokens):
         yield "recompute", message
@@ -69,10 +74,3 @@ def check_engine_length(args: "MegatronRLHFArguments", prompt_tokens: int) -> No
             f"--vllm_max_model_len {prompt_tokens + args.max_completion_length} or more, which leaves room for "
             "--max_completion_length, or lower FPS_MAX_FRAMES or VIDEO_MAX_TOKEN_NUM"
         )
-
-
-def for_prompt_difference(args: "MegatronRLHFArguments") -> str:
-    """Return the advice that follows the description of the difference."""
-    if args.vllm_mode != "server":
-        return ""
-    return ". Start `swift rollout` with the trainer's FPS and VIDEO variables, --template and --system"

@@ -1,7 +1,7 @@
 """Checking ms-swift and mcore-bridge, and then putting our classes in the place of theirs.
 
-ms-swift has a registry for rewards, which this uses. It has no hook for its Megatron trainers, or for the moment
-when a command's arguments and model are known.
+ms-swift has registries for rewards and for the trainers of `swift rlhf`, which this uses. It has no hook for its
+Megatron trainers, or for the moment when a command's arguments and model are known.
 """
 
 import importlib
@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from vlkernels.frameworks import environment
-from vlkernels.frameworks.hooks import SWIFT_TRAINER_HOOKS, SWIFT_VIDEO_HOOKS
+from vlkernels.frameworks.hooks import SWIFT_RLHF_HOOKS, SWIFT_TRAINER_HOOKS, SWIFT_VIDEO_HOOKS
 from vlkernels.frameworks.requirements import ENGINE_PACKAGES, MCORE_BRIDGE, MEGATRON, SWIFT, require_packages
 from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.rewards import answer_reward
@@ -17,6 +17,8 @@ from vlkernels.integrations.rewards import answer_reward
 if TYPE_CHECKING:
     from swift.arguments import BaseArguments
     from swift.template import Template
+
+_RLHF_TRAINER = "vlkernels.integrations.swift.rlhf.trainer.PackedGRPOTrainer"
 
 
 @cache
@@ -48,12 +50,29 @@ def start(args: "BaseArguments", template: "Template") -> None:
         from vlkernels.integrations.swift.template import install_videos
 
         install_videos(template)
+    elif "RLHFArguments" in kinds and args.rlhf_type == "grpo":
+        _start_rlhf(args, template)
     elif "MegatronSftArguments" not in kinds:
-        _stay_stock("the plugin supports only Megatron's trainers; launch with `megatron rlhf --rlhf_type grpo`")
+        _stay_stock("only GRPO has groups; launch `swift rlhf` or `megatron rlhf` with --rlhf_type grpo")
     elif getattr(args, "use_ray", False):
         _stay_stock("--use_ray runs a trainer that the plugin does not support; launch `megatron rlhf` without it")
     else:
         _start_megatron(args, template)
+
+
+def _start_rlhf(args: "BaseArguments", template: "Template") -> None:
+    require_packages("swift-rlhf", optional=() if args.use_vllm else ENGINE_PACKAGES)
+    *_, trainers = SWIFT.check(*SWIFT_VIDEO_HOOKS, *SWIFT_RLHF_HOOKS)
+    from vlkernels.integrations.swift.rlhf.refusals import check_flags
+
+    check_flags(args)
+    if trainers["grpo"] not in ("swift.rlhf_trainers.GRPOTrainer", _RLHF_TRAINER):
+        raise ValueError(f"vlkernels would replace another plugin's trainer, {trainers['grpo']}; load only one of them")
+    from vlkernels.integrations.swift.template import install_videos
+
+    install_videos(template)
+    template.vlk_window_times = args.use_vllm
+    trainers["grpo"] = _RLHF_TRAINER
 
 
 def _start_megatron(args: "BaseArguments", template: "Template") -> None:

@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from swift.infer_engine.protocol import RequestConfig, RolloutInferRequest, RolloutOutput
@@ -10,13 +9,11 @@ from swift.megatron.trainers.grpo_trainer import MegatronGRPOTrainer
 from swift.rl_core.data import GRPOSample
 from swift.rlhf_trainers.utils import encode_sample
 
-from vlkernels.generation.rollout_check import check_prompt_ids
 from vlkernels.integrations.swift import advice
+from vlkernels.integrations.swift.engine_prompts import check_engine_prompts
 from vlkernels.integrations.swift.samples import Media
 from vlkernels.integrations.swift.template import decode_side_by_side
 from vlkernels.integrations.swift.videos import keeping_videos
-
-_SHOWN_CHARACTERS = 200  # of a request's videos, which may be base64
 
 
 class CheckedGRPOTrainer(MegatronGRPOTrainer):
@@ -49,18 +46,7 @@ class CheckedGRPOTrainer(MegatronGRPOTrainer):
         return self._checked(requests, super()._rollout_requests(requests, request_config))
 
     def _checked(self, requests: list[RolloutInferRequest], outputs: list[RolloutOutput]) -> list[RolloutOutput]:
-        if not self.args.is_multimodal:  # the engine then runs the template's own ids, and expands nothing
-            return outputs
-        template = (self._media or Media(self.template, self.config.params_dtype)).template
-        for request, output in zip(requests, outputs, strict=True):
-            if output.messages is None:  # or the server ran further turns, and reports the prompt of its last
-                ours, theirs = template.encode(request)["input_ids"], output.response.prompt_token_ids
-                try:
-                    check_prompt_ids(np.array(ours), np.array(theirs), self.template.processor, _name_of(request))
-                except ValueError as error:
-                    raise ValueError(f"vlkernels: {error}{advice.for_prompt_difference(self.args)}") from None
+        if self.args.is_multimodal:  # or the engine runs the template's own ids, and expands nothing
+            media = self._media or Media(self.template, self.config.params_dtype)
+            check_engine_prompts(media, requests, outputs, self.args.vllm_mode)
         return outputs
-
-
-def _name_of(request: RolloutInferRequest) -> str:
-    return f"the prompt of {str(request.videos)[:_SHOWN_CHARACTERS]}" if request.videos else "a prompt"

@@ -16,7 +16,7 @@ from swift.megatron.arguments import MegatronRLHFArguments
 from swift.megatron.trainers import grpo_trainer
 from swift.megatron.utils import forward_step_helper
 from swift.rl_core.data import GRPOBatch, GRPOSample
-from swift.rlhf_trainers.utils import build_rollout_logps, encode_sample
+from swift.rlhf_trainers.utils import encode_sample
 from swift.template import Template
 from swift.utils import get_logger
 from torch import Tensor, nn
@@ -27,8 +27,7 @@ from vlkernels.frameworks import environment
 from vlkernels.integrations import regroup
 from vlkernels.integrations.swift import advice
 from vlkernels.integrations.swift.rollouts import CheckedGRPOTrainer
-from vlkernels.integrations.swift.samples import completion_masks
-from vlkernels.layout.transfers import to_device
+from vlkernels.integrations.swift.samples import loss_terms
 from vlkernels.packing.sample import Sample
 
 _logger = get_logger()
@@ -68,17 +67,8 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         return {"index": index}
 
     def _collate(self, samples: list[GRPOSample], *_: object, **__: object) -> tuple[dict[str, int], GRPOBatch]:
-        """Make a micro-batch whose tensors cover its completions alone."""
         first = samples[0].encoded["index"]
-        ours = self._samples[first : first + len(samples)]
-        mask, lengths = (to_device(array, self.device) for array in completion_masks(ours))
-        batch = GRPOBatch(
-            completion_mask=mask,
-            truncated_mask=to_device(np.array([sample.is_truncated for sample in samples]), self.device),
-            seq_lengths=lengths,
-            rollout_per_token_logps=build_rollout_logps([s.rollout_logprobs for s in samples], mask, self.device),
-        )
-        return {"first_sample": first}, batch
+        return {"first_sample": first}, loss_terms(samples, self._samples[first : first + len(samples)], self.device)
 
     def _collate_teacher_opsd_batch(self, *_: object) -> NoReturn:
         raise ValueError(
@@ -118,7 +108,7 @@ class PackedGRPOTrainer(CheckedGRPOTrainer):
         most = environment.pack_samples()
         packs = regroup.cut_packs(model, samples, batches, groups=groups, most_samples=most, same_cuts=True).packs
         for pack in packs:
-            for topic, message in advice.for_pack(self.args, self.config, pack.packed.pack):
+            for topic, message in advice.for_pack(self.args, self.config, self.template, pack.packed.pack):
                 if topic not in self._warned:
                     self._warned.add(topic)
                     _logger.warning(f"vlkernels: {message}")

@@ -30,6 +30,7 @@ _tables, _float_frames = Lock(), Lock()
 class DecodedVideo:
     frames: Tensor  # contiguous uint8 [frames, 3, height, width]
     metadata: dict[str, Any]
+    sample_fps: float  # the rate of `frames`
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -45,7 +46,7 @@ class DecodedVideo:
         with video._lock, torch.inference_mode(False):  # ms-swift encodes in inference mode
             if "frames" not in vars(video):
                 read = _read_file if isinstance(request["video"], str) else _read_images
-                video.frames, video.metadata = read(request, patch)
+                video.frames, video.metadata, video.sample_fps = read(request, patch)
         return video
 
     @cached_property
@@ -69,13 +70,13 @@ def _pickled(request: Mapping[str, Any]) -> Iterator[tuple[str, list[bytes]]]:
         yield name, [pickle.dumps(item) for item in (value if isinstance(value, list) else [value])]
 
 
-def _read_images(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, Any]]:
+def _read_images(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, Any], float]:
     with _float_frames:  # one at a time: it holds the clip in fp32, and has threads of its own
         frames, metadata = qwen_vl_utils.fetch_video(request, patch, return_video_metadata=True)
-        return frames.to(torch.uint8, memory_format=torch.contiguous_format), metadata
+        return frames.to(torch.uint8, memory_format=torch.contiguous_format), metadata, request["sample_fps"]
 
 
-def _read_file(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, Any]]:
+def _read_file(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, Any], float]:
     metadata: dict[str, Any] = {}
 
     def choose(clip: Outline) -> tuple[list[int], tuple[int, int]]:
@@ -86,7 +87,7 @@ def _read_file(request: dict[str, Any], patch: int) -> tuple[Tensor, dict[str, A
         return numbers, _frame_size(request, clip.size, count, patch * vision_process.SPATIAL_MERGE_SIZE)
 
     video = read_clip(_source(request["video"]), choose, fps=vision_process.FPS, resize=_resized)
-    return video.frames, metadata
+    return video.frames, metadata, len(video.frames) / metadata["total_num_frames"] * metadata["fps"]
 
 
 def _source(video: str) -> Any:

@@ -1,5 +1,6 @@
 """A stand-in for a tuned family's processor, for a trainer that calls the processor itself."""
 
+from collections.abc import Callable, Mapping
 from threading import Lock
 from typing import Any
 
@@ -14,16 +15,16 @@ from vlkernels.packing.clips import kept_pixels
 _PLAIN_KEYWORDS = {"text", "return_tensors", "do_resize", "do_sample_frames", "video_metadata"}
 
 
-class FramesProcessor:
-    """A processor whose `pixel_values_videos` is a list of the decoded frames. It answers a repeat from memory."""
+class _FramesCall:
+    """Calls a processor, or its video processor, for a `pixel_values_videos` that is a list of the decoded frames."""
 
-    def __init__(self, processor: ProcessorMixin, dtype: torch.dtype) -> None:
-        self._processor, self._dtype = processor, dtype
+    def __init__(self, processor: ProcessorMixin, called: Callable[..., Mapping[str, Any]], dtype: torch.dtype) -> None:
+        self._processor, self._called, self._dtype = processor, called, dtype
         self._outputs: dict[tuple[object, ...], tuple[list[torch.Tensor], dict[str, Any]]] = {}
         self._lock = Lock()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._processor, name)
+        return getattr(self._called, name)
 
     def __call__(self, *, videos: list[torch.Tensor], **kwargs: object) -> dict[str, Any]:
         key = (*map(id, videos), repr(kwargs))
@@ -36,8 +37,16 @@ class FramesProcessor:
         settings = self._processor.video_processor
         if kwargs.keys() <= _PLAIN_KEYWORDS and keeps_frames(self._processor):
             shapes = [frames.to("meta") for frames in videos]  # the ids and grids need no pixel
-            output = dict(self._processor(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
+            output = dict(self._called(videos=shapes, do_rescale=False, do_normalize=False, **kwargs))
             return output | {"pixel_values_videos": [frames_of([frames], settings) for frames in videos]}
-        output = dict(self._processor(videos=videos, **kwargs))
+        output = dict(self._called(videos=videos, **kwargs))
         rows = kept_pixels(output["pixel_values_videos"], self._dtype)
         return output | {"pixel_values_videos": rows.split(output["video_grid_thw"].prod(1).tolist())}
+
+
+class FramesProcessor(_FramesCall):
+    """A processor that leaves videos as uint8 frames, and answers a repeat from memory. So does its video processor."""
+
+    def __init__(self, processor: ProcessorMixin, dtype: torch.dtype) -> None:
+        super().__init__(processor, processor, dtype)
+        self.video_processor = _FramesCall(processor, processor.video_processor, dtype)
