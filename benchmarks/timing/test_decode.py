@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.timing.peers import require
 from benchmarks.timing.results import DEVICE
-from vlkernels.generation.kv_cache import PAGE_SIZE
+from vlkernels.memory.sampling import PAGE_SIZE
 from vlkernels.ops.decode import decode_attention
 from vlkernels.ops.decode.plan import DecodePlanner, group_table
 

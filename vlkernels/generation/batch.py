@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlkernels.generation.kv_cache import PAGE_SIZE, KVCache, own_page_count
+from vlkernels.generation.kv_cache import KVCache
 from vlkernels.generation.options import GroupOptions
 from vlkernels.generation.sampler import Sampler
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
+from vlkernels.memory.sampling import PAGE_SIZE, own_page_count
 from vlkernels.runtime.recurrence import DeltaState
 
 

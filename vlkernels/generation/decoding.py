@@ -16,8 +16,8 @@ from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.generation.batch import Batch
 from vlkernels.generation.cuda_graph import FEWEST_STEPS, GraphedStep
-from vlkernels.generation.kv_cache import PAGE_SIZE
 from vlkernels.generation.recurrent_step import recurrent_step
+from vlkernels.memory.sampling import PAGE_SIZE
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.ops.choice import on_gpu, uses_kernel
 from vlkernels.ops.decode import decode_attention

@@ -8,14 +8,7 @@ import torch
 from torch import Tensor
 
 from vlkernels.layout.spans import Ints
-
-PAGE_SIZE = 16
-SPARE_PAGES = 1  # page 0 takes what the padding of a batch writes
-
-
-def own_page_count(prompt_tokens: int, max_new_tokens: int) -> int:
-    """Count the pages of one sample. They start with the prompt's last, partial page; its last token is never fed."""
-    return -(-(prompt_tokens % PAGE_SIZE + max_new_tokens - 1) // PAGE_SIZE)
+from vlkernels.memory.sampling import PAGE_SIZE, SPARE_PAGES
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from vlkernels.backends.transformers.kept.prompt_pass import PromptPass
 from vlkernels.backends.transformers.protocol import Parts
 from vlkernels.backends.transformers.replacement import PatchSettings
 from vlkernels.generation.batch import CachedPrompt
-from vlkernels.generation.kv_cache import PAGE_SIZE, KVCache, PromptPages
+from vlkernels.generation.kv_cache import KVCache, PromptPages
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device, to_numpy
+from vlkernels.memory.sampling import PAGE_SIZE
 from vlkernels.ops.attention import checked_inputs
 from vlkernels.packing.sample import PackedSamples
 from vlkernels.packing.tokens import ID

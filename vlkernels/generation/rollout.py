@@ -13,9 +13,9 @@ from vlkernels.distributed.communicator import Communicator
 from vlkernels.distributed.consistency import RankReport, check_ranks
 from vlkernels.generation.batch import Batch, Completion
 from vlkernels.generation.decoding import Decoder
-from vlkernels.generation.kv_cache import own_page_count
 from vlkernels.generation.options import GroupOptions
 from vlkernels.generation.prefill import Prefill
+from vlkernels.memory.sampling import own_page_count
 from vlkernels.ops.lora import constant_adapters
 
 Results = dict[tuple[int, int], tuple[list[int], list[float]]]  # tokens and log-probs, by prompt and sample

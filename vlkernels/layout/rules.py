@@ -20,6 +20,12 @@ def mlp_tiles(tokens: float, width: int) -> int:
     return ceil(min(tokens * width / _MLP_TILE_VALUES, tokens))
 
 
+def decode_tile_members(heads: int, kv_heads: int) -> int:
+    """Count the sequences that read shared keys together in a decoding step. A query tile has 64 or 128 rows."""
+    group = heads // kv_heads
+    return max(1, (64 if group <= 4 else 128) // group)
+
+
 @cache
 def divisors(number: int) -> tuple[int, ...]:
     small = [size for size in range(1, isqrt(number) + 1) if number % size == 0]

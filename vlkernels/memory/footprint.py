@@ -72,6 +72,11 @@ class PackFootprint:
         return PackBytes([bounds[sizes][0] for sizes in self.layers], *working)
 
 
+def token_bytes(sizing: PackFootprint) -> float:
+    """Size one token's keys and values, in all the layers."""
+    return 2 * sum(layer.keys for layer in sizing.layers) * sizing.setup.element
+
+
 def gathered_bytes(layer: int, table: int, element: int, trained: bool) -> int:
     """Bound what FSDP gathers, from parameter counts: two layers and two tables, with buffers and fp32 gradients."""
     return 2 * (layer + table) * (2 * element + trained * 2 * _FP32)

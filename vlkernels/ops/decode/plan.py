@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlkernels.layout.rules import decode_tile_members
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device, to_numpy
 from vlkernels.ops.choice import checked, uses_kernel
@@ -82,10 +83,10 @@ class DecodePlanner:
 
     @classmethod
     def of(cls, heads: int, kv_heads: int, page_size: int, device: torch.device) -> "DecodePlanner":
-        """A query tile has 64 or 128 rows, and the tasks of all KV heads make two programs per multiprocessor."""
-        group, on_gpu = heads // kv_heads, device.type == "cuda"
+        """The tasks of all KV heads make two programs per multiprocessor."""
+        on_gpu = device.type == "cuda"
         processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else _H100_PROCESSORS
-        return cls(page_size, max(1, (64 if group <= 4 else 128) // group), max(1, 2 * processors // kv_heads))
+        return cls(page_size, decode_tile_members(heads, kv_heads), max(1, 2 * processors // kv_heads))
 
     def task_count(self, requests: int) -> int:
         return self.splits + 2 * requests
