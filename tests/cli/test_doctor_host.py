@@ -10,7 +10,13 @@ from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT, run_python
 from vlkernels.cli.main import main
-from vlkernels.frameworks.requirements import ENGINE_PACKAGES, FRAMEWORKS, check_requirements, require_packages
+from vlkernels.frameworks.requirements import (
+    ENGINE_PACKAGES,
+    FRAMEWORKS,
+    REQUIREMENTS,
+    check_requirements,
+    require_packages,
+)
 
 SWIFT = {
     "ms-swift": ("swift", "4.6.0"),
@@ -113,6 +119,17 @@ def test_verls_launch_through_uv_gets_a_note_with_the_fix(value, is_noted, monke
     monkeypatch.setenv("VERL_USE_UV", value)
     main(["doctor", "--host", "verl"])
     assert ("Set VERL_USE_UV=0 to launch in this one, or run `uv add" in capsys.readouterr().out) == is_noted
+
+
+@pytest.mark.parametrize("vllm", ["0.33.0", None])
+def test_a_missing_engine_is_named(install, monkeypatch, capsys, vllm):
+    install({"vllm": vllm})
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    monkeypatch.setitem(REQUIREMENTS, "verl", [])
+    assert main(["doctor", "--host", "verl"]) == 0
+    shown = capsys.readouterr().out
+    assert ("verl samples with vllm or sglang, which is missing" in shown) == (vllm is None)
+    assert shown.endswith("Ready for verl.\n" if vllm else "Ready for verl, once it has a rollout engine.\n")
 
 
 def test_it_does_not_wait_for_torch():
