@@ -65,7 +65,7 @@ def prepared(run: RunSpec, layout: RankLayout) -> Iterator[tuple[Any, torch.opti
     ):
         mesh = init_device_mesh("cpu", (layout.dp, layout.cp), mesh_dim_names=("data", "cp"))
         base = random_model(planned_config(run.model), "meta")
-        yield (_by_the_example if run.trainer is FSDP2 else _by_a_trainer)(base, run, mesh)
+        yield _by_the_example(base, run, mesh) if run.trainer is FSDP2 else _by_a_trainer(base, run, mesh, layout.ddp)
 
 
 def _by_the_example(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
@@ -74,7 +74,8 @@ def _by_the_example(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, tor
     return example.prepare(base, options, mesh)
 
 
-def _by_a_trainer(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, torch.optim.Optimizer]:
+def _by_a_trainer(base: Any, run: RunSpec, mesh: DeviceMesh, is_ddp: bool) -> tuple[Any, torch.optim.Optimizer]:
+    """DDP's wrapper cannot run on meta tensors, so a trace lacks its buckets, which are one copy of the gradients."""
     if run.recompute == "full":
         base.gradient_checkpointing_enable({"use_reentrant": False})
     base.model.visual.requires_grad_(run.train_tower)
@@ -83,7 +84,8 @@ def _by_a_trainer(base: Any, run: RunSpec, mesh: DeviceMesh) -> tuple[Any, torch
         adapters = LoraConfig(r=run.lora_rank, target_modules=list(lora_targets(run)))
         model = get_peft_model(base, adapters, autocast_adapter_dtype=run.trainer is TRL)
     vlk.patch(model.train(), cp_group=mesh["cp"], offload=run.offload)
-    (_shard_as_trl if run.trainer is TRL else _shard_as_verl)(model, init_device_mesh("cpu", (mesh.size(),)))
+    if not is_ddp:
+        (_shard_as_trl if run.trainer is TRL else _shard_as_verl)(model, init_device_mesh("cpu", (mesh.size(),)))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return model, torch.optim.AdamW(trained, foreach=run.trainer is not TRL)  # TRL's is fused, and has no copies
 

@@ -4,7 +4,7 @@
 """
 
 import json
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from vlkernels.cli.plan_options import add_plan_options, given_sizes, run_of
@@ -72,10 +72,13 @@ HELD_OUT = [
 ]
 
 
-def parse(case: str) -> tuple[RunSpec, RankLayout]:
+def options_of(case: str) -> Namespace:
     add_plan_options(parser := ArgumentParser())
-    options = parser.parse_args(case.split())
-    run = run_of(options)
+    return parser.parse_args(case.split())
+
+
+def parse(case: str) -> tuple[RunSpec, RankLayout]:
+    run = run_of(options := options_of(case))
     (layout,) = layouts_of(run, **given_sizes(options))
     return run, layout
 

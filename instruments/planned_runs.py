@@ -30,6 +30,8 @@ class Trace(NamedTuple):
 
 def planned_config(model: ModelSizes) -> Any:
     config, net = config_of(model), model.recurrent
+    if model.tower.window_patches:
+        return _windowed_config(model, config)
     if net is None:
         return config
     text, vision = config.text_config.to_dict(), config.vision_config.to_dict()
@@ -47,19 +49,37 @@ def planned_config(model: ModelSizes) -> Any:
     )
 
 
+def _windowed_config(model: ModelSizes, config: Any) -> Any:
+    """Qwen2.5-VL's, with the sizes and the special tokens of a Qwen3-VL `config`."""
+    text, tower = config.text_config.to_dict(), model.tower
+    text = {name: size for name, size in text.items() if name.startswith("num_") or name.endswith("_size")}
+    text |= {"max_position_embeddings": model.context, "tie_word_embeddings": model.tied}
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+    vision = {"depth": tower.depth, "hidden_size": tower.width, "intermediate_size": tower.mlp_width}
+    return transformers.Qwen2_5_VLConfig(
+        text_config=text,
+        vision_config=vision | {"out_hidden_size": model.width},
+        tie_word_embeddings=model.tied,
+        **{name: number for name, number in vars(config).items() if name.endswith("token_id")},
+    )
+
+
 def planned_samples(run: RunSpec, samples: int) -> list[Sample]:
     """One prompt, and so many different answers to it. Their pixels are on the CPU, and take no memory."""
-    config, prompt, digests = config_of(run.model), run.prompt, count()
+    config, prompt, tower, digests = config_of(run.model), run.prompt, run.model.tower, count()
 
     def clip(pairs: int, size: tuple[int, int]) -> Clip:
-        grid = (pairs, size[0] // 16, size[1] // 16)
-        return Clip(grid, torch.zeros(1, 1, dtype=torch.bfloat16).expand(prod(grid), 1536), b"%d" % next(digests))
+        grid = (pairs, size[0] // tower.patch, size[1] // tower.patch)
+        pixels = torch.zeros(1, 1, dtype=torch.bfloat16).expand(prod(grid), tower.patch_width)
+        return Clip(grid, pixels, b"%d" % next(digests))
 
     image = [config.vision_start_token_id, *[config.image_token_id] * prompt.image_tokens, config.vision_end_token_id]
     start, videos = [1] * prompt.text_tokens, []
     if prompt.frames:
         videos = [clip(prompt.pairs, prompt.size)]
         start = reference_group(prompt.frames, "meta", videos[0].grid[1:], config).prompt["input_ids"][0].tolist()
+        if tower.window_patches:  # one run of placeholders, with no timestamps
+            start = [image[0], *[config.video_token_id] * prompt.video_tokens, image[-1], *[1] * prompt.text_tokens]
     start, shown = start + image * prompt.images, [clip(1, prompt.image_size) for _ in range(prompt.images)]
 
     def sample(index: int) -> Sample:

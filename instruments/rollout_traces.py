@@ -12,12 +12,13 @@ from torch import Tensor
 
 import vlkernels as vlk
 from instruments.fake_cluster import fake_ranks
-from instruments.meter import TrafficMeter
+from instruments.meter import Meter, TrafficMeter
 from vlkernels.generation import sampling
 from vlkernels.generation.batch import Batch
 from vlkernels.generation.decoding import Decoder
-from vlkernels.generation.kv_cache import PAGE_SIZE
+from vlkernels.memory.sampling import PAGE_SIZE
 from vlkernels.ops.decode.plan import DecodePlanner
+from vlkernels.packing.architecture import LINEAR_ATTENTION
 
 
 @contextmanager
@@ -45,10 +46,13 @@ class RolloutTrace:
     step_ops: int = 0  # in one step
 
 
-class _StepMeter(TrafficMeter):
+class StepMeter(TrafficMeter):
     ops = 0
+    counts_traffic = True  # which is slow. `counting_steps` turns it on for a step.
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.counts_traffic:
+            return Meter.__torch_dispatch__(self, function, types, args, kwargs)
         before = self.moved
         result = super().__torch_dispatch__(function, types, args, kwargs)
         if function is torch.ops.aten.index_copy_.default:  # it writes a few slots of the cache
@@ -60,18 +64,34 @@ class _StepMeter(TrafficMeter):
 def trace_rollout(
     model: Any, prompts: list[Any], samples: int, new_tokens: int, rank: int = 0, cp_size: int = 1, **options: Any
 ) -> RolloutTrace:
-    """No sample stops early. Steps with the same completions differ only in their keys, so one of them is traced."""
+    meter = StepMeter([*model.parameters(), *model.buffers()])
+    with fake_ranks(rank, cp_size) as ranks, meter, counting_steps(model, meter) as trace:
+        vlk.sample_groups(vlk.patch(model, ranks), prompts, samples, new_tokens, stop_tokens=[], seed=0, **options)
+    vlk.unpatch(model)
+    trace.prefill_flops, trace.prefill_bytes = meter.flops, meter.moved
+    return trace
+
+
+@contextmanager
+def counting_steps(model: Any, meter: StepMeter) -> Iterator[RolloutTrace]:
+    """Count the decoding steps inside, and leave them out of the meter's own FLOPs and bytes.
+
+    No sample stops early. Steps with the same completions differ only in their keys, so one of them is traced.
+    """
     trace, logits, known = RolloutTrace(), Decoder.logits, {}
     config = model.config.get_text_config()
-    key_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    attending = config.num_hidden_layers - (getattr(config, "layer_types", None) or []).count(LINEAR_ATTENTION)
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    key_bytes = 2 * attending * config.num_key_value_heads * head_size * torch.bfloat16.itemsize
 
     def counted(decoder: Decoder) -> Tensor:
         running, before = tuple(decoder._batch.running), (meter.flops, meter.moved)
         if running not in known:
             logits(decoder)  # the first makes its copies of the adapters
             moved, ops = meter.moved, meter.ops
-            result = logits(decoder)
-            trace.step_ops = meter.ops - ops + 2 * config.num_hidden_layers + 1  # with the decode kernel's launches
+            with patch.object(meter, "counts_traffic", True):
+                result = logits(decoder)
+            trace.step_ops = meter.ops - ops + 2 * attending + 1  # with the decode kernel's launches
             known[running] = [result, meter.moved - moved, _keys_read(decoder._batch, config)]
         result, moved, keys = known[running]
         known[running][2] += len(running)
@@ -80,17 +100,12 @@ def trace_rollout(
         return result
 
     with (
-        fake_ranks(rank, cp_size) as ranks,
         sampling_without_values(),
         patch.object(Decoder, "logits", counted),
         patch.object(sampling, "_samples"),
         patch.object(sampling, "all_gather_objects", lambda results, _: [results]),
-        _StepMeter([*model.parameters(), *model.buffers()]) as meter,
     ):
-        vlk.sample_groups(vlk.patch(model, ranks), prompts, samples, new_tokens, stop_tokens=[], seed=0, **options)
-    vlk.unpatch(model)
-    trace.prefill_flops, trace.prefill_bytes = meter.flops, meter.moved
-    return trace
+        yield trace
 
 
 def _keys_read(batch: Batch, config: Any) -> int:

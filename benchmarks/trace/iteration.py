@@ -14,14 +14,13 @@ import vlkernels as vlk
 from benchmarks.trace.__main__ import hold
 from benchmarks.trace.tables import header, row
 from instruments.fake_cluster import fake_ranks
+from instruments.iteration_cases import BYTES_PER_SECOND, FLOPS_PER_SECOND, PARALLEL_EFFICIENCY, SECONDS_PER_OP
 from instruments.meter import Meter
 from instruments.reference_workload import GROUP, reference_group, with_pixels_on_cpu
 from instruments.rollout_traces import RolloutTrace, sampling_without_values, trace_rollout
 from instruments.traces import GIB, lora_model
 from vlkernels.cli.workload import grpo_loss, patched_update, random_group
 
-FLOPS_PER_SECOND, BYTES_PER_SECOND, SECONDS_PER_OP = 600e12, 2.7e12, 2e-6  # assumed; the last is within a CUDA graph
-PARALLEL_EFFICIENCY = 0.9
 FREE_BYTES = 60 * GIB  # beside the weights
 
 

@@ -5,6 +5,8 @@ import re
 import shlex
 
 import pytest
+import torch
+import transformers
 from huggingface_hub import constants as hub
 from PIL import Image
 
@@ -16,6 +18,7 @@ from vlkernels import load_video
 from vlkernels.cli.main import main
 from vlkernels.cli.workload import write_sample_video
 from vlkernels.planner.model_lookup import find_model
+from vlkernels.planner.trainers import TRAINERS
 
 REFERENCE = "--model Qwen3-VL-8B --lora-rank 32 --frames 180 --resolution 1280x720 --max-pixels 501760"
 CASE_A = f"{REFERENCE} --global-batch 32 --steps-per-generation 4 --engine-share 0.3"
@@ -62,7 +65,7 @@ def test_those_that_fit_come_first_by_speed_and_the_others_by_size(plan):
     fitting = [layout for layout in report["layouts"] if layout["peak_gib"] <= 24 * 0.9]
     others = report["layouts"][len(fitting) :]
     assert [layout["fits"] for layout in report["layouts"]] == [True] * len(fitting) + [False] * len(others)
-    for layouts, key in ((fitting, "estimated_step_seconds"), (others, "peak_gib")):
+    for layouts, key in ((fitting, "estimated_iteration_seconds"), (others, "peak_gib")):
         assert len(layouts) > 1
         assert [layout[key] for layout in layouts] == sorted(layout[key] for layout in layouts)
 
@@ -152,7 +155,7 @@ def test_the_swift_command_has_the_form_of_the_documented_script(plan):
     printed = settings_of(plan(f"{CASE_A} --engine-sleeps --tp 2 --cp 2")["commands"]["megatron"])
     documented = settings_of((ROOT / "examples" / "swift_grpo_180_frames.sh").read_text())
     chosen = {"max_length": "43008", "vllm_max_model_len": "43008", "vllm_tensor_parallel_size": "2"}
-    chosen |= {"dataset": "train.jsonl", "reward_funcs": "vlkernels_answer"}
+    chosen |= {"dataset": "train.jsonl", "reward_funcs": "vlkernels_answer", "lr": "1e-05", "beta": "0.04"}
     assert printed == documented | chosen
 
 
@@ -175,14 +178,135 @@ def test_trl_stands_in_for_a_loop_of_ones_own(plan):
     assert settings_of(command)["cp_size"] == str(trl["layouts"][0]["cp"])
 
 
-@pytest.mark.parametrize("trainer", ["megatron", "trl", "verl", "verl-megatron", "fsdp2"])
+@pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_command_needs_no_checkout_and_carries_the_budget(plan, trainer):
-    arguments = f"{REFERENCE} --trainer {trainer} --cp 4"
+    arguments = f"{REFERENCE} --trainer {trainer} {'--cp 4' if TRAINERS[trainer].has_cp else '--ddp'} --frames 32"
     for flag, exported in (("--activation-budget 30.5", ["30.5GiB"]), ("--recompute none", ["off"]), ("", [])):
         command = plan(f"{arguments} {flag} --gpu-memory 141")["commands"][trainer]
         assert re.findall(r"VLKERNELS_ACTIVATION_BUDGET=(\S+)", command) == exported
         assert "reward" in " ".join(words_of(command))
         assert not re.search(r"examples/|\.py\b", command)
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_command_has_the_learning_rate_and_the_kl_term(plan, trainer):
+    for flags, rate, beta in (("--lora-rank 8 --beta 0.02", 1e-5, 0.02), ("--beta 0", 1e-6, 0)):
+        for given, wanted in (("", rate), ("--learning-rate 3e-6", 3e-6)):
+            command = plan(f"--model 2B --cp 1 --trainer {trainer} {flags} {given}")["commands"][trainer]
+            assert [float(one) for one in re.findall(r"(?:--lr |--learning_rate |\.lr=)(\S+)", command)] == [wanted]
+            assert sum(map(float, re.findall(r"(?:--beta |kl_loss_coef=)(\S+)", command))) == beta
+
+
+def test_the_answer_comes_first_and_each_column_is_explained(plan, shown):
+    best, text = plan(f"{REFERENCE} --trainer trl")["layouts"][0], shown(f"{REFERENCE} --trainer trl")
+    first, second = text.splitlines()[:2]
+    assert first.startswith(f"It fits. Use {'DDP' if best['ddp'] else 'FSDP2'} CP{best['cp']} DP{best['dp']}")
+    assert f"an estimated {best['estimated_iteration_seconds']:.1f} s: video 0.0 + prefill" in second
+    assert sum(best["iteration_parts_seconds"].values()) == pytest.approx(best["estimated_iteration_seconds"], abs=0.01)
+    explained = " ".join(line[:12] for line in text.partition("Times are estimates")[0].split("\n\n")[-1].splitlines())
+    header = next(line for line in text.splitlines() if line.startswith("Weights CP"))
+    assert {word for word in header.split() if word[0].isupper() and word not in explained} == {"GiB", "Fits"}
+    assert shown(f"{REFERENCE} --gpu-memory 4").startswith("Nothing fits.")
+
+
+@pytest.mark.parametrize("trainer", ["trl", "swift-rlhf"])
+def test_ddp_is_offered_where_the_model_fits(plan, trainer):
+    def fitting(flags):
+        return {one["ddp"] for one in plan(f"{REFERENCE} --trainer {trainer} {flags}")["layouts"] if one["fits"]}
+
+    assert (fitting(""), fitting("--model 32B --gpu-memory 64")) == ({True, False}, {False})
+    ddp, fsdp = (plan(f"{REFERENCE} --trainer {trainer} --cp 1 {flag}") for flag in ("--ddp", ""))
+    assert ["--fsdp" in report["commands"][trainer] for report in (ddp, fsdp)] == [False, True]
+    assert ddp["layouts"][0]["parts_gib"]["weights"] > 2 * ddp["parameters"] / 2**30
+
+
+def parts_of(report):
+    return report["layouts"][0]["iteration_parts_seconds"]
+
+
+def test_a_kl_term_costs_a_pass_and_in_full_tuning_a_model(plan):
+    arguments = "--model 8B --trainer trl --cp 1 --frames 64 --activation-budget off"
+    without, with_kl = (plan(f"{arguments} --beta {beta}") for beta in (0, 0.04))
+    added = parts_of(with_kl)["update"] - parts_of(without)["update"]
+    assert 0.6 < added / parts_of(without)["prefill"] < 1.2  # the completions come on top, and the tower does not
+    weights = [report["layouts"][0]["parts_gib"]["weights"] for report in (with_kl, without)]
+    assert weights[0] - weights[1] == pytest.approx(2 * without["parameters"] / 8 / 2**30, abs=0.01)
+
+
+def test_questions_share_their_video(plan):
+    arguments = f"{REFERENCE} --trainer trl --cp 1 --global-batch 512"
+    apart, together = (plan(f"{arguments} --prompts-per-video {count}") for count in (1, 4))
+    assert parts_of(apart)["prefill"] == pytest.approx(4 * parts_of(together)["prefill"], rel=0.02)
+    assert [report["layouts"][0]["keeps_prompts"] for report in (apart, together)] == [False, True]
+    assert settings_of(together["commands"]["trl"])["prompts_per_video"] == "4"
+
+
+def test_who_decodes_the_videos_and_who_samples(plan):
+    def parts(flags):
+        return parts_of(plan(f"{REFERENCE} {flags}"))
+
+    assert parts("--cp 4")["video"] == 4 * parts("--cp 1")["video"] == parts("--cp 1 --stock")["video"] / 4 == 6
+    assert parts("--trainer trl --cp 1")["video"] == 0
+    assert sum(parts("--trainer trl --cp 1 --decoding-fps 27").values()) == pytest.approx(100, abs=0.01)
+    ours, engine = (parts(f"--trainer trl --cp 1 {flag}")["sampling"] for flag in ("", "--engine-share 0.4"))
+    assert engine > 3 * ours  # it reads the prompt's keys for each sample
+    assert parts("--trainer trl --cp 8")["sampling"] == ours
+    crowded = parts("--trainer trl --cp 1 --model 32B --gpu-memory 60")  # the weights are gathered for each token
+    assert crowded["sampling"] > 3 * parts("--trainer trl --cp 1 --model 32B --gpu-memory 141")["sampling"]
+
+
+def saved(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("quantization", "bits"),
+    [
+        ({"quant_method": "fp8", "fmt": "e4m3"}, 8),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 4.5),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 4.25),
+        ({"quant_method": "quark"}, None),
+    ],
+)
+def test_a_quantised_checkpoint(plan, tmp_path, quantization, bits):
+    folder, arguments = saved(tmp_path, QWEN3 | {"quantization_config": quantization}), "--prompt-tokens 4k --cp 1"
+    for flags, is_kept in (("--trainer trl --lora-rank 8 --ddp", bits), ("--trainer trl", False), ("", False)):
+        plain, report = (plan(f"--model {name} {arguments} {flags}") for name in ("Qwen3-8B", folder))
+        weights = [one["layouts"][0]["parts_gib"]["weights"] for one in (plain, report)]
+        saving = find_model("Qwen3-8B").layers_parameters * (2 - bits / 8) / 2**30 if is_kept else 0
+        assert weights[0] - weights[1] == pytest.approx(saving, abs=0.01)
+        assert quantization["quant_method"] in report["notes"][0]
+        assert ("planned in bf16" in report["notes"][0]) == (not is_kept)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral", "Gemma3", "Qwen2Moe"])
+def test_a_generic_model_is_planned_from_its_config(plan, error, tmp_path, kind):
+    config = getattr(transformers, f"{kind}Config")()
+    text = config.get_text_config()
+    text.num_hidden_layers, text.layer_types = 2, ["full_attention"] * 2
+    with torch.device("meta"):
+        decoder = transformers.AutoModelForCausalLM.from_config(text)
+    arguments = f"--model {saved(tmp_path, config.to_dict())} --lora-rank 8"
+    report = plan(f"{arguments} --prompt-tokens 1k")
+    assert report["parameters"] == sum(weight.numel() for weight in decoder.parameters() if weight.ndim > 1)
+    assert (report["trainer"], report["fits"], "generic model" in report["notes"][0]) == ("trl", True, True)
+    assert ("cannot know its vision tower" in " ".join(report["notes"])) == (kind == "Gemma3")
+    assert ("cannot know how many tokens" if kind == "Gemma3" else "takes no video") in error(arguments)
+    assert "only under Transformers" in error(f"{arguments} --prompt-tokens 1k --trainer megatron")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None, "vocab_size": None}, "add hidden_size, vocab_size"),
+        ({"kv_lora_rank": 512}, "cannot size latent attention"),
+        ({"layer_types": ["mamba"]}, "cannot size other layers"),
+        ({"quantization_config": "fp8"}, "quantization_config must be a JSON object"),
+    ],
+)
+def test_what_cannot_be_known_of_a_generic_model_is_named(error, tmp_path, changes, message):
+    assert message in error(f"--model {saved(tmp_path, QWEN3 | {'model_type': 'other'} | changes)} --prompt-tokens 9")
 
 
 def test_the_default_budget_spends_spare_memory_and_leaves_the_need_as_it_is(plan, shown):
@@ -211,7 +335,7 @@ def test_stocks_step_time_stands_beside_ours(plan, shown):
     ours, stock = (plan(f"{REFERENCE} --cp 1 {flag}")["layouts"][0] for flag in ("", "--stock"))
     seconds = [layout["estimated_step_seconds"] for layout in (ours, ours["stock"], stock)]
     assert 16 * seconds[0] < seconds[1] == seconds[2]
-    assert f"about {seconds[0]:.1f} s, against {seconds[1]:.1f} s for stock" in shown(f"{REFERENCE} --cp 1")
+    assert f"it would take {stock['estimated_iteration_seconds']:.1f} s" in shown(f"{REFERENCE} --cp 1")
 
 
 @pytest.mark.parametrize(
@@ -222,6 +346,7 @@ def test_stocks_step_time_stands_beside_ours(plan, shown):
         ("--stock --pack-samples 4", "--pack-samples does nothing with --stock"),
         ("--stock --activation-budget 30", "--activation-budget does nothing"),
         ("--activation-budget 30 --recompute none", "--recompute does nothing"),
+        ("--prompts-per-video 4", "--prompts-per-video does nothing"),
         ("--turn-tokens 0", "--turn-tokens does nothing"),
         ("--turn-images 1", "--turn-images does nothing"),
         ("--prompt-tokens 4k --text-tokens 9", "--text-tokens does nothing"),
@@ -286,6 +411,13 @@ def test_qwen3_5_is_planned_for_trl_by_any_of_its_names(plan, tmp_path):
     first, *others = (plan(f"--model {name}") for name in ("Qwen/Qwen3.5-9B", "qwen3_5-9b-instruct", tmp_path))
     assert (first["trainer"], others[0]["model"]) == ("trl", "Qwen/Qwen3.5-9B")
     assert all(other["layouts"] == first["layouts"] for other in others)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-9B", "Qwen3.5-35B-A3B", "Qwen2.5-VL-7B", "Qwen2.5-7B --prompt-tokens 4k"])
+def test_each_family_is_planned_for_megatron(plan, name):
+    report = plan(f"--model {name} --trainer megatron --beta 0 --cp 1 --ep 1 --gpu-memory 1000")
+    assert report["layouts"][0]["parts_gib"]["weights"] == pytest.approx(2 * report["parameters"] / 2**30, abs=0.01)
+    assert ("cap_pixels_per_frame" in report["commands"]["megatron"]) == ("3.5" in name)
 
 
 def test_an_engine_share_that_is_too_small_is_named_with_one_that_is_enough(plan):
@@ -356,7 +488,14 @@ def test_a_text_model_from_the_hubs_cache_is_planned_with_its_prompt_shared(plan
         ("--model 8B --trainer fsdp2 --tp 2", "FSDP2 has only CP and DP"),
         ("--model 8B --global-batch 32 --cp 1", "whole groups of 16 for each of 8 DP ranks"),
         ("--model 8B --trainer fsdp2 --recompute none --offload", "--offload needs --recompute full"),
-        ("--model Qwen3.5-9B --trainer ms-swift", "only under FSDP2; pass --trainer trl or verl"),
+        ("--model 8B --trainer 'swift rlhf' --cp 2", "has no CP"),
+        ("--model 8B --trainer swift-rlhf --offload", "no flag for --offload"),
+        ("--model 8B --lora-rank 8 --ddp", "--ddp is for --trainer trl and swift-rlhf"),
+        ("--model 8B --trainer trl --ddp", "DDP is planned only for LoRA"),
+        ("--model 8B --trainer trl --cp 1 --prompts-per-video 4 --global-batch 128", "a multiple of 512"),
+        ("--model Qwen3.5-9B --trainer ms-swift --gpus 32 --tp 2 --cp 16", "the 16 recurrent key heads"),
+        ("--model 8B --trainer swift-rlhf --recompute none", "checkpoints every layer under FSDP2"),
+        ("--model 8B --learning-rate 0", "would train nothing"),
         ("--model 8B --trainer verl --global-batch 24", "make --global-batch a multiple of 16"),
         ("--model 8B --trainer trl --global-batch 16 --gpus 32 --cp 32", "a multiple of 32"),
         ("--model 8B --trainer trl --stock --cp 2", "no CP without vlkernels"),
@@ -385,7 +524,7 @@ def test_one_clear_message(error, arguments, message):
         (lambda config: config["text_config"].update(num_key_value_heads=5), "num_key_value_heads is 5"),
         (lambda config: config["vision_config"].update(depth=-1), "vision_config.depth is -1"),
         (lambda config: config.update(vision_config=[]), "vision_config must be a JSON object"),
-        (lambda config: config.update(model_type="llama"), 'model_type is "llama"'),
+        (lambda config: config.update(model_type=3), "model_type is 3"),
     ],
 )
 def test_a_damaged_config_names_the_file_and_the_field(error, tmp_path, damage, message):
@@ -406,6 +545,7 @@ def test_a_damaged_config_names_the_file_and_the_field(error, tmp_path, damage, 
         "--engine-share 30",
         "--resolution 0x9",
         "--tflops 0",
+        "--beta -1",
         *("--duration 1h30", "--duration 1:75", "--duration 0", "--duration 3days", "--activation-budget 30000000000"),
     ],
 )

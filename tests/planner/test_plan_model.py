@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vlkernels as vlk
-from instruments import plan_cases
+from instruments import iteration_cases, plan_cases
 from instruments.fsdp2_runs import prepared, trace_of
+from instruments.planned_iterations import trace_iteration
 from instruments.planned_runs import planned_config
 from instruments.reference_workload import random_model
-from tests.support.models import new_text_model, processor, tiny_frames
+from tests.support.models import new_text_model, processor, qwen2_5_vl_processor, tiny_frames
 from vlkernels.distributed.all_to_all import best_ulysses_size
 from vlkernels.integrations import regroup
 from vlkernels.planner.layouts import ulysses_size, valid_layouts, work_of
@@ -31,6 +32,13 @@ def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
     errors = plan_cases.errors(plan_cases.SEEN + plan_cases.HELD_OUT)
     assert len(set(plan_cases.HELD_OUT) - set(plan_cases.SEEN)) >= 10
     assert {case: error for case, error in errors.items() if abs(error) > 0.1} == {}
+
+
+def test_a_new_trace_of_an_iteration_has_the_planned_counts():
+    """So that a change in the sampler or in kept prompts shows here, before the stored traces are made again."""
+    run, layout = shallow("--trainer trl --model 8B --gpu-memory 20 --lora-rank 32 --frames 64 --cp 2", 4)
+    traced = trace_iteration(run, layout)._asdict()
+    assert iteration_cases.planned_counts(run, layout) == pytest.approx(traced, rel=0.1)
 
 
 def test_the_budget_keeps_what_it_kept_in_the_traces():
@@ -110,13 +118,27 @@ def test_patches_and_tokens_are_the_processors(frames, source, max_pixels, fps):
     assert (planned.patches, planned.tokens) == (len(real["pixel_values_videos"]), real["input_ids"].numel())
 
 
+@pytest.mark.parametrize("max_pixels", [None, 501_760])
+def test_a_limit_on_each_frame_gives_the_processors_tokens(max_pixels):
+    real = qwen2_5_vl_processor()(
+        text=["<|vision_start|><|video_pad|><|vision_end|>"],
+        videos=[torch.empty(40, 3, 720, 1280, dtype=torch.uint8, device="meta")],
+        size={"shortest_edge": 3136, "longest_edge": max_pixels or 12_845_056},
+        **dict.fromkeys(("do_sample_frames", "do_rescale", "do_normalize"), False),
+    )
+    tower = BUILT_IN["Qwen2.5-VL-7B"].tower
+    planned = video_prompt(tower, 40, (720, 1280), max_pixels, 0, 2)
+    assert planned.tokens == len(real["input_ids"][0])
+    assert video_prompt(tower, 40, (720, 1280), frame_token_budget(planned) * 28**2, 0, 2).size == planned.size
+
+
 @pytest.mark.parametrize("frames", [16, 50, 180, 333, 768])
 def test_the_pasted_limit_gives_the_planned_size(frames):
     planned = video_prompt(TOWER, frames, (720, 1280), None, 0, 2)
     assert video_prompt(TOWER, frames, (720, 1280), frame_token_budget(planned) * 1024, 0, 2).size == planned.size
 
 
-@pytest.mark.parametrize("name", ["2B", "30B-A3B", "Qwen3.5-4B", "Qwen3.5-35B-A3B"])
+@pytest.mark.parametrize("name", ["2B", "30B-A3B", "Qwen3.5-4B", "Qwen3.5-35B-A3B", "Qwen2.5-VL-7B"])
 def test_parameters_are_those_of_transformers_and_a_saved_config_reads_back(name, tmp_path):
     model = replace(find_model(name), layers=4, name=str(tmp_path))
     planned_config(model).save_pretrained(tmp_path)
@@ -129,7 +151,8 @@ def test_each_built_in_model_has_the_size_that_its_name_says():
     """A name rounds, and may leave out the tower."""
     for name, model in BUILT_IN.items():
         total, *active = (1e9 * float(size) for size in re.findall(r"([\d.]+)B", name))
-        assert total == pytest.approx(model.parameters, rel=0.13), name
+        counts = model.parameters, model.parameters - model.tower_parameters
+        assert any(total == pytest.approx(count, rel=0.13) for count in counts), name
         idle = model.layers * (model.experts - model.experts_per_token) * model.mlp_parameters
         assert all(size == pytest.approx(model.parameters - model.tower_parameters - idle, rel=0.15) for size in active)
 
@@ -183,6 +206,8 @@ def test_a_larger_budget_is_faster():
         ("--trainer verl", 1),
         ("--trainer verl --stock", 2),
         ("--trainer trl", 1),
+        ("--trainer trl --beta 0.04", 2),
+        ("--beta 0", 1),
     ],
 )
 def test_an_on_policy_step_has_no_old_pass(arguments, passes):

@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "read a dataset as the trainer would, and list its bad rows and files"
     add_check_options(command("check", _check, summary))
 
-    add_plan_options(command("plan", run_plan, "say whether a run fits its GPUs, and with which TP, PP, CP, DP and EP"))
+    add_plan_options(command("plan", run_plan, "say whether a run fits its GPUs, in which layout, and how fast"))
 
     summary = "print the path of a trainer's plugin, for ms-swift's --external_plugins or Trinity-RFT's --plugin-dir"
     command("plugin-path", _plugin_path, summary).add_argument("host", choices=PLUGINS)

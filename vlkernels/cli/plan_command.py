@@ -54,6 +54,8 @@ def _report(plan: PlanReport) -> dict[str, Any]:
         "image_tokens": prompt.images * prompt.image_tokens,
         "turns": run.turns,
         "sample_tokens": run.sample_tokens,
+        "prompts_per_video": run.prompts_per_video,
+        "beta": run.beta,
         "global_batch": run.global_batch,
         "gpu_gib": run.gpu_bytes / GIB,
         "usable_gib": round(run.usable_bytes / GIB, 3),
@@ -88,12 +90,15 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         "parts_gib": {name: round(size / GIB, 3) for name, size in estimate.parts._asdict().items()},
         "most_frames": estimate.max_frames,
         "estimated_step_seconds": round(estimate.seconds, 3),
+        "estimated_iteration_seconds": round(sum(estimate.iteration), 3),
+        "iteration_parts_seconds": {name: round(time, 3) for name, time in estimate.iteration._asdict().items()},
+        "keeps_prompts": estimate.used.kept is not None,
         "activation_budget": _budget(estimate.used),
     }
 
 
 def _budget(used: Peak) -> dict[str, Any] | None:
-    choice, budget, min_budget, _ = used.checkpoints
+    (choice, budget, *_), min_budget = used.first_checkpoints, used.checkpoints.min_budget
     if budget is None:
         return None
     return {

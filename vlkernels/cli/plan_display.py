@@ -7,8 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vlkernels.cli.plan_legend import legend
 from vlkernels.memory.checkpoint_levels import AUTO, size_text
-from vlkernels.planner.layouts import work_of
+from vlkernels.planner.iteration import IterationSeconds
+from vlkernels.planner.layouts import layout_name, work_of
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.report import LayoutEntry, PlanReport
 from vlkernels.planner.rollout_memory import context_length
@@ -29,28 +31,43 @@ def show(plan: PlanReport, everything: bool) -> None:
             console.print(line, style=style, soft_wrap=True)  # unbroken, so that it can be pasted
 
     run, best = plan.run, plan.entries[0]
-    say(*_inputs(plan), "")
+    headline, *details = _answer(plan)
+    say(headline, style="bold")
+    say(*details, "", *_inputs(plan), "")
     console.print(_table(run, plan.entries if everything else plan.entries[:_SHOWN]))
     if not everything and len(plan.entries) > _SHOWN:
         say(f"{len(plan.entries) - _SHOWN} more layouts: --all lists them.")
-    say(*_key(run), "", style="dim")
+    say("", *legend(run), "", style="dim")
 
-    say(f"{best.layout}, GiB on the fullest GPU:", style="bold")
+    say(f"{layout_name(run, best.layout)}, GiB on the fullest GPU:", style="bold")
     console.print(_parts_table(best))
     for name, estimate in _sides(best):
         say(Text(f"{name:<10}") + _bar(run, estimate.parts, _LARGE_BAR, max(sum(e.parts) for _, e in _sides(best))))
-    say("", *(_verdict(run, name, estimate) for name, estimate in _sides(best)))
-    say(*_budget(run, best), *_against_stock(plan))
-    if plan.changes:
-        say("", f"Nothing fits. The smallest change that would: {plan.changes[0]}", style="bold")
-        say(*(f"  or {change}" for change in plan.changes[1:]))
-    elif not best.planned.fits:
-        say("", "Nothing fits, and no one change is enough. Check --margin and --engine-share.", style="bold")
+    say("", *(_verdict(run, name, estimate) for name, estimate in _sides(best)), *_budget(run, best))
     for note in plan.notes:
         say("", note, style="yellow")
     for command in plan.commands.values():
-        say("", f"# {command.trainer.title}: {command.layout}", style="bold")
+        title = f"# {command.trainer.title}: {command.layout}, an estimated {command.seconds:,.1f} s an iteration"
+        say("", title, style="bold")
         say(command.text)
+
+
+def _answer(plan: PlanReport) -> Iterator[str]:
+    """Say whether the run fits, and how or what to change."""
+    run, best = plan.run, plan.entries[0]
+    if plan.changes:
+        yield f"Nothing fits. The smallest change that would: {plan.changes[0]}"
+        yield from (f"  or {change}" for change in plan.changes[1:])
+    elif not best.planned.fits:
+        yield "Nothing fits, and no one change is enough. Check --margin and --engine-share."
+    else:
+        needed, seconds = sum(best.planned.parts) / GIB, best.planned.iteration
+        yield f"It fits. Use {layout_name(run, best.layout)}, which needs {needed:.1f} GiB of each GPU."
+        parts = " + ".join(f"{name} {time:,.1f}" for name, time in seconds._asdict().items())
+        yield f"An iteration takes an estimated {sum(seconds):,.1f} s: {parts}."
+        yield from _against_stock(plan)
+    if plan.notes:
+        yield f"See the {'note' if len(plan.notes) == 1 else f'{len(plan.notes)} notes'} below."
 
 
 def _inputs(plan: PlanReport) -> list[str]:
@@ -63,12 +80,15 @@ def _inputs(plan: PlanReport) -> list[str]:
         media.append(f"{prompt.images:,} images of {prompt.image_size[1]}x{prompt.image_size[0]}")
     video = f"{' and '.join(media)}: {prompt.patches:,} patches, " if media else ""
     turns = f" in {run.turns} turns" if run.turns > 1 else ""
+    questions = f", in {run.prompts_per_video} questions a video" * (run.prompts_per_video > 1)
+    engine = f"; the engine's context is {context_length(run):,}" * run.uses_engine
     work = work_of(run, plan.entries[0].layout)
     return [
-        f"{run.model.name}: {run.model.parameters / 1e9:.1f}B parameters, {tuning}{tower}, recompute {run.recompute}",
+        f"{run.model.name}: {run.model.parameters / 1e9:.1f}B parameters, {tuning}{tower}, recompute {run.recompute}, "
+        + (f"a KL term of {run.beta:g}" if run.beta else "no KL term"),
         f"{run.trainer.title}, {'with' if run.packed else 'without'} vlkernels, on {run.gpus:,} x "
         f"{run.gpu_bytes / GIB:g} GiB; {run.usable_bytes / GIB:.1f} usable after a margin of {run.margin:.0%}",
-        f"{video}{prompt.tokens:,} prompt tokens; the engine's context is {context_length(run):,}",
+        f"{video}{prompt.tokens:,} prompt tokens{questions}{engine}",
         f"{run.global_batch:,} samples a step, in groups of {run.group} x {run.tail_tokens:,} tokens{turns}; "
         f"{work.tokens:,} tokens in a {'pack' if run.packed else 'sample'}",
     ]
@@ -79,9 +99,10 @@ def _sides(entry: LayoutEntry) -> list[tuple[str, Estimate]]:
 
 
 def _table(run: RunSpec, entries: list[LayoutEntry]) -> Table:
-    sizes = [name for name in ("tp", "pp", "cp", "dp", "ep") if name != "ep" or run.model.experts]
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in (*map(str.upper, sizes), "Step,\nest. s", "Peak,\nGiB"):
+    sizes = ["tp", "pp", "cp", "dp", *["ep"] * bool(run.model.experts)] if run.trainer.on_megatron else ["cp", "dp"]
+    wrapper = ["Weights"] * (not run.trainer.on_megatron)
+    table = Table(*wrapper, box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in (*map(str.upper, sizes), "Iteration,\nest. s", *map(str.title, IterationSeconds._fields), "Peak,\nGiB"):
         table.add_column(name, justify="right")
     table.add_column("Fits")
     table.add_column("Parts", no_wrap=True)
@@ -93,9 +114,11 @@ def _table(run: RunSpec, entries: list[LayoutEntry]) -> Table:
     for entry in entries:
         own, compared = entry.planned, entry.stock if run.packed else entry.packed
         last = compress((_frames(own), _seconds(compared), _peak(compared), _frames(compared)), wanted)
-        counts = (str(getattr(entry.layout, name)) for name in sizes)
+        names = ["DDP" if entry.layout.ddp else "FSDP2"] * len(wrapper)
+        names += [str(getattr(entry.layout, name)) for name in sizes]
+        times = _seconds(own), *(f"{time:,.1f}" for time in own.iteration)
         bar = _bar(run, own.parts, _SMALL_BAR, longest)
-        table.add_row(*counts, _seconds(own), _peak(own), "yes" if own.fits else "no", bar, *last)
+        table.add_row(*names, *times, _peak(own), "yes" if own.fits else "no", bar, *last)
     return table
 
 
@@ -104,20 +127,11 @@ def _peak(estimate: Estimate | None) -> Text:
 
 
 def _seconds(estimate: Estimate | None) -> Text:
-    return Text(f"{estimate.seconds:,.1f}" if estimate else "-")
+    return Text(f"{sum(estimate.iteration):,.1f}" if estimate else "-")
 
 
 def _frames(estimate: Estimate | None) -> Text:
     return Text(f"{estimate.max_frames or 0:,}" if estimate else "-")
-
-
-def _key(run: RunSpec) -> list[str]:
-    rates = run.rates
-    return [
-        "SP is on whenever TP is above 1. In a bar each part is its initial, and | is the limit.",
-        f"Step times are estimates, without the rollout, at {rates.tflops:g} TFLOP/s and these GB/s: memory "
-        f"{rates.memory_gbytes:g}, node {rates.node_gbytes:g}, network {rates.network_gbytes:g}.",
-    ]
 
 
 def _parts_table(entry: LayoutEntry) -> Table:
@@ -155,11 +169,13 @@ def _verdict(run: RunSpec, name: str, estimate: Estimate) -> str:
 
 def _budget(run: RunSpec, entry: LayoutEntry) -> Iterator[str]:
     used = entry.planned.used
-    choice, budget, *_ = used.checkpoints
+    choice, budget, *_ = used.first_checkpoints
+    if used.kept and entry.planned.fits:
+        yield "Each prompt runs forward once, for both sampling and the update."
     if budget is not None and entry.planned.fits:
         attending, layers = run.model.attending, run.model.layers // entry.layout.pp
         yield (
-            f"{'The default' if run.budget == AUTO else 'The'} activation budget, {budget / GIB:.1f} GiB a pack, "
+            f"{'The default' if run.budget == AUTO else 'The'} activation budget, {budget / GIB:.1f} GiB, "
             f"checkpoints {choice.recomputed} of {layers} layers, keeps attention's output in "
             f"{attending(choice.recomputed) - attending(choice.without_attention)} of them, and offloads "
             f"{choice.offloaded}. The peak is then {sum(used.parts) / GIB:.1f} GiB."
@@ -167,11 +183,11 @@ def _budget(run: RunSpec, entry: LayoutEntry) -> Iterator[str]:
 
 
 def _against_stock(plan: PlanReport) -> Iterator[str]:
-    """Compare the two sides, each in its own best layout."""
-    own, stocks = plan.entries[0].planned, [(entry.stock, entry.layout) for entry in plan.entries if entry.stock]
-    if plan.run.packed and own.fits and stocks:
-        stock, layout = min(stocks, key=lambda pair: (not pair[0].fits, pair[0].seconds))
+    """Compare with the other side in its own best layout."""
+    stocks = [(entry.stock, entry.layout) for entry in plan.entries if entry.stock]
+    if plan.run.packed and stocks:
+        stock, layout = min(stocks, key=lambda pair: (not pair[0].fits, sum(pair[0].iteration)))
         yield (
-            f"A step takes about {own.seconds:,.1f} s, against {stock.seconds:,.1f} s for stock at its best, {layout}"
+            f"Without vlkernels it would take {sum(stock.iteration):,.1f} s at best, as {layout_name(plan.run, layout)}"
             f"{'' if stock.fits else ', if that fitted'}."
         )

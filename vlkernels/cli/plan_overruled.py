@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from vlkernels.planner.run import RunSpec
 from vlkernels.planner.trainers import TRAINERS
 
+_NO_SHARED_VIDEO = "here: it needs a video or images, vlkernels, and --trainer trl or fsdp2"
+
 
 def overruled_flags(options: Namespace, run: RunSpec) -> Iterator[str]:
     trainer, is_one_turn = run.trainer, run.turns == 1
@@ -14,6 +16,7 @@ def overruled_flags(options: Namespace, run: RunSpec) -> Iterator[str]:
     idle = [
         ("--pack-samples", options.pack_samples and not run.packed, "with --stock, which makes no packs"),
         ("--pack-samples", options.pack_samples and no_cap, f"with --trainer {trainer.name}; it applies to {capping}"),
+        ("--prompts-per-video", options.prompts_per_video != run.prompts_per_video, _NO_SHARED_VIDEO),
         ("--activation-budget", options.activation_budget and not run.packed, "with --stock"),
         ("--recompute", options.recompute != run.recompute, "beside --activation-budget, which decides what is kept"),
         ("--turn-tokens", options.turn_tokens is not None and is_one_turn, "with one turn; pass --turns"),

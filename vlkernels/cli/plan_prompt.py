@@ -23,6 +23,11 @@ def prompt_of(options: Namespace, model: ModelSizes) -> PromptSize:
         raise ValueError("--video already has a duration; leave out --duration")
     if options.prompt_tokens and not (names_video or has_images):
         return PromptSize(options.prompt_tokens)
+    if model.has_unknown_tower:
+        raise ValueError(
+            f"the planner cannot know how many tokens {model.name} makes of a frame; pass the whole prompt's as "
+            "--prompt-tokens, which `vlkernels check` prints, and no --frames, --duration or images"
+        )
     if tower is None:
         raise ValueError(f"{model.name} takes no video; pass --prompt-tokens, and no --frames, --duration or images")
 

@@ -75,6 +75,13 @@ def rate(text: str) -> float:
     return value
 
 
+def coefficient(text: str) -> float:
+    value = with_unit(text, {"": 1})
+    if value is None or value > 1:
+        raise ArgumentTypeError(f"expected a number from 0 to 1, such as 0.04 or 1e-6, got {text}")
+    return value
+
+
 def resolution(text: str) -> tuple[int, int]:
     """Read height and width from WIDTHxHEIGHT, or from a 16:9 name such as 720p."""
     name = re.sub(r"\s", "", normalize("NFKC", text).lower())

@@ -32,6 +32,7 @@ class ProcessorRules(NamedTuple):
     image_marks: int  # the tokens around an image's features
     video_marks: Callable[[int, int, float], int]  # the same for a video, from (pairs, frames in a pair, fps)
     resized: Callable[[Size, int, int, int, int], Size]  # from (source, token side, frames, min and max pixels)
+    bounds_each_frame: bool = False  # or the clip's pixels are those of all its frames together
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ class TowerSizes:
     pair: int  # frames in a patch
     processor: ProcessorRules
     linear_modules: tuple[str, ...]  # as LoRA targets
+    attribute: str = "visual"  # in its modules' names
+    splits_under_bridge: bool = True  # over TP, in Megatron-Bridge
+    mlp_matrices: int = 2  # 3 if the MLP is gated
+    full_blocks: int | None = None  # that attend over a whole frame pair, if the others attend in windows
+    window_patches: int = 0
+
+    def keys_seen(self, patches: float) -> float:
+        """Count the keys of a query in the mean block, in a frame pair of so many patches."""
+        full = self.depth if self.full_blocks is None else self.full_blocks
+        return (full * patches + (self.depth - full) * min(patches, self.window_patches)) / self.depth
 
     @cached_property
     def patch_width(self) -> int:
@@ -57,7 +68,7 @@ class TowerSizes:
 
     @cached_property
     def block_parameters(self) -> int:
-        return 4 * self.width**2 + 2 * self.width * self.mlp_width
+        return 4 * self.width**2 + self.mlp_matrices * self.width * self.mlp_width
 
     def merger_parameters(self, out_width: int) -> int:
         merged = self.merge**2 * self.width
@@ -69,7 +80,7 @@ class TowerSizes:
 
     def adapter_parameters(self, out_width: int, rank: int) -> int:
         mergers = (1 + self.deepstack) * (3 * self.merge**2 * self.width + out_width)
-        return rank * (self.depth * (8 * self.width + 2 * self.mlp_width) + mergers)
+        return rank * (self.depth * (6 * self.width + self.mlp_matrices * (self.width + self.mlp_width)) + mergers)
 
 
 @dataclass(frozen=True)
@@ -97,6 +108,13 @@ class DeltaNetSizes:
         return self.channels + self.value_width + 2 * self.value_heads  # with the gate, and each head's decay and rate
 
 
+class Quantization(NamedTuple):
+    """How a checkpoint stores the linear weights of its decoder's layers."""
+
+    method: str
+    bits: float | None  # for each weight, with its share of the scales; None if the config does not say
+
+
 @dataclass(frozen=True)
 class ModelSizes:
     """Counts of parameters leave out norms and biases, which are under 0.1% of them."""
@@ -116,6 +134,10 @@ class ModelSizes:
     experts_per_token: int = 1
     shared_width: int = 0  # of an expert that every token takes
     recurrent: DeltaNetSizes | None = None
+    quantization: Quantization | None = None
+    runs_on_megatron: bool = True
+    is_generic: bool = False  # or of a tuned family
+    has_unknown_tower: bool = False  # a generic model's, whose sizes mean nothing without its code
 
     def attending(self, layers: int) -> int:
         """Count the attention layers among the first `layers`."""
@@ -176,11 +198,20 @@ class ModelSizes:
         return self.tower.parameters(self.width) if self.tower else 0
 
     @cached_property
-    def parameters(self) -> int:
+    def state_values(self) -> int:
+        """Count one sequence's recurrent state, over all the layers."""
+        net = self.recurrent
+        return (self.layers - self.attention_layers) * net.value_width * net.key_size if net else 0
+
+    @cached_property
+    def layers_parameters(self) -> int:
         mixers = self.attention_layers * self.attention_parameters
         mixers += (self.layers - self.attention_layers) * self.recurrent_parameters
-        decoder = mixers + self.layers * self.feed_forward_parameters
-        return decoder + (2 - self.tied) * self.embedding_parameters + self.tower_parameters
+        return mixers + self.layers * self.feed_forward_parameters
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.layers_parameters + (2 - self.tied) * self.embedding_parameters + self.tower_parameters
 
 
 class Published(NamedTuple):

@@ -34,7 +34,7 @@ def media_count(run: RunSpec, layout: RankLayout, work: RankWork) -> MediaCount:
     images = prompt.images + work.samples * run.tail_images
     if not (count := prompt.pairs + images):
         return MediaCount(0, 0, 0)
-    ranks = layout.cp * (1 if run.trainer.splits_tower else layout.tp) if run.packed else 1
+    ranks = layout.cp * (1 if run.splits_tower else layout.tp) if run.packed else 1
     mean = (prompt.video_tokens + images * prompt.image_tokens) / count
     return MediaCount(ceil(count / ranks), mean, max(prompt.pair_tokens, bool(images) * prompt.image_tokens))
 
@@ -50,11 +50,11 @@ def tower_activations(run: RunSpec, layout: RankLayout, work: RankWork, checkpoi
     level = BF16 * pairs * tokens * run.model.width
 
     # Stock rotates q and k in fp32, with six copies alive, and holds its position embedding in fp32.
-    working = 5 * hidden + 2 * wide if run.packed else 19 * hidden
+    working = 5 * hidden + tower.mlp_matrices * wide if run.packed else 19 * hidden
     forward = working + (levels if run.packed else levels - 1) * level
     if not run.train_tower:
         return TowerActivations(pixels, level, forward)
-    block = 11 * hidden + 2 * wide  # what one saves for backward
+    block = 11 * hidden + (2 * tower.mlp_matrices - 2) * wide  # what one saves for backward
     saved = pixels + 3 * levels * hidden + tower.depth * (hidden if checkpointed or run.packed else block)
     kept = 0 if at_once < pairs else saved  # one of several chunks is run again in backward
     return TowerActivations(pixels, level, kept + forward, kept, saved + block + 2 * wide + levels * level)
@@ -63,7 +63,7 @@ def tower_activations(run: RunSpec, layout: RankLayout, work: RankWork, checkpoi
 def last_layer_share(run: RunSpec, work: RankWork) -> float:
     """Return the share of a pack's tokens with which the last layer goes on once it has the keys and values."""
     share, model = work.loss_tokens / work.tokens, run.model
-    skips_tokens = run.packed and not run.trainer.on_megatron and model.attends(model.layers - 1)
+    skips_tokens = run.fused and not run.trainer.on_megatron and model.attends(model.layers - 1)
     return share if skips_tokens and share < MAX_LAST_LAYER_SHARE else 1
 
 
@@ -71,7 +71,7 @@ def mlp_tile_count(run: RunSpec, layout: RankLayout, work: RankWork) -> int:
     """Count the tiles in which a checkpointed layer runs its MLP."""
     model = run.model
     widest = model.experts_per_token * model.width if model.experts else model.mlp_width
-    return mlp_tiles(work.tokens / layout.cp, widest) if run.packed and not run.trainer.on_megatron else 1
+    return mlp_tiles(work.tokens / layout.cp, widest) if run.fused and not run.trainer.on_megatron else 1
 
 
 def chunked_head(tokens: float, vocabulary: float, gradient_bytes: float) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vlkernels.layout.limits import MAX_GPU_GIB, MAX_RANKS
 from vlkernels.memory.checkpoint_levels import read_budget, size_text
-from vlkernels.planner.layouts import RankLayout, valid_layouts
+from vlkernels.planner.layouts import RankLayout, layout_name, valid_layouts
 from vlkernels.planner.rollout_memory import engine_tp
 from vlkernels.planner.run import GIB, RunSpec
 from vlkernels.planner.search import Estimator, best_fit, excess, largest, peak_of, resident_bytes
@@ -27,7 +27,7 @@ def changes_that_fit(run: RunSpec, by_size: list[RankLayout], given: dict[str, i
     layouts = list(dict.fromkeys([*by_size[:_MAX_LAYOUTS], *lightest]))
     found = []
     if given and (best := best_fit(run, {})):
-        found.append(f"use {best}")
+        found.append(f"use {layout_name(run, best)}")
     found += [name for name, fields in _free_switches(run) if _any_fits(replace(run, **fields), layouts, given)]
     found += [*_other_budget(run, layouts), *_smaller_engine(run, layouts), *_smaller_packs(run, layouts)]
     if not found:
@@ -52,13 +52,19 @@ def _free_switches(run: RunSpec) -> Iterator[_Switch]:
         yield "--recompute full", {"recompute": "full"}
     if run.engine_share and not run.engine_sleeps:
         yield "--engine-sleeps", {"engine_sleeps": True}
-    if not run.offload and (run.trainer.on_megatron or (run.packed and run.recompute == "full")):
+    if (
+        not run.offload
+        and run.trainer.offloads
+        and (run.trainer.on_megatron or (run.packed and run.recompute == "full"))
+    ):
         yield "--offload", {"offload": True}
 
 
 def _tuning_switches(run: RunSpec) -> Iterator[_Switch]:
     if run.train_tower and (run.trainer.freezes_tower or run.lora_rank):
         yield "freeze the tower (no --train-tower)", {"train_tower": False}
+    if run.has_reference_model and not run.trainer.offloads_reference:
+        yield "--beta 0", {"beta": 0.0}
     if not run.lora_rank:
         yield f"--lora-rank {_LORA_RANK}", {"lora_rank": _LORA_RANK}
 
@@ -126,7 +132,7 @@ def _more_gpus(run: RunSpec) -> Iterator[str]:
     gpus = run.gpus
     while (gpus := 2 * gpus // run.gpus_per_node * run.gpus_per_node or 2 * gpus) <= MAX_RANKS:  # in whole nodes
         if best := best_fit(replace(run, gpus=gpus), {}):
-            yield f"--gpus {gpus}, as {best}"
+            yield f"--gpus {gpus}, as {layout_name(run, best)}"
             return
 
 

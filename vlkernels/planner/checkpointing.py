@@ -1,5 +1,6 @@
 """What a pack keeps for backward: as the trainer's flags say, or as the runtime chooses within a budget."""
 
+from dataclasses import replace
 from functools import cache
 from math import ceil
 from typing import NamedTuple
@@ -9,8 +10,8 @@ from vlkernels.memory import footprint
 from vlkernels.memory.checkpoint_levels import IN_TRANSIT, CheckpointedLayers, PackBytes
 from vlkernels.memory.footprint import LayerSizes, PackFootprint, RankSetup
 from vlkernels.models.sizes import ModelSizes
-from vlkernels.planner.layouts import RankLayout, RankWork
-from vlkernels.planner.run import BF16, RunSpec
+from vlkernels.planner.layouts import RankLayout, RankWork, shard_count
+from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.weights import fsdp2_layer_trained, fsdp2_trained, fsdp2_trained_itemsize
 
 
@@ -55,13 +56,15 @@ def checkpoints_within(budget: float, run: RunSpec, layout: RankLayout, work: Ra
     if run.trainer.on_megatron:
         sizes = _MegatronStage(run.model, bool(run.lora_rank), run.train_tower, layout.tp, layout.pp, layout.cp, stage)
         return _on_megatron(budget, sizes, tokens, loss_tokens)
-    checkpoints = _chosen(budget, _fsdp2_sizing(run, layout, work).of(tokens, loss_tokens), run.offloads_checkpoints)
-    first_pack = (work.per_step > 1) * _gradient_bytes(run)  # it has yet to allocate those
+    sizing = transformers_sizing(run, layout, work.per_step == 1).of(tokens, loss_tokens)
+    least = run.model.layers * (run.trainer.fsdp_checkpoints and not layout.ddp)
+    checkpoints = chosen_within(budget, sizing, run.offloads_checkpoints, least)
+    first_pack = (work.per_step > 1) * _gradient_bytes(run, layout)  # it has yet to allocate those
     return checkpoints._replace(min_budget=checkpoints.min_budget + first_pack)
 
 
-def _chosen(budget: float, sizes: PackBytes, offload: bool = False) -> KeptLayers:
-    level = sizes.first_level_within(budget, offload)
+def chosen_within(budget: float, sizes: PackBytes, offload: bool = False, min_level: int = 0) -> KeptLayers:
+    level = sizes.first_level_within(budget, offload, min_level)
     choice = CheckpointedLayers.at(sizes.max_level if level is None else level, len(sizes.layers), offload)
     return KeptLayers(choice, budget, sizes.peak(sizes.max_level), level)
 
@@ -83,42 +86,65 @@ def fetched_bytes(choice: CheckpointedLayers, kept: KeptBytes, layer: int) -> fl
     return (IN_TRANSIT - 1) * kept.input * (0 < layer <= choice.offloaded)
 
 
-def _fsdp2_sizing(run: RunSpec, layout: RankLayout, work: RankWork) -> PackFootprint:
-    model, tower, net = run.model, run.model.tower, run.model.recurrent
+def unfused_adapter_bytes(run: RunSpec) -> tuple[int, int]:
+    """Size a token's fp32 inputs that PEFT saves in a generic model: in a layer's attention, and in its MLP."""
+    model = run.model
+    if not (run.lora_rank and model.is_generic):
+        return 0, 0
+    return FP32 * (3 * model.width + model.q_width), FP32 * (2 * model.width + model.mlp_width) * (not model.experts)
+
+
+def transformers_sizing(run: RunSpec, layout: RankLayout, allocates_gradients: bool = True) -> PackFootprint:
+    """Describe the model as the runtime does for its budget."""
+    model, tower = run.model, run.model.tower
 
     def sizes(attends: bool, queries: int, keys: int, other: int) -> LayerSizes:
         copies, casts = bool(model.experts) * model.experts_per_token, BF16 * fsdp2_layer_trained(run, attends)
-        inner = model.active_mlp_width
-        return LayerSizes(model.width, queries, keys, inner, not model.experts, copies, other, weight_casts=casts)
+        inner, is_fused, adapters = model.active_mlp_width, run.fused and not model.experts, unfused_adapter_bytes(run)
+        widest = any(adapters) * 3 * FP32 * max(model.width, inner)
+        return LayerSizes(model.width, queries, keys, inner, is_fused, copies, other, *adapters, widest, casts)
 
-    attention = recurrent = sizes(True, model.q_width, model.kv_width, 3 * model.gate_width)
-    if net:
-        recurrent = sizes(False, 0, 0, footprint.RECURRENT_VALUES[True] * (net.channels + net.value_width))
+    attention = sizes(True, model.q_width, model.kv_width, 3 * model.gate_width)
+    recurrent = sizes(False, 0, 0, _recurrent(model))
     adapters = fsdp2_layer_trained(run) if run.lora_rank else 0
     layer = model.max_layer_parameters + adapters
-    fixed: float = footprint.gathered_bytes(layer, model.embedding_parameters, BF16, not run.lora_rank)
-    fixed += (work.per_step == 1) * _gradient_bytes(run)
+    fixed = allocates_gradients * _gradient_bytes(run, layout)
+    if not layout.ddp:
+        fixed += footprint.gathered_bytes(layer, model.embedding_parameters, BF16, not run.lora_rank)
     levels = 0
     if tower:
         levels = (1 + tower.deepstack) * (1 + run.train_tower)
         widths = tower.width, tower.mlp_width, tower.depth
         fixed += footprint.tower_bytes(*widths, DEFAULT_CHUNK_PATCHES, BF16, run.train_tower)
     layers = [attention if model.attends(index) else recurrent for index in range(model.layers)]
-    return PackFootprint(layers, RankSetup(BF16, ranks=layout.cp), fixed, levels, model.vocabulary)
+    setup = RankSetup(BF16, fused=run.fused, tiled=run.fused, ranks=layout.cp)
+    return PackFootprint(layers, setup, fixed, levels, model.vocabulary, fused_head=run.fused)
 
 
-def _gradient_bytes(run: RunSpec) -> float:
-    return fsdp2_trained_itemsize(run) * fsdp2_trained(run) / run.gpus
+def _recurrent(model: ModelSizes) -> int:
+    """Count the values that the budget allows a recurrent layer for each token."""
+    net = model.recurrent
+    return footprint.RECURRENT_VALUES[True] * (net.channels + net.value_width) if net else 0
+
+
+def _gradient_bytes(run: RunSpec, layout: RankLayout) -> float:
+    return fsdp2_trained_itemsize(run) * fsdp2_trained(run) / shard_count(run, layout)
 
 
 @cache
 def _on_megatron(budget: float, stage: _MegatronStage, tokens: int, loss_tokens: int) -> KeptLayers:
     model, tp = stage.model, stage.tp
-    mlp, routed = (0.0, model.experts_per_token / tp) if model.experts else (model.mlp_width / tp, 0.0)
-    widths = model.width, model.q_width // tp, model.kv_width // tp, mlp
-    layers = [footprint.megatron_layer(*widths, BF16, True, stage.adapted, routed, model.mlp_width)]
-    layers *= model.layers // stage.pp
+    mlp, routed = (model.shared_width, model.experts_per_token / tp) if model.experts else (model.mlp_width, 0.0)
+
+    def sizes(queries: int, keys: int, other: float) -> LayerSizes:
+        widths = model.width, queries // tp, keys // tp, mlp / tp
+        layer = footprint.megatron_layer(*widths, BF16, True, stage.adapted, routed, model.mlp_width)
+        return replace(layer, other_mixing=other / tp)
+
+    attention, recurrent = sizes(model.q_width, model.kv_width, 3 * model.gate_width), sizes(0, 0, _recurrent(model))
+    count = model.layers // stage.pp
+    layers = [attention if model.attends(stage.number * count + index) else recurrent for index in range(count)]
     vocabulary = (stage.number == stage.pp - 1) * model.vocabulary / tp
     patches = DEFAULT_CHUNK_PATCHES if stage.number == 0 and model.tower else 0
     sizing = footprint.megatron_footprint(layers, BF16, stage.cp, 1 / tp, vocabulary, patches, stage.train_tower)
-    return _chosen(budget, sizing.of(tokens, loss_tokens))
+    return chosen_within(budget, sizing.of(tokens, loss_tokens))

@@ -1,4 +1,4 @@
-"""One GPU's memory under Transformers and FSDP2, at each moment that can be the peak.
+"""One GPU's memory under Transformers, with FSDP2 or DDP, at each moment that can be the peak.
 
 The terms count the tensors that are alive. Without vlkernels, CP is all-to-all in the decoder alone.
 """
@@ -9,11 +9,12 @@ from typing import NamedTuple
 from vlkernels.layout.rules import head_calls
 from vlkernels.planner.activations import chunked_head, feature_levels, tower_activations
 from vlkernels.planner.checkpointing import KeptLayers
-from vlkernels.planner.layouts import RankLayout, RankWork
+from vlkernels.planner.layouts import RankLayout, RankWork, shard_count
 from vlkernels.planner.memory_use import MemoryUse
 from vlkernels.planner.run import BF16, FP32, RunSpec
 from vlkernels.planner.transformers_layers import LayerActivations
 from vlkernels.planner.weights import (
+    frozen_bytes,
     fsdp2_decoder_trained,
     fsdp2_layer_trained,
     fsdp2_trained,
@@ -33,15 +34,17 @@ class _Units(NamedTuple):
 def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> MemoryUse:
     """Size what stays between two packs: the shards of the weights, of Adam's moments and of any gradients."""
     itemsize, trained = fsdp2_trained_itemsize(run), fsdp2_trained(run)
-    shards = BF16 * run.model.parameters + itemsize * trained if run.lora_rank else FP32 * run.model.parameters
-    return MemoryUse(shards / run.gpus, (2 + (work.per_step > 1)) * itemsize * trained / run.gpus)
+    weights = frozen_bytes(run) + itemsize * trained if run.lora_rank else FP32 * run.model.parameters
+    weights += (run.has_reference_model and not run.trainer.offloads_reference) * BF16 * run.model.parameters
+    copies, shards = 2 + (work.per_step > 1) + layout.ddp, shard_count(run, layout)  # DDP's buckets are one more
+    return MemoryUse(weights / shards, copies * itemsize * trained / shards)
 
 
 def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: KeptLayers) -> Iterator[MemoryUse]:
     """Yield each candidate for the peak. A unit is gathered through a buffer, which lives until the next is full."""
     model, trainer, tunes_all = run.model, run.trainer, not run.lora_rank
     shards, states, *_ = resident(run, layout, work, stage)
-    (layer, table, root), gradients = _units(run)
+    (layer, table, root), gradients = (_Units(0, 0, 0),) * 2 if layout.ddp else _units(run)
     gathered, buffered, layers = shards + root, run.gpus > 1, LayerActivations(run, layout, work, kept)
     tower = tower_activations(run, layout, work, run.recompute == "full")
     pixels = 0 if run.packed else 2 * tower.pixels  # the processor's, in fp32
@@ -72,7 +75,7 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     # In backward the next unit is on its way, and the gradients of the one before wait in a buffer to be reduced.
     reducing = FP32 / BF16 if tunes_all and trainer.fp32_reduction else 1  # that buffer, over the gradients' size
     yield moment(gathered + layer * buffered, states + (1 + reducing) * gradients.table, tower.kept, decoder)
-    shard = fsdp2_trained_itemsize(run) / run.gpus  # bytes for each trained parameter
+    shard = fsdp2_trained_itemsize(run) / shard_count(run, layout)  # bytes for each trained parameter
     new_shard = shard if work.per_step == 1 else 0  # a step's only pack allocates the gradients' shards as it goes
     mlp_gradient, last = tunes_all * BF16 * model.feed_forward_parameters, model.layers - 1
     for index in layers.fullest():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import cheapest_ulysses_size, divisors
 from vlkernels.planner.run import RunSpec
-from vlkernels.planner.trainers import FSDP2, SWIFT, TRL
+from vlkernels.planner.trainers import FSDP2, SWIFT, SWIFT_RLHF, TRL
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,23 @@ class RankLayout:
     cp: int
     dp: int
     ep: int
+    ddp: bool = False  # under Transformers: every GPU holds the whole model, where FSDP2 would shard it over all
 
     def __str__(self) -> str:
-        return f"TP{self.tp} PP{self.pp} CP{self.cp} DP{self.dp}" + (f" EP{self.ep}" if self.ep > 1 else "")
+        sizes = f"TP{self.tp} PP{self.pp} CP{self.cp} DP{self.dp}"
+        return sizes + f" EP{self.ep}" * (self.ep > 1) + " DDP" * self.ddp
+
+
+def layout_name(run: RunSpec, layout: RankLayout) -> str:
+    """Name a layout by the sizes that its trainer has."""
+    if run.trainer.on_megatron:
+        return str(layout)
+    return f"{'DDP' if layout.ddp else 'FSDP2'} CP{layout.cp} DP{layout.dp}"
+
+
+def shard_count(run: RunSpec, layout: RankLayout) -> int:
+    """Count the GPUs among which Transformers' weights, gradients and optimizer states are divided."""
+    return 1 if layout.ddp else run.gpus
 
 
 def allows(run: RunSpec, layout: RankLayout) -> bool:
@@ -37,7 +51,8 @@ def valid_layouts(run: RunSpec, **given: int) -> list[RankLayout]:
 
     model, sharded = run.model, run.gpus if run.trainer.on_megatron else 1
     candidates = (
-        RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep)
+        RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep, ddp)
+        for ddp in _wrappers(run, given)
         for tp in choices("tp", gcd(model.kv_heads, sharded))
         for pp in choices("pp", gcd(model.layers, sharded))
         for cp in choices("cp", run.gpus // (tp * pp))
@@ -46,24 +61,40 @@ def valid_layouts(run: RunSpec, **given: int) -> list[RankLayout]:
     return [layout for layout in candidates if allows(run, layout)]
 
 
+def _wrappers(run: RunSpec, given: dict[str, int]) -> tuple[bool, ...]:
+    """List the values of `ddp` to try. Given sizes name one layout, which is FSDP2's unless DDP is asked for."""
+    if given.get("ddp") or run.stays_quantized:
+        return (True,)
+    return (False,) if "cp" in given or not run.trainer.offers_ddp else (True, False)
+
+
 def layouts_of(run: RunSpec, **given: int) -> list[RankLayout]:
     """List the valid layouts. If there is none, the error says why for the simplest."""
     if layouts := valid_layouts(run, **given):
         return layouts
     tp, pp, cp, ep = (given.get(name, 1) for name in ("tp", "pp", "cp", "ep"))
-    raise ValueError(next(_objections(run, RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep))))
+    simplest = RankLayout(tp, pp, cp, run.gpus // (tp * pp * cp), ep, _wrappers(run, given)[-1])
+    raise ValueError(next(_objections(run, simplest)))
 
 
 def _objections(run: RunSpec, layout: RankLayout) -> Iterator[str]:
-    model, (tp, pp, cp, dp, ep) = run.model, vars(layout).values()
+    model, (tp, pp, cp, dp, ep, ddp) = run.model, vars(layout).values()
 
     def undivided(flag: str, size: int, whole: int, what: str) -> Iterator[str]:
         if whole % size:
             options = ", ".join(map(str, divisors(whole)[:12]))
             yield f"--{flag} {size} does not divide the {whole:,} {what}; use one of {options}"
 
-    if run.trainer.on_megatron and model.recurrent:
-        yield f"{model.name} has recurrent layers, which vlkernels runs only under FSDP2; pass --trainer trl or verl"
+    if run.trainer.on_megatron and not model.runs_on_megatron:
+        yield f"vlkernels runs {model.name} only under Transformers; pass --trainer trl, swift-rlhf or verl"
+    if ddp and not run.trainer.offers_ddp:
+        yield f"--ddp is for --trainer trl and swift-rlhf, but this is {run.trainer.name}; leave it out"
+    if ddp and not run.lora_rank:
+        yield "DDP is planned only for LoRA, as full tuning needs FSDP2's fp32 shards; leave out --ddp"
+    if run.trainer.fsdp_checkpoints and not ddp and run.recompute != "full":
+        yield f"{run.trainer.title} checkpoints every layer under FSDP2; leave out --recompute, or pass --ddp"
+    if cp > 1 and not run.trainer.has_cp:
+        yield f"{run.trainer.title} has no CP; leave out --cp, or pass --trainer megatron or trl"
     if not run.trainer.on_megatron and tp * pp * ep > 1:
         yield "FSDP2 has only CP and DP; leave out --tp, --pp and --ep, or pass --trainer megatron or verl-megatron"
     if ep > 1 and not model.experts:
@@ -71,6 +102,8 @@ def _objections(run: RunSpec, layout: RankLayout) -> Iterator[str]:
     yield from undivided("tp", tp, model.heads, "attention heads")
     yield from undivided("tp", tp, model.kv_heads, "key-value heads")
     yield from undivided("tp", tp, tp if model.experts else model.mlp_width, "columns of the MLP")
+    if run.trainer.on_megatron and model.recurrent and model.recurrent.key_heads % (tp * cp):
+        yield f"TP{tp} x CP{cp} does not divide the {model.recurrent.key_heads} recurrent key heads; lower one"
     yield from undivided("pp", pp, model.layers, "layers")
     yield from undivided("ep", ep, model.experts or 1, "experts")
     if run.gpus % (tp * pp * cp):
@@ -91,7 +124,12 @@ def _objections(run: RunSpec, layout: RankLayout) -> Iterator[str]:
             yield f"--cp {cp} would take all-to-all outside a node of {run.gpus_per_node} GPUs; lower it"
     if run.global_batch % dp:
         yield f"DP{dp} does not divide the {run.global_batch} samples of a step; change --global-batch, or raise --cp"
-    samples = run.global_batch * run.steps_per_generation
+    samples = run.generation_samples
+    if run.prompts_per_video > 1 and samples % (run.video_samples * dp):
+        yield (
+            f"a generation has {samples} samples, but each of {dp} DP ranks needs whole videos of {run.video_samples}; "
+            f"make --global-batch a multiple of {run.video_samples * dp}, or raise --cp"
+        )
     if run.trainer is SWIFT:
         if samples % (run.group * dp) or samples < run.gpus:
             yield (
@@ -99,7 +137,7 @@ def _objections(run: RunSpec, layout: RankLayout) -> Iterator[str]:
                 f"DP ranks, and a sample for each of {run.gpus} GPUs; raise --global-batch or --steps-per-generation"
             )
     elif run.trainer is not FSDP2:
-        grouped = samples if run.trainer is TRL else run.global_batch
+        grouped = samples if run.trainer in (TRL, SWIFT_RLHF) else run.global_batch
         if grouped % run.group or (run.global_batch % run.gpus and not run.trainer.on_megatron):
             yield (
                 f"{run.trainer.title} cannot make whole groups of {run.group}, and equal shares for {run.gpus} GPUs, "
@@ -115,14 +153,30 @@ class RankWork(NamedTuple):
     loss_tokens: int  # those that get a log-prob
     per_step: int  # how many such passes a step has
 
+    def is_wave(self, run: RunSpec) -> bool:
+        """Tell whether these are completions alone, whose prompt is kept from an earlier pass."""
+        return self.tokens == self.samples * run.tail_tokens
+
 
 def work_of(run: RunSpec, layout: RankLayout) -> RankWork:
     rank_samples = run.global_batch // layout.dp
     cap = run.pack_samples if run.trainer.caps_packs else None
-    group = min(run.group, rank_samples)  # a pack ends where a group does
+    in_step = ceil(run.video_samples / run.steps_per_generation) if run.trainer.shuffles_samples else run.video_samples
+    group = min(in_step, rank_samples)  # a pack ends where a video's samples do
     samples = min(group, cap or group) if run.packed else 1
     count = ceil(rank_samples / group) * ceil(group / samples)
-    return RankWork(samples, run.prompt.tokens + samples * run.tail_tokens, samples * run.loss_tokens, count)
+    prompts = run.video_prompt_tokens if run.packed else run.prompt.tokens
+    return RankWork(samples, prompts + samples * run.tail_tokens, samples * run.loss_tokens, count)
+
+
+def prompt_work(run: RunSpec) -> RankWork:
+    """Describe a pass over one video's prompts alone, for the logits that follow each."""
+    return RankWork(0, run.video_prompt_tokens, run.prompts_per_video, 1)
+
+
+def videos_of(run: RunSpec, layout: RankLayout) -> int:
+    """Count the videos, or the prompts without one, that a data-parallel rank has in a generation."""
+    return ceil(run.generation_samples / layout.dp / run.video_samples)
 
 
 def ulysses_size(run: RunSpec, layout: RankLayout) -> int:

@@ -20,9 +20,9 @@ from vlkernels.planner.weights import megatron_parameters, tower_trained
 
 
 def resident(run: RunSpec, layout: RankLayout, work: RankWork, stage: int) -> MemoryUse:
-    """Size what stays between two packs. LoRA needs no reference model, as it turns its adapters off."""
+    """Size what stays between two packs."""
     counts = megatron_parameters(run, layout, stage)
-    weights = BF16 * counts.held * (1 + (run.trainer.reference and not run.lora_rank))
+    weights = BF16 * counts.held * (1 + run.has_reference_model)
     return MemoryUse(weights, FP32 * counts.trained + (0 if run.offload else 3 * FP32 * counts.optimized))
 
 
@@ -31,7 +31,7 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     weights, optimizer, *_ = resident(run, layout, work, stage)
     tokens, layers = work.tokens / layout.cp, model.layers // layout.pp
     hidden, (saved, working) = BF16 * tokens * model.width / layout.tp, _layer(run, layout, tokens)
-    sizes = KeptBytes(hidden, hidden * model.q_width / model.width, saved)
+    sizes = KeptBytes(hidden, hidden * model.q_width / model.width, saved, saved)
     in_flight = min(work.per_step, layout.pp - stage)  # packs between their forward and their backward
     per_pack = kept_bytes(model, choice, sizes, layers) + hidden
     # Megatron gathers a layer's input into one buffer that it never frees.
@@ -71,11 +71,16 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
 
 
 def _layer(run: RunSpec, layout: RankLayout, tokens: float) -> tuple[float, float]:
-    """Size what a layer saves for a CP rank's `tokens`, and the most on top of that in its backward."""
+    """Size what a layer saves for a CP rank's `tokens`, and the most on top of that in its backward.
+
+    With recurrent layers, every layer counts as the larger of the two kinds.
+    """
     model, column = run.model, BF16 * tokens / layout.tp  # TP splits narrow tensors by rows, and wide ones by columns
-    routed, wide = model.experts_per_token * model.width, model.experts_per_token * model.mlp_width
+    routed, wide = model.experts_per_token * model.width, model.active_mlp_width
     # Both norms' inputs and outputs; q, k and v, then q and k before and after rotation; the attention's output.
-    attention = 4 * model.width + 4 * model.q_width + 3 * model.kv_width
+    attention = 4 * model.width + 4 * model.q_width + 3 * model.kv_width + 3 * model.gate_width
+    if net := model.recurrent:  # the channels around the convolution and after their norm, and the gated values
+        attention = max(attention, 4 * model.width + 3 * net.channels + 4 * net.value_width)
     rotary = 4 * model.head_size * layout.tp
     mlp = 3 * wide + (routed if model.experts else 0)  # gate, up and their product; experts add their inputs
     # The sorted copies of the routed tokens; an adapter's output beside gate and up; or their gradients.

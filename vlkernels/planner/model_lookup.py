@@ -5,19 +5,25 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from vlkernels.models import FAMILIES
+from vlkernels.models import FAMILIES, family_named
 from vlkernels.models.config_json import ConfigSection
+from vlkernels.models.family import Family
+from vlkernels.models.generic_sizes import read_generic, read_quantization
 from vlkernels.models.sizes import ModelSizes
 
-BUILT_IN = {name: model for family in FAMILIES for name, model in family.published.models.items()}
-_READERS = {model_type: family.published.read_config for family in FAMILIES for model_type in family.classes}
+
+def _of(family: Family, model: ModelSizes) -> ModelSizes:
+    return replace(model, runs_on_megatron=family.runs_on_megatron)
+
+
+BUILT_IN = {name: _of(family, model) for family in FAMILIES for name, model in family.published.models.items()}
 _CHOICES = f"pass one of {', '.join(BUILT_IN)}, a hub name, or a config.json or its folder"
 
 
 def find_model(name: str) -> ModelSizes:
     for family in FAMILIES:
         if (model := family.published.find(name)) and not Path(name).exists():
-            return model
+            return _of(family, model)
     path = Path(name).expanduser()
     if path.is_dir():
         return _read_config(path / "config.json", str(path))
@@ -46,6 +52,8 @@ def _read_config(file: Path, name: str) -> ModelSizes:
         raise ValueError(f"cannot read {file} ({error.strerror}); {_CHOICES}") from error
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{file} is not JSON ({error}); restore the model's config") from error
-    if (read := _READERS.get(str(config.get("model_type")))) is None:
-        raise config.wrong("model_type", f"one of {', '.join(_READERS)}")
-    return replace(read(config), name=name)
+    if not isinstance(model_type := config.get("model_type"), str):
+        raise config.wrong("model_type", "the name of an architecture")
+    family = family_named(model_type)
+    model = _of(family, family.published.read_config(config)) if family else read_generic(config)
+    return replace(model, name=name, quantization=read_quantization(config))

@@ -61,7 +61,10 @@ class PromptSize:
     def frame_budget(self) -> int:
         """Return the pixels that a frame may have."""
         assert self.tower is not None
-        return self.max_pixels or self.tower.processor.max_clip_pixels // (self.pairs * self.tower.pair)
+        rules = self.tower.processor
+        return self.max_pixels or rules.max_clip_pixels // (
+            1 if rules.bounds_each_frame else self.pairs * self.tower.pair
+        )
 
 
 def video_prompt(
@@ -111,5 +114,6 @@ def image_token_budget(prompt: PromptSize) -> int:
 
 def _resized(tower: TowerSizes, source: Size, frames: int, frame_pixels: int | None) -> Size:
     rules = tower.processor
+    frames = 1 if rules.bounds_each_frame else frames
     max_pixels = frame_pixels * frames if frame_pixels else rules.max_clip_pixels
     return rules.resized(source, tower.token_side, frames, rules.min_clip_pixels, max_pixels)

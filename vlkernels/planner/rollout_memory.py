@@ -3,7 +3,8 @@
 from math import ceil
 
 from vlkernels.layout.rules import divisors
-from vlkernels.planner.run import BF16, FP32, RunSpec
+from vlkernels.planner.run import BF16, RunSpec
+from vlkernels.planner.weights import frozen_bytes
 
 _LENGTH_STEP = 1024
 _SPARE_TOKENS = 256  # prompts differ in their text, and templates by a few tokens
@@ -19,15 +20,7 @@ def engine_min_bytes(run: RunSpec, tp: int) -> float:
     model = run.model
     cache = 2 * model.attention_layers * context_length(run) * model.head_size * max(1, model.kv_heads // tp)
     features = (1 + model.tower.deepstack) * run.prompt.video_tokens * model.width if model.tower else 0
-    return BF16 * (model.parameters / tp + cache + features)
-
-
-def group_cache_bytes(run: RunSpec, samples: int) -> float:
-    """Size what `sample_group` holds on every rank: the prompt's keys and values once, and each sample's own."""
-    model, net = run.model, run.model.recurrent
-    cache = 2 * BF16 * model.attention_layers * model.kv_width * (run.prompt.tokens + samples * run.tail_tokens)
-    states = FP32 * (model.layers - model.attention_layers) * net.value_width * net.key_size if net else 0
-    return cache + samples * states
+    return frozen_bytes(run) / tp + BF16 * (cache + features)
 
 
 def engine_tp_sizes(run: RunSpec) -> list[int]:

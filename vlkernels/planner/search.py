@@ -8,13 +8,14 @@ from types import ModuleType
 from typing import NamedTuple
 
 from vlkernels.memory.checkpoint_levels import AUTO, default_budget
-from vlkernels.memory.footprint import gathered_bytes
 from vlkernels.planner import fsdp2_memory, megatron_memory
 from vlkernels.planner.checkpointing import KeptLayers, checkpoints_by_flags, checkpoints_within
-from vlkernels.planner.layouts import RankLayout, RankWork, valid_layouts, work_of
+from vlkernels.planner.iteration import IterationSeconds, iteration_seconds
+from vlkernels.planner.kept_prompts import KeptPlan, kept_moments, kept_plan, leanest
+from vlkernels.planner.layouts import RankLayout, valid_layouts, work_of
 from vlkernels.planner.memory_use import MemoryUse
-from vlkernels.planner.rollout_memory import group_cache_bytes
-from vlkernels.planner.run import BF16, RunSpec
+from vlkernels.planner.run import RunSpec
+from vlkernels.planner.sampling import sampler_batch, sampling_moment
 from vlkernels.planner.step_time import step_seconds
 
 _MAX_SECANTS = 6
@@ -22,35 +23,55 @@ _MAX_SECANTS = 6
 
 class Peak(NamedTuple):
     parts: MemoryUse  # what the fullest GPU holds at its fullest moment
-    checkpoints: KeptLayers  # of the first stage, with the largest `min_budget` of any
+    checkpoints: KeptLayers  # of a pack on the first stage, with the largest `min_budget` of any
     excess: float  # bytes by which it is too large for the GPU, or the pack for a given budget
+    kept: KeptPlan | None = None  # if one pass over the prompts serves the rollout and the first update
+
+    @property
+    def first_checkpoints(self) -> KeptLayers:
+        """Of the prompts, in a generation's first step."""
+        return self.kept.prompt_layers if self.kept else self.checkpoints
 
 
 def peak_of(run: RunSpec, layout: RankLayout, filled: bool = False, rollout: bool = True) -> Peak:
-    """Find what the run needs; or, `filled`, what it takes once the default budget has spent the spare memory.
+    """Find what the run needs; or, `filled`, what it takes once the budget and the sampler have spent spare memory.
 
-    The first stage has the tower and the most packs in flight, and the last one has the head.
+    Without `rollout` that is for the packs of the update alone.
     """
-    memory, work, awake = _memory_of(run), work_of(run, layout), run.awake_engine_bytes
+    moments, checkpoints = _pack_moments(run, layout, filled)
+    kept = kept_plan(run, layout) if rollout else None
+    if rollout:
+        moments += _rollout(run, layout, filled and kept is None)
+    fullest = max(moments, key=sum)
+    if kept:
+        is_spent = filled or run.budget != AUTO
+        beside = max(kept_moments(run, layout, kept if is_spent else leanest(run, layout, kept)), key=sum)
+        if run.steps_per_generation > 1:  # the later steps run packs
+            fullest = max(fullest, beside, key=sum) if is_spent else fullest
+        else:  # on a smaller GPU the runtime would find that they do not fit, and run packs
+            fullest = beside if is_spent else min(fullest, beside, key=sum)
+            checkpoints = checkpoints._replace(min_budget=min(checkpoints.min_budget, kept.prompt_layers.min_budget))
+    parts = fullest._replace(engine=run.awake_engine_bytes) if run.awake_engine_bytes else fullest
+    over_budget = checkpoints.min_budget - run.budget if isinstance(run.budget, int) else -inf
+    return Peak(parts, checkpoints, max(sum(parts) - run.usable_bytes, over_budget), kept)
+
+
+def _pack_moments(run: RunSpec, layout: RankLayout, filled: bool) -> tuple[list[MemoryUse], KeptLayers]:
+    """The first stage has the tower and the most packs in flight, and the last one has the head."""
+    memory, work = _memory_of(run), work_of(run, layout)
     moments: list[MemoryUse] = []
     stages = []
     for stage in sorted({0, layout.pp - 1}):
-        resident = memory.resident(run, layout, work, stage)
         if isinstance(run.budget, int):
             checkpoints = checkpoints_within(run.budget, run, layout, work, stage)
         elif filled and run.budget == AUTO:
-            budget = max(0, default_budget(run.gpu_bytes - awake - sum(resident))) / layout.pp
-            checkpoints = checkpoints_within(budget, run, layout, work, stage)
+            free = run.gpu_bytes - run.awake_engine_bytes - sum(memory.resident(run, layout, work, stage))
+            checkpoints = checkpoints_within(max(0, default_budget(free)) / layout.pp, run, layout, work, stage)
         else:
             checkpoints = checkpoints_by_flags(run, layout)
         stages.append(checkpoints)
         moments += memory.moments(run, layout, work, stage, checkpoints)
-        if rollout and (run.engine_sleeps or run.trainer.samples_itself):
-            moments += _rollout(run, layout, work, resident)
-    fullest, min_budget = max(moments, key=sum), max(one.min_budget for one in stages)
-    parts = fullest._replace(engine=awake) if awake else fullest
-    over_budget = min_budget - run.budget if isinstance(run.budget, int) else -inf
-    return Peak(parts, stages[0]._replace(min_budget=min_budget), max(sum(parts) - run.usable_bytes, over_budget))
+    return moments, stages[0]._replace(min_budget=max(one.min_budget for one in stages))
 
 
 def resident_bytes(run: RunSpec, layout: RankLayout) -> float:
@@ -62,14 +83,12 @@ def _memory_of(run: RunSpec) -> ModuleType:
     return megatron_memory if run.trainer.on_megatron else fsdp2_memory
 
 
-def _rollout(run: RunSpec, layout: RankLayout, work: RankWork, resident: MemoryUse) -> Iterator[MemoryUse]:
+def _rollout(run: RunSpec, layout: RankLayout, filled: bool) -> Iterator[MemoryUse]:
     if run.engine_sleeps:
-        yield resident._replace(engine=run.engine_bytes)
-    elif not run.engine_share:  # `sample_group`, at the end of the prompt's pass
-        model = run.model
-        weights = resident.weights + gathered_bytes(model.max_layer_parameters, model.embedding_parameters, BF16, False)
-        layer = BF16 * run.prompt.tokens / layout.cp * (3 * model.width + 3 * model.q_width + 3 * model.kv_width)
-        yield resident._replace(weights=weights, decoder=layer, engine=group_cache_bytes(run, work.samples))
+        for stage in {0, layout.pp - 1}:
+            yield _memory_of(run).resident(run, layout, work_of(run, layout), stage)._replace(engine=run.engine_bytes)
+    elif not run.uses_engine:
+        yield sampling_moment(run, layout, sampler_batch(run, layout, None) if filled else None, prefills=True)
 
 
 def excess(run: RunSpec, layouts: list[RankLayout]) -> float:
@@ -83,15 +102,20 @@ def preference(seconds: float, excess: float) -> tuple[bool, float, float]:
 
 
 def in_use(run: RunSpec, layout: RankLayout, needed: Peak) -> Peak:
-    """Apply the default budget, but not where a layout does not fit: how much it can offload depends on the machine."""
-    return peak_of(run, layout, filled=True) if run.budget == AUTO and needed.excess <= 0 else needed
+    """Spend the spare memory, but not where a layout does not fit: how much it can offload depends on the machine."""
+    spends = run.budget == AUTO or run.uses_our_sampler
+    return peak_of(run, layout, filled=True) if spends and needed.excess <= 0 else needed
+
+
+def seconds_of(run: RunSpec, layout: RankLayout, used: Peak) -> IterationSeconds:
+    return iteration_seconds(run, layout, used.checkpoints, used.kept)
 
 
 def best_fit(run: RunSpec, given: dict[str, int]) -> RankLayout | None:
     layouts = (layout for layout in valid_layouts(run, **given) if resident_bytes(run, layout) < run.usable_bytes)
     peaks = ((layout, peak_of(run, layout)) for layout in layouts)
     keys = {
-        layout: preference(step_seconds(run, layout, in_use(run, layout, peak).checkpoints), peak.excess)
+        layout: preference(sum(seconds_of(run, layout, in_use(run, layout, peak))), peak.excess)
         for layout, peak in peaks
         if peak.excess <= 0
     }
@@ -123,7 +147,8 @@ def largest(limit: int, excess_at: Callable[[int], float], first: int = 1) -> in
 class Estimate:
     needed: Peak
     used: Peak  # once the default budget has spent the spare memory
-    seconds: float  # of a step
+    seconds: float  # of a step by itself
+    iteration: IterationSeconds
     max_frames: int | None  # None without a video
 
     @property
@@ -148,7 +173,8 @@ class Estimator:
     def estimate(self, layout: RankLayout) -> Estimate:
         used = in_use(self.run, layout, needed := peak_of(self.run, layout))
         seconds = step_seconds(self.run, layout, used.checkpoints)
-        return Estimate(needed, used, seconds, self.max_frames([layout], needed.excess))
+        iteration = seconds_of(self.run, layout, used)
+        return Estimate(needed, used, seconds, iteration, self.max_frames([layout], needed.excess))
 
     def max_frames(self, layouts: list[RankLayout], present_excess: float) -> int | None:
         """Find the most frames of the present size that one of these layouts and the model's context hold."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vlkernels.planner.activations import attention_backward_bytes, last_layer_share, mlp_tile_count
-from vlkernels.planner.checkpointing import KeptBytes, KeptLayers, fetched_bytes, kept_bytes
+from vlkernels.planner.checkpointing import KeptBytes, KeptLayers, fetched_bytes, kept_bytes, unfused_adapter_bytes
 from vlkernels.planner.layouts import RankLayout, RankWork, ulysses_size
 from vlkernels.planner.run import BF16, RunSpec
 
@@ -33,7 +33,7 @@ class LayerActivations:
         self.hidden = hidden = BF16 * tokens * run.model.width
         self._attention, self._recurrence = _attention(run, layout, tokens), _recurrence(run, layout, tokens)
         self._tiled = mlp = _mlp(run, tokens)
-        if self._tiles > 1 or (checkpoints.budget is not None and not run.model.experts):  # even one tile saves work
+        if self._tiles > 1 or (checkpoints.budget is not None and run.fused and not run.model.experts):  # even one tile
             self._tiled = _Sublayer(2 * hidden, 4 * hidden + (mlp.backward - 2 * hidden) / self._tiles)
         self._plain = plain = self._tiled if checkpoints.budget is None else mlp
         output = BF16 * tokens * run.model.q_width
@@ -67,7 +67,7 @@ class LayerActivations:
 
 def _norm(run: RunSpec) -> int:
     """Count a norm's saved bf16 copies: input and output. Stock has the input in fp32, and if trained, normalised."""
-    return 2 if run.packed else 3 if run.lora_rank else 4
+    return 2 if run.fused else 3 if run.lora_rank else 4
 
 
 def _attention(run: RunSpec, layout: RankLayout, tokens: float) -> _Sublayer:
@@ -75,6 +75,7 @@ def _attention(run: RunSpec, layout: RankLayout, tokens: float) -> _Sublayer:
     model, column = run.model, BF16 * tokens
     saved = column * (_norm(run) * model.width + (_norm(run) + 1) * (model.q_width + model.kv_width))
     saved += column * (3 * model.gate_width + (run.packed and ulysses_size(run, layout) > 1) * model.q_width)
+    saved += tokens * unfused_adapter_bytes(run)[0]
     inputs = column * model.width * (2 - run.packed)
     return _Sublayer(saved, saved + inputs + attention_backward_bytes(run, layout, tokens))
 
@@ -93,6 +94,7 @@ def _recurrence(run: RunSpec, layout: RankLayout, tokens: float) -> _Sublayer:
 def _mlp(run: RunSpec, tokens: float) -> _Sublayer:
     model, column = run.model, BF16 * tokens
     routed, wide = bool(model.experts) * model.experts_per_token * model.width, model.active_mlp_width
-    fused = run.packed and not model.experts
+    fused = run.fused and not model.experts
     saved = column * (_norm(run) * model.width + (4 - fused) * wide + 3 * routed)
+    saved += tokens * unfused_adapter_bytes(run)[1]
     return _Sublayer(saved, saved + column * ((2 - run.packed) * model.width + (routed or 2 * wide)))

@@ -24,16 +24,20 @@ def megatron_parameters(run: RunSpec, layout: RankLayout, stage: int) -> Paramet
     model, rank, tp = run.model, run.lora_rank, layout.tp
     layers, first, last = model.layers // layout.pp, stage == 0, stage == layout.pp - 1
     tables = max(first, last) if model.tied else first + last
-    tower = first / tp if run.trainer.splits_tower else first
+    tower = first / tp if run.splits_tower else first
     mlp, local_experts = (0, model.experts / layout.ep) if model.experts else (1, 0)
+    net, attending = model.recurrent, model.attending((stage + 1) * layers) - model.attending(stage * layers)
+    mlp_width = mlp * model.mlp_width + model.shared_width  # of the MLP that every token takes
 
-    dense = layers * ((model.attention_parameters + mlp * model.mlp_parameters) / tp + model.experts * model.width)
+    dense = (attending * model.attention_parameters + (layers - attending) * model.recurrent_parameters) / tp
+    dense += layers * model.width * (3 * mlp_width / tp + model.experts)
     dense += tables * model.embedding_parameters / tp
     experts = layers * local_experts * model.mlp_parameters
     held = dense + experts + tower * model.tower_parameters
     if rank:  # q, k and v share an adapter, as do gate and up; only the side that TP splits is sharded
-        split = 2 * (model.q_width + model.kv_width) + mlp * 3 * model.mlp_width
-        dense = layers * rank * (2 * (1 + mlp) * model.width + split / tp)
+        split = attending * (2 * (model.q_width + model.kv_width) + model.gate_width) + layers * 3 * mlp_width
+        split += (layers - attending) * (net.projected + net.value_width) if net else 0
+        dense = rank * (layers * 2 * (1 + bool(mlp_width)) * model.width + split / tp)
         experts = layers * local_experts * rank * (2 * model.width + 3 * model.mlp_width)
         held += dense + experts + tower * tower_trained(run)
     dense += tower * tower_trained(run)
@@ -60,6 +64,18 @@ def fsdp2_decoder_trained(run: RunSpec, layers: int) -> int:
 def fsdp2_trained(run: RunSpec) -> int:
     tables = 0 if run.lora_rank else (2 - run.model.tied) * run.model.embedding_parameters
     return fsdp2_decoder_trained(run, run.model.layers) + tables + tower_trained(run)
+
+
+def stored_bytes(run: RunSpec, parameters: float) -> float:
+    """Size some frozen linear weights of the decoder's layers."""
+    bits = run.model.quantization.bits if run.model.quantization and run.stays_quantized else None
+    return parameters * (bits / 8 if bits else BF16)
+
+
+def frozen_bytes(run: RunSpec) -> float:
+    """Size the whole model as LoRA holds it. Tables and the tower are not quantised."""
+    model = run.model
+    return stored_bytes(run, model.layers_parameters) + BF16 * (model.parameters - model.layers_parameters)
 
 
 def fsdp2_trained_itemsize(run: RunSpec) -> int:

@@ -3,10 +3,10 @@
 import instruments.hosts.verl_environment  # noqa: F401
 
 # isort: split
-import json
-import re
+import asyncio
 from dataclasses import fields
 
+import pandas as pd
 import pytest
 from hydra import compose, initialize_config_module
 from megatron.bridge.models.qwen_vl.qwen3_vl_provider import Qwen3VLMoEModelProvider
@@ -14,14 +14,14 @@ from megatron.bridge.peft.utils import create_peft
 from megatron.core.optimizer import OptimizerConfig
 from omegaconf import OmegaConf
 from PIL import Image
-from qwen_vl_utils import process_vision_info
 from torch import nn
 from verl.trainer.ppo.reward import get_custom_reward_fn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.tokenizer import build_multimodal_processor_inputs
 
-from tests.support.planned_commands import planned, words_of
+from tests.support.planned_commands import described_row, planned, words_of
 from vlkernels.models.small import small_processor
 
 
@@ -31,10 +31,11 @@ def configured(arguments):
     assert words[:3] == ["python3", "-m", "verl.trainer.main_ppo"]
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose("ppo_trainer", words[3:])
-    assert (need_reference_policy(config), need_critic(config)) == (False, False)
+    assert (need_reference_policy(config), need_critic(config)) == ("--beta" in arguments, False)
     # Under vLLM's name the check of a LoRA rank imports it, and this environment has none.
     without_vllm = OmegaConf.merge(config, {"actor_rollout_ref": {"rollout": {"name": "sglang"}}})
-    validate_config(without_vllm, use_reference_policy=False, use_critic=False)
+    validate_config(without_vllm, use_reference_policy=need_reference_policy(config), use_critic=False)
+    assert config.actor_rollout_ref.actor.optim.lr == (1e-5 if "--lora-rank" in arguments else 1e-6)
     rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     assert rollout.prompt_length >= report["prompt_tokens"]
     assert rollout.prompt_length + rollout.response_length <= rollout.max_model_len
@@ -47,6 +48,7 @@ def configured(arguments):
         "--model 8B --lora-rank 32 --offload --gpus 16 --steps-per-generation 2",
         "--model Qwen3.5-2B --images 2 --turns 3 --engine-share 0.3 --recompute none",
         "--model Qwen3-8B --prompt-tokens 2k --stock",
+        "--model Qwen2.5-VL-7B --lora-rank 8 --frames 16 --beta 0.01",
     ],
 )
 def test_on_fsdp2(arguments):
@@ -59,7 +61,9 @@ def test_on_fsdp2(arguments):
     assert [reward(data_source="", solution_str=text, ground_truth="Left") for text in ("left.", "up")] == [1, 0]
 
 
-@pytest.mark.parametrize("arguments", ["--lora-rank 8", "--lora-rank 8 --train-tower", "--offload --recompute none"])
+@pytest.mark.parametrize(
+    "arguments", ["--lora-rank 8", "--lora-rank 8 --train-tower", "--offload --recompute none --beta 0.01"]
+)
 def test_on_megatron(arguments):
     _, _, config = configured(f"--trainer verl-megatron --model 30B-A3B --gpus 32 --tp 2 --cp 4 --ep 8 {arguments}")
     actor = omega_conf_to_dataclass(config.actor_rollout_ref.actor)
@@ -77,15 +81,16 @@ def test_on_megatron(arguments):
 
 def test_a_row_as_it_is_described_gives_the_planned_patches(tmp_path):
     report, command, config = configured("--trainer verl --model 2B --frames 4 --images 1 --resolution 700x400")
-    video, image = (json.loads(entry) for entry in re.findall(r"is like (.*)", command))
-    Image.new("RGB", (700, 400)).save(path := str(tmp_path / "frame.png"))
-    content = [video | {"type": "video", "video": [path] * video["nframes"]}, image | {"type": "image", "image": path}]
-    images, videos = process_vision_info(
-        [{"role": "user", "content": content}],
-        image_patch_size=config.data.image_patch_size,
-        return_video_metadata=True,
+    file, row = described_row(command)
+    Image.new("RGB", (700, 400)).save(frame := str(tmp_path / "frame.png"))
+    row["images"][0]["image"], row["videos"][0]["video"] = frame, [frame] * 4  # no video reader is installed
+    pd.DataFrame([row]).to_parquet(tmp_path / file)
+    processor, config.data.cache_dir = small_processor(), str(tmp_path / "cache")
+    (read,) = RLHFDataset(str(tmp_path / file), processor.tokenizer, config.data, processor)
+    assert (config.data.train_files, read["reward_model"]["ground_truth"]) == (file, "left")
+    images, videos = asyncio.run(
+        RLHFDataset.process_vision_info(read["raw_prompt"], config.data.image_patch_size, config.data)
     )
-    processor = small_processor()
     processor.video_processor.size["longest_edge"] = 65_536  # a clip's budget, which must not apply
     inputs = build_multimodal_processor_inputs(
         processor,

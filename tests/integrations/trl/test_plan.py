@@ -12,18 +12,20 @@ from safetensors.torch import load_file
 from trl.scripts.grpo import make_parser
 
 from instruments.hosts.trl_run import save_clip, save_model
-from tests.support.planned_commands import planned, words_of
+from tests.support.planned_commands import described_row, planned, words_of
 from tests.support.processes import clean_environment
 from vlkernels.integrations.trl.__main__ import VlkernelsArguments
 
 
-def test_the_command_trains(tmp_path):
+@pytest.mark.parametrize("layout", ["", "--ddp --beta 0.04 --prompts-per-video 2 --group 2"], ids=["fsdp2", "ddp"])
+def test_the_command_trains(tmp_path, layout):
     model = save_model(tmp_path / "model", num_hidden_layers=3)
-    save_clip(tmp_path / "data" / "0.mp4", 4)
-    row = {"video": "data/0.mp4", "prompt": "What?", "solution": "a"}
-    (tmp_path / "data/train.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     sizes = "--gpus 2 --cp 2 --group 4 --completion-tokens 2 --duration 2 --max-pixels 4096 --activation-budget 1"
-    _, command = planned(f"--trainer trl --model {model} --lora-rank 4 {sizes}")
+    _, command = planned(f"--trainer trl --model {model} --lora-rank 4 {sizes} {layout}")
+    file, row = described_row(command)
+    assert "Relative paths start in that file's folder" in command
+    save_clip((tmp_path / file).parent / row["videos"][0], 4)
+    (tmp_path / file).write_text(f"{json.dumps(row)}\n" * 4)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     result = subprocess.run(
         ["bash", "-ec", f"{command} --use_cpu --ddp_backend gloo --max_steps 1 --report_to none"],
@@ -35,6 +37,7 @@ def test_the_command_trains(tmp_path):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert "8 rows run as 1 pack, each over 2 context-parallel ranks" in result.stdout
+    assert "'learning_rate': '1e-05'" in result.stdout
     assert "rewards/answer_reward/mean" in result.stdout
     assert len(load_file(tmp_path / "output/adapter_model.safetensors")) == 3 * 7 * 2
 
@@ -53,6 +56,7 @@ def test_trls_parser_takes_the_flags(arguments):
     _, config, _, _, *ours = trl.TrlParser(kinds).parse_args_and_config([*words[words.index("-m") + 2 :], "--use_cpu"])
     gpus = report["layouts"][0]["cp"] * report["layouts"][0]["dp"]
     assert config.per_device_train_batch_size * config.gradient_accumulation_steps * gpus == report["global_batch"]
-    assert config.fsdp
+    assert bool(config.fsdp) != report["layouts"][0]["ddp"]
+    assert config.learning_rate == (1e-5 if "--lora-rank" in arguments else 1e-6)
     assert config.activation_checkpointing == ("none" not in arguments)
     assert [one.cp_size for one in ours] == [report["layouts"][0]["cp"]] * report["vlkernels"]

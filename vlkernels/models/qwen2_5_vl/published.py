@@ -8,6 +8,7 @@ from vlkernels.models.qwen2.published import DECODERS, find_among, read_decoder
 from vlkernels.models.sizes import ModelSizes, ProcessorRules, Published, Size, TowerSizes, rounded_size
 
 _MAX_ASPECT = 200
+_FULL_BLOCKS, _WINDOW_PIXELS = 4, 112  # the other blocks attend in windows of that side
 _MARKS = 2  # the vision start and end, around an image or a whole video
 _PIXELS = 3136, 12_845_056  # the least and the most of an image or a frame
 
@@ -19,9 +20,24 @@ def _resized(source: Size, side: int, frames: int, min_pixels: int, max_pixels: 
     return rounded_size(source, side, min(min_pixels, max_pixels), max_pixels)
 
 
-_PROCESSOR = ProcessorRules(*_PIXELS, *_PIXELS, 2.0, _MARKS, lambda pairs, frames_per_pair, fps: _MARKS, _resized)
+_PROCESSOR = ProcessorRules(*_PIXELS, *_PIXELS, 2.0, _MARKS, lambda *_: _MARKS, _resized, bounds_each_frame=True)
 _LINEAR_MODULES = ("qkv", "attn.proj", "gate_proj", "up_proj", "down_proj", "mlp.0", "mlp.2")
-_TOWER = TowerSizes(32, 1280, 3420, 0, 0, 14, 2, 2, _PROCESSOR, _LINEAR_MODULES)
+_TOWER = TowerSizes(
+    32,
+    1280,
+    3420,
+    0,
+    0,
+    14,
+    2,
+    2,
+    _PROCESSOR,
+    _LINEAR_MODULES,
+    splits_under_bridge=False,
+    mlp_matrices=3,
+    full_blocks=_FULL_BLOCKS,
+    window_patches=(_WINDOW_PIXELS // 14) ** 2,
+)
 _TOWER_MLP_WIDTHS = {"3B": 3420, "7B": 3420, "32B": 3456, "72B": 3456}
 _MODELS = {
     f"Qwen2.5-VL-{size}": replace(
@@ -44,7 +60,11 @@ def _read_config(config: ConfigSection) -> ModelSizes:
         merge=vision.size("spatial_merge_size", _TOWER.merge),
         pair=vision.size("temporal_patch_size", _TOWER.pair),
     )
-    return replace(read_decoder(config, text), tower=tower)
+    if not isinstance(full := vision.get("fullatt_block_indexes"), list | None):
+        raise vision.wrong("fullatt_block_indexes", "a list of blocks")
+    full_blocks = min(tower.depth, _FULL_BLOCKS if full is None else len(full))
+    window = (vision.size("window_size", _WINDOW_PIXELS) // tower.patch) ** 2
+    return replace(read_decoder(config, text), tower=replace(tower, full_blocks=full_blocks, window_patches=window))
 
 
 PUBLISHED = Published(_MODELS, partial(find_among, _MODELS), _read_config)

@@ -1,9 +1,9 @@
-"""ms-swift's command."""
+"""ms-swift's commands: `megatron rlhf`, and `swift rlhf` on Transformers."""
 
 import json
 from math import ceil
 
-from vlkernels.planner.commands.shell import exports, our_variables, script, words
+from vlkernels.planner.commands.shell import example_media, exports, our_variables, row_comments, script, words
 from vlkernels.planner.layouts import RankLayout
 from vlkernels.planner.prompt_size import PromptSize, frame_token_budget, image_token_budget
 from vlkernels.planner.rollout_memory import command_engine_tp, context_length
@@ -20,7 +20,22 @@ def swift_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
         flags |= {"lora_rank": run.lora_rank, "lora_dropout": 0}
     if run.train_tower:
         flags |= {"freeze_vit": "false", "freeze_aligner": "false"}
-    flags |= {
+    flags |= (_megatron_flags if run.trainer.on_megatron else _transformers_flags)(run, layout)
+    return flags | _rollout_flags(run)
+
+
+def _transformers_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
+    steps = run.global_batch // run.gpus
+    flags: dict[str, object] = {} if layout.ddp else {"fsdp": "fsdp2"}
+    if run.recompute != "full":
+        flags |= {"gradient_checkpointing": "false"}
+    flags |= {"learning_rate": f"{run.learning_rate:g}", "output_dir": "output"}
+    flags |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": steps}
+    return flags | {"steps_per_generation": steps * run.steps_per_generation}
+
+
+def _megatron_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
+    flags: dict[str, object] = {
         "tensor_model_parallel_size": layout.tp,
         "sequence_parallel": str(layout.tp > 1).lower(),
         "context_parallel_size": layout.cp,
@@ -35,10 +50,13 @@ def swift_flags(run: RunSpec, layout: RankLayout) -> dict[str, object]:
         flags |= {"optimizer_cpu_offload": "true", "use_precision_aware_optimizer": "true"}
     if run.model.tower:
         flags |= {"vit_attn_impl": "sdpa"}
-    flags |= {
-        "micro_batch_size": 1,
-        "global_batch_size": run.global_batch,
-        "steps_per_generation": run.steps_per_generation,
+    flags |= {"lr": f"{run.learning_rate:g}", "micro_batch_size": 1, "global_batch_size": run.global_batch}
+    return flags | {"steps_per_generation": run.steps_per_generation}
+
+
+def _rollout_flags(run: RunSpec) -> dict[str, object]:
+    flags: dict[str, object] = {
+        "beta": f"{run.beta:g}",
         "num_generations": run.group,
         "max_completion_length": run.completion_tokens,
         "max_length": context_length(run),
@@ -60,7 +78,8 @@ def _engine_flags(run: RunSpec) -> dict[str, object]:
         "vllm_tensor_parallel_size": command_engine_tp(run),
         "vllm_max_model_len": context_length(run),
     }
-    if run.prompt.frames and (tower := run.prompt.tower):  # vLLM sizes its encoder cache by this budget
+    tower = run.prompt.tower
+    if run.prompt.frames and tower and not tower.processor.bounds_each_frame:  # vLLM sizes its encoder cache by this
         pixels = run.prompt.pairs * tower.pair * frame_token_budget(run.prompt) * tower.token_side**2
         size = {"shortest_edge": tower.processor.min_clip_pixels, "longest_edge": pixels}
         engine = {"mm_processor_kwargs": {"videos_kwargs": {"size": size, "cap_pixels_per_frame": True}}}
@@ -103,10 +122,13 @@ def swift_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     if not run.engine_share:
         server = " ".join([*plugin, *words({"model": run.model.name} | _engine_flags(run))])
         lines.append(f"# On other GPUs, with the same variables: swift rollout {server}")
-    lines.append("# Each row has messages, any videos or images, and the solution that the reward compares with.")
+    question, media = example_media(run)
+    row = {"messages": [{"role": "user", "content": question}], **media, "solution": "left"}
+    lines += row_comments(dataset or "train.jsonl", row, "Relative paths start where you run this" if media else None)
     if run.turns > 1:
         lines.append("# Add the --multi_turn_scheduler that plays your environment.")
     data = {"dataset": dataset or "train.jsonl", "reward_funcs": "vlkernels_answer" if run.packed else "accuracy"}
     if not run.packed:
         lines.append("# That reward needs: pip install math_verify")
-    return script(lines, ["megatron rlhf", *plugin, *words(data | swift_flags(run, layout))])
+    program = "megatron rlhf" if run.trainer.on_megatron else "swift rlhf"
+    return script(lines, [program, *plugin, *words(data | swift_flags(run, layout))])

@@ -5,7 +5,15 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from vlkernels.models.sizes import Size
-from vlkernels.planner.commands.shell import REWARDS, exports, lora_targets, our_variables, script
+from vlkernels.planner.commands.shell import (
+    REWARDS,
+    example_media,
+    exports,
+    lora_targets,
+    our_variables,
+    row_comments,
+    script,
+)
 from vlkernels.planner.layouts import RankLayout
 from vlkernels.planner.rollout_memory import command_engine_tp, context_length
 from vlkernels.planner.run import RunSpec
@@ -30,12 +38,17 @@ def verl_overrides(run: RunSpec, layout: RankLayout, dataset: str | None) -> lis
         rollout |= {"agent.default_agent_loop": "tool_agent"}
     model, actor = (_on_megatron if run.trainer.on_megatron else _on_fsdp2)(run, layout)
     actor |= {"ppo_mini_batch_size": prompts, "ppo_micro_batch_size_per_gpu": 1}
+    actor["optim.lr"] = f"{run.learning_rate:g}"
+    roles: dict[str, object] = {"model": {"path": run.model.name} | model, "actor": actor, "rollout": rollout}
+    if run.beta:  # verl gives the reference the actor's layout
+        actor |= {"use_kl_loss": True, "kl_loss_coef": f"{run.beta:g}"}
+        roles["ref.log_prob_micro_batch_size_per_gpu"] = 1
     trainer = {"nnodes": run.nodes, "n_gpus_per_node": min(run.gpus, run.gpus_per_node)}
     settings = {
         "algorithm.adv_estimator": "grpo",
         "data": data,
         "reward.custom_reward_function.path": f"pkg://{REWARDS}",
-        "actor_rollout_ref": {"model": {"path": run.model.name} | model, "actor": actor, "rollout": rollout},
+        "actor_rollout_ref": roles,
         "trainer": trainer | {"logger": "console", "val_before_train": False},
     }
     return [*["model_engine=megatron"] * run.trainer.on_megatron, *_overrides(settings)]
@@ -47,7 +60,11 @@ def _on_fsdp2(run: RunSpec, layout: RankLayout) -> tuple[dict[str, object], dict
     if run.offloads_checkpoints:
         model["enable_activation_offload"] = True
     if run.lora_rank:
-        model |= {"lora_rank": run.lora_rank, "lora_alpha": run.lora_rank, "target_modules": list(lora_targets(run))}
+        targets, tower = lora_targets(run), run.model.tower
+        model |= {"lora_rank": run.lora_rank, "lora_alpha": run.lora_rank}
+        model["target_modules"] = targets[0] if run.model.is_generic else targets
+        if tower and not run.train_tower and {*targets} & {*tower.linear_modules}:
+            model["exclude_modules"] = f".*{tower.attribute}.*"
         engine["model_dtype"] = "bf16"
     return model, {"strategy": "fsdp2", "fsdp_config": engine}
 
@@ -95,9 +112,9 @@ def media_entries(run: RunSpec) -> dict[str, dict[str, object]]:
     if prompt.tower and prompt.frames:
         limit = {"max_pixels": prompt.pair_tokens * prompt.tower.token_side**2}
         frames = prompt.pairs * prompt.tower.pair
-        entries["videos"] = {"video": "clip.mp4", "nframes": frames} | (sized(prompt.size) or limit)
+        entries["videos"] = {"video": "/data/clips/0.mp4", "nframes": frames} | (sized(prompt.size) or limit)
     if prompt.images:
-        entries["images"] = {"image": "image.png"} | sized(prompt.image_size)
+        entries["images"] = {"image": "/data/images/0.png"} | sized(prompt.image_size)
     return entries
 
 
@@ -105,8 +122,12 @@ def verl_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     lines = exports(our_variables(run))
     if run.nodes > 1:
         lines.append("# Run it once, on a Ray cluster of all the nodes.")
-    lines.append("# Each row has verl's prompt and data_source, and reward_model.ground_truth for the reward.")
-    lines += [f"# Each of its {column} is like {json.dumps(entry)}" for column, entry in media_entries(run).items()]
+    media = {column: [entry] for column, entry in media_entries(run).items()}
+    row = {"prompt": [{"role": "user", "content": example_media(run)[0]}], **media, "data_source": "mine"}
+    row |= {"reward_model": {"ground_truth": "left"}}
+    lines += row_comments(dataset or "train.parquet", row, "Paths are absolute, for Ray's workers" if media else None)
+    if run.prompt.frames:
+        lines.append("# verl reads video files through qwen-vl-utils, which needs torchcodec or decord for them.")
     if run.turns > 1:
         lines.append("# Add actor_rollout_ref.rollout.multi_turn.tool_config_path, which names your tools.")
     return script(lines, ["python3 -m verl.trainer.main_ppo", *map(shlex.quote, verl_overrides(run, layout, dataset))])
