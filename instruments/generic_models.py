@@ -26,7 +26,7 @@ def _rope(sections: list[int], **more: float) -> dict[str, Any]:
 
 CONFIGS: dict[str, Callable[[], Any]] = {
     "llama": lambda: tf.LlamaConfig(**TEXT),
-    "qwen2": lambda: tf.Qwen2Config(**TEXT),
+    "granite": lambda: tf.GraniteConfig(**TEXT, logits_scaling=2.0, attention_multiplier=0.2),
     "smolvlm": lambda: tf.SmolVLMConfig(
         text_config=TEXT | {"model_type": "llama"},
         vision_config=VIT,
@@ -49,9 +49,9 @@ CONFIGS: dict[str, Callable[[], Any]] = {
         **{"image_token_id": IMAGE, "video_token_id": VIDEO, "image_start_token_id": START, "image_end_token_id": END},
         **{"video_start_token_id": VIDEO_START, "video_end_token_id": VIDEO_END},
     ),
-    "qwen2_5_vl": lambda: tf.Qwen2_5_VLConfig(
+    "qwen2_vl": lambda: tf.Qwen2VLConfig(
         text_config=TEXT | _rope([2, 3, 3]),
-        vision_config=_GRID_VIT | {"window_size": 16, "fullatt_block_indexes": [0]},
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 64, "mlp_ratio": 1, "num_heads": 2, "patch_size": 4},
         **{
             "image_token_id": IMAGE,
             "video_token_id": VIDEO,
@@ -86,7 +86,7 @@ def generic_prompt(name: str, seed: int = 0, frames: int = 2, words: int = 6) ->
         return torch.randn(shape, generator=generator)
 
     media: Prompt = {}
-    if not frames or name in ("llama", "qwen2"):
+    if not frames or name in ("llama", "granite"):
         words += 6 * frames
     elif name == "smolvlm":
         span, media = [START, *[IMAGE] * 4, END] * frames, {"pixel_values": pixels(1, frames, 3, 16, 16)}
@@ -99,7 +99,7 @@ def generic_prompt(name: str, seed: int = 0, frames: int = 2, words: int = 6) ->
         if name == "glm4v":
             span = [VIDEO_START, *[START, *[IMAGE] * 8, END, 9] * frames, VIDEO_END]
         else:
-            span, media["second_per_grid_ts"] = [START, *[VIDEO] * 8 * frames, END], torch.tensor([2.0])
+            span = [START, *[VIDEO] * 8 * frames, END]
     ids = torch.tensor([[5, 6, *span, *torch.randint(3, 90, (words,), generator=generator).tolist()]])
     if "video_grid_thw" in media:
         media["mm_token_type_ids"] = 2 * torch.isin(ids, torch.tensor([IMAGE, VIDEO])).long()

@@ -16,7 +16,7 @@ from vlkernels.packing.frames import Frames
 
 TOKENIZED = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
 QUESTION = {"type": "text", "text": "What happens?"}
-GRIDS = ["glm4v", "qwen2_5_vl"]
+GRIDS = ["glm4v", "qwen2_vl", "qwen2_5_vl"]
 
 
 def user(*parts):
@@ -83,10 +83,41 @@ def test_a_loaded_video_keeps_its_frames(name, path):
     )
 
 
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({"nframes": 6}, "frame count or the frame size differs, with 20 tokens .* and 30"), (None, "not expanded")],
+)
+def test_a_rollouts_other_video_is_named_when_it_is_one_run_of_ids(keys, cause, path):
+    processor = PROCESSORS["qwen2_5_vl"]()
+    prompt = vlk.chat_prompt(processor, user({"video": path, "nframes": 4}, QUESTION))
+    ids = vlk.chat_prompt(processor, user({"video": path, **(keys or {})}, QUESTION))["input_ids"]
+    ids = ids if keys else ids.unique_consecutive()[None]
+    with pytest.raises(ValueError, match=cause):
+        vlk.check_rollout(processor, [prompt], [ids], torch.zeros(1, 1), [[[0.0]]])
+
+
 def test_the_frames_of_a_window_have_their_own_rate(path):
     part = {"video": path, "fps": 2, "video_start": 1, "video_end": 2.9}
     prompt = vlk.chat_prompt(PROCESSORS["qwen2_5_vl"](), user(part | {"min_frames": 4}))
     assert prompt["video_grid_thw"][0, 0] == 2 and prompt["second_per_grid_ts"].tolist() == [1.0]
+
+
+@pytest.mark.parametrize("sampling", [{"fps": 1.3}, {"num_frames": 6}], ids=str)
+def test_a_processor_that_gives_a_video_one_rate_picks_its_own_frames(sampling, path):
+    processor, messages = copy.deepcopy(PROCESSORS["qwen2_5_vl"]()), user({"type": "video", "video": path}, QUESTION)
+    vars(processor.video_processor).update(sampling, do_sample_frames=True)
+    assert_same(vlk.chat_prompt(processor, messages), processor.apply_chat_template(messages, **TOKENIZED))
+
+
+def test_a_loaded_videos_limit_holds_for_tokens_of_another_side(path):
+    processor, video = PROCESSORS["qwen2_5_vl"](), vlk.load_video(path, 4, max_pixels=6300, token_side=28)
+    assert video.frames.shape == (4, 3, 28, 112)
+    assert torch.equal(vlk.video_prompt(processor, "Why?", video)["pixel_values_videos"], video.frames)
+    video = vlk.load_video(path, 4, max_pixels=9000)  # 64 x 128
+    assert vlk.video_prompt(processor, "Why?", video)["pixel_values_videos"].shape == (4, 3, 56, 140)
+    video = vlk.load_video(path, 4, max_pixels=10_500)  # 70 x 150 as it is
+    small = vlk.chat_prompt(processor, user({"video": video, "max_pixels": 7000}))["pixel_values_videos"]
+    assert small.shape == (4, 3, 56, 112)
 
 
 @pytest.mark.parametrize("keys", [{"max_pixels": 6000}, {"resized_height": 28, "resized_width": 112}], ids=str)

@@ -37,14 +37,14 @@ BUILDS = {
     "all weights": partial(new_model, device="cpu"),
     "LoRA": lambda: with_lora(new_model(device="cpu")),
     "Qwen3.5": partial(new_recurrent_model, device="cpu"),
-    "generic": partial(generic_model, "qwen2_5_vl"),
+    "generic": partial(generic_model, "qwen2_vl"),
 }
 SAMPLING = {"n": 2, "max_new_tokens": 3, "stop_tokens": [], "seed": 0}
 
 
 def _share(name, replica):
     """The replicas have different numbers of passes and waves. The second has no advantage on one video."""
-    prompts, groups = generic.mixed_groups("qwen2_5_vl") if name == "generic" else mixed_case()
+    prompts, groups = generic.mixed_groups("qwen2_vl") if name == "generic" else mixed_case()
     chosen = [[0, 3, -1], [1, 2]][replica][: 2 if name == "generic" else 3]
     prompts, groups = [prompts[index] for index in chosen], [groups[index] for index in chosen]
     return prompts, groups, [bool(replica) and not place for place, group in enumerate(groups) for _ in group]

@@ -35,26 +35,26 @@ def assert_logprobs_are_trainings(model, prompts, **options):
 def text_and_video(monkeypatch):
     """Each in a prefill of its own, as long prompts are."""
     monkeypatch.setattr("vlkernels.generation.schedule._SHORT_PACK", 0)
-    return [TEXT, generic_prompt("qwen2_5_vl")]
+    return [TEXT, generic_prompt("qwen2_vl")]
 
 
 @pytest.mark.parametrize("max_sequences", [1, 4])
 @pytest.mark.parametrize("order", [1, -1])
 def test_text_with_one_position_axis_is_sampled_beside_a_video_with_three(text_and_video, order, max_sequences):
-    model = vlk.patch(generic_model("qwen2_5_vl").to(DEVICE).eval())
+    model = vlk.patch(generic_model("qwen2_vl").to(DEVICE).eval())
     assert_logprobs_are_trainings(model, text_and_video[::order], max_sequences=max_sequences)
 
 
 @pytest.mark.usefixtures("short")
 def test_a_graph_of_text_is_captured_again_when_a_video_joins(text_and_video, graphs):  # noqa: F811
-    model = vlk.patch(generic_model("qwen2_5_vl").to(DEVICE).eval())
+    model = vlk.patch(generic_model("qwen2_vl").to(DEVICE).eval())
     sample = partial(vlk.sample_groups, model, text_and_video, 1, 4, max_sequences=1, **OPTIONS)
     assert_same_samples(sample(cuda_graph=True), sample(cuda_graph=False))
     assert graphs["captures"] == 2
 
 
 def test_fractional_positions_after_a_video_are_not_rounded():
-    model = generic_model("qwen2_5_vl").to(DEVICE).eval()
+    model = generic_model("qwen2_vl").to(DEVICE).eval()
     stock = model.model.compute_3d_position_ids
 
     def positions(*args, **kwargs):
@@ -62,9 +62,9 @@ def test_fractional_positions_after_a_video_are_not_rounded():
         return None if whole is None else whole + 0.5 * (torch.arange(whole.shape[-1], device=DEVICE) > 4)
 
     model.model.compute_3d_position_ids = positions
-    assert_logprobs_are_trainings(vlk.patch(model), [generic_prompt("qwen2_5_vl")])
+    assert_logprobs_are_trainings(vlk.patch(model), [generic_prompt("qwen2_vl")])
 
-    prompts, groups = [TEXT, generic_prompt("qwen2_5_vl")], [[[5, 6, 7]], [[8, 9, 10]]]
+    prompts, groups = [TEXT, generic_prompt("qwen2_vl")], [[[5, 6, 7]], [[8, 9, 10]]]
     with torch.no_grad(), vlk.shared_prompts(model, prompts) as kept:
         found, expected = (vlk.completion_logprobs(model, given, groups) for given in (kept, prompts))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)

@@ -1,6 +1,7 @@
 """Qwen2.5: attention with biases and without a norm of its queries and keys."""
 
 import pytest
+import torch
 
 import vlkernels as vlk
 from tests.support import models as m
@@ -28,5 +29,16 @@ def test_sliding_layers_take_the_generic_path_which_refuses_a_sequence_past_the_
     expected = m.values_and_gradients(model, m.stock_group_logprobs(model, PROMPTS[1:], GROUPS[1:]))
     vlk.patch(model)
     m.assert_same(m.values_and_gradients(model, vlk.completion_logprobs(model, PROMPTS[1:], GROUPS[1:])), expected)
-    with pytest.raises((TypeError, ValueError), match="16"):
+    with pytest.raises(ValueError, match="past 16"):
         vlk.completion_logprobs(model, PROMPTS, GROUPS)
+    with torch.no_grad(), vlk.shared_prompts(model, PROMPTS[1:]) as kept:
+        for prompts in (PROMPTS[1:], kept):
+            with pytest.raises(ValueError, match="17 tokens, and past 16"):
+                vlk.sample_groups(model, prompts, 1, 10)
+            assert len(vlk.sample_groups(model, prompts, 1, 9, stop_tokens=[])[0].tokens[0]) == 9
+
+
+def test_a_dynamic_rotary_embedding_takes_the_generic_path():
+    model = m.new_qwen2_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    assert parts_of(vlk.patch(model)).architecture.is_generic
+    assert "rotary embedding changes with the length" in megatron_refusal(model.config)

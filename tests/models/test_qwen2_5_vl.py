@@ -174,7 +174,8 @@ def _on_a_rank(rank):
     return share, bare, packed_results(model)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_each_encode_some_frames_bare_and_under_fsdp2(ranks):
     shares, *by_setup = zip(*run_ranks(ranks, _on_a_rank), strict=True)
     assert max(shares) <= 336 / ranks + 60  # a frame pair over an even share of the patches
@@ -240,3 +241,27 @@ def test_uint8_frames_from_chat_prompt(sliding):
     assert parts_of(model).architecture.is_generic == sliding
     expected = m.values_and_gradients(model, m.stock_group_logprobs(model, [theirs], answers))
     m.assert_same(m.values_and_gradients(model, vlk.completion_logprobs(vlk.patch(model), [ours], answers)), expected)
+
+
+def _with_a_subclass(model):
+    class Sharper(type(model)):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = 2 * output.logits
+            return output
+
+    model.__class__ = Sharper
+
+
+def _with_a_wrapped_block(model):
+    block, stock = model.model.visual.blocks[0], model.model.visual.blocks[0].forward
+    block.forward = lambda *args, **kwargs: 0.5 * stock(*args, **kwargs)
+
+
+@pytest.mark.parametrize("modify", [_with_a_subclass, _with_a_wrapped_block])
+def test_a_model_with_its_users_code_takes_the_generic_path(modify):
+    modify(model := new_model())
+    expected = m.values_and_gradients(model, m.stock_group_logprobs(model, *groups()))
+    with pytest.warns(UserWarning, match=r"code of its own in \w+.forward, so it takes the generic path"):
+        vlk.patch(model)
+    m.assert_same(packed_results(model), expected)

@@ -13,6 +13,7 @@ from tests.support.models import (
     completions,
     new_model,
     processor,
+    qwen2_5_vl_processor,
     record_rows,
     stock_group_logprobs,
     tiny_frames,
@@ -45,6 +46,17 @@ def test_same_bits_as_the_processor(shape, dtype, implementation, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     frames = random_frames(*shape)
     assert torch.equal(vlk.pack_frames(frames.to(DEVICE), dtype).cpu(), stock_rows(frames).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", libraries.DTYPES)
+@pytest.mark.parametrize("shape", [(1, 28, 28), (5, 420, 476)])
+def test_patches_of_14_pixels(shape, dtype, implementation, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    frames, stock = random_frames(*shape), qwen2_5_vl_processor().video_processor
+    rows = vlk.pack_frames(frames.to(DEVICE), dtype, mean=stock.image_mean, std=stock.image_std, patch_size=14)
+    assert torch.equal(rows.cpu(), stock([frames], do_resize=False)["pixel_values_videos"].to(dtype))
+    with pytest.raises(ValueError, match="patch_size must be 14 or 16, got 7"):
+        vlk.pack_frames(frames, patch_size=7)
 
 
 @pytest.mark.parametrize("dtype", libraries.DTYPES)

@@ -90,9 +90,9 @@ def _glm4v():
     )
 
 
-def _qwen2_5_vl():
+def _qwen2_vl(kind=transformers.Qwen2VLProcessor):
     image, video = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
-    return transformers.Qwen2_5_VLProcessor(
+    return kind(
         transformers.Qwen2VLImageProcessor(),
         _tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
         transformers.Qwen2VLVideoProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 768}),
@@ -100,6 +100,12 @@ def _qwen2_5_vl():
     )
 
 
+def _qwen2_5_vl():
+    """A tuned family's, whose prompts are still the processor's own."""
+    return _qwen2_vl(transformers.Qwen2_5_VLProcessor)
+
+
 PROCESSORS = {
-    build.__name__[1:]: cache(build) for build in (_smolvlm, _internvl, _llava_onevision, _glm4v, _qwen2_5_vl)
+    build.__name__[1:]: cache(build)
+    for build in (_smolvlm, _internvl, _llava_onevision, _glm4v, _qwen2_vl, _qwen2_5_vl)
 }

@@ -30,6 +30,7 @@ from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.layout.limits import check_token_count
 from vlkernels.packing.prompt import Prompt
 from vlkernels.packing.reading import read_prompts
+from vlkernels.packing.sample import PackedSamples
 from vlkernels.packing.tokens import POSITION
 
 Inputs = Mapping[str, object]
@@ -124,21 +125,24 @@ def _prefill_packs(
         passes = schedule.passes()
     else:
         passes = [(indexes, one.packed) for indexes, one in zip(kept.pass_prompts, kept.passes, strict=True)]
-        longest = max((len(prompt.ids) + new for prompt, new in zip(prompts, new_tokens, strict=True)), default=0)
-        if (limit := parts.length_limit()) and (reason := limit.reason(longest)):
-            raise ValueError(f"vlkernels cannot sample from these prompts: {reason}; lower max_new_tokens")
+        for (indexes, packed), one in zip(passes, kept.passes, strict=True):
+            one.forward.reserve(_growth(packed, indexes, groups))
     return [PrefillPack(packed, indexes, [ranks[index] for index in indexes]) for indexes, packed in passes]
 
 
 def _plan_pass(
     pack: PrefillPack, groups: Sequence[GroupOptions], model: nn.Module, parts: Parts, settings: PatchSettings
 ) -> FreshPass:
-    # How far the pack's longest sequence may grow, since a short prompt may have more new tokens than a long one.
-    positions = pack.packed.pack.tokens[:, POSITION]
-    lengths = [max(len(places), int(positions[places].max()) + 1) for places in pack.packed.rows]
-    ends = (length + groups[prompt].max_new_tokens for length, prompt in zip(lengths, pack.prompts, strict=False))
-    new_tokens = max(ends, default=max(lengths)) - max(lengths)
+    new_tokens = _growth(pack.packed, pack.prompts, groups)
     return plan_model_job(partial(FreshPass, pack.packed, new_tokens, parts, settings), model, parts, None, settings)
+
+
+def _growth(packed: PackedSamples, prompts: Sequence[int], groups: Sequence[GroupOptions]) -> int:
+    """Count how far the pack's longest sequence may grow. A short prompt may have more new tokens than a long one."""
+    positions = packed.pack.tokens[:, POSITION]
+    lengths = [max(len(places), int(positions[places].max()) + 1) for places in packed.rows]
+    ends = (length + groups[prompt].max_new_tokens for length, prompt in zip(lengths, prompts, strict=False))
+    return max(ends, default=max(lengths)) - max(lengths)
 
 
 def _samples(

@@ -38,6 +38,8 @@ def family_of(config: "PreTrainedConfig") -> Family:
     kinds = getattr(getattr(config, "text_config", config), "layer_types", None) or ()
     unknown = [kind for kind in dict.fromkeys(kinds) if kind not in (FULL_ATTENTION, LINEAR_ATTENTION)]
     layers = f", whose {' and '.join(unknown)} layers cannot run on a pack" if unknown else ""
+    if _named_family(config) and not unknown:
+        layers = ", whose rotary embedding changes with the length"
     raise TypeError(
         f"vlkernels does not support {getattr(config, 'model_type', type(config).__name__)} models here{layers}; "
         f"it supports {', '.join(_BY_TYPE)}"

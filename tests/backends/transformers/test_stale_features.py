@@ -88,8 +88,8 @@ def test_features_are_not_carried_into_or_out_of_a_condition(condition, at_first
 
 @pytest.mark.parametrize("condition", ["autocast", "hook"])
 def test_a_generic_models_features_are_not_carried_into_one_either(condition):
-    model, store = vlk.patch(generic_model("qwen2_5_vl").to(DEVICE).requires_grad_(False)), EncodedFrames()
-    given, answers = generic_prompt("qwen2_5_vl"), [[torch.arange(3, 6)]]
+    model, store = vlk.patch(generic_model("qwen2_vl").to(DEVICE).requires_grad_(False)), EncodedFrames()
+    given, answers = generic_prompt("qwen2_vl"), [[torch.arange(3, 6)]]
     encoded = vlk.encode_prompt(model, given)
     with store.serving(model):
         vlk.completion_logprobs(model, [given], answers)

@@ -208,9 +208,13 @@ def test_a_saved_processor_gives_the_prompt_that_was_trained_on(options, tmp_pat
         assert torch.equal(stock["input_ids"], trained["input_ids"])
 
 
-def test_any_processor_records_the_settings(clips, tmp_path):
-    own = PROCESSORS["qwen2_5_vl"]()
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+def test_any_processor_records_the_settings(name, clips, tmp_path):
+    own = PROCESSORS[name]()
     RowReader(RowOptions(frames=4), own).processor_to_save().save_pretrained(tmp_path)
     saved = transformers.AutoProcessor.from_pretrained(tmp_path)
     grids = [vlk.chat_prompt(one, user({"video": clips[1]}))["video_grid_thw"][0, 0] for one in (own, saved)]
     assert grids == [6, 2]
+    if name == "qwen2_5_vl":  # a tuned family's own settings follow
+        whole = vlk.load_video(clips[1])
+        assert saved.video_processor([whole.frames], video_metadata=[whole.metadata])["video_grid_thw"][0, 0] == 2

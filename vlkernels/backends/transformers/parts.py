@@ -9,11 +9,13 @@ from transformers import PreTrainedModel
 from vlkernels.backends.transformers.generic import forward as generic
 from vlkernels.backends.transformers.generic.parts import GenericParts
 from vlkernels.backends.transformers.protocol import Parts, Seam
+from vlkernels.backends.transformers.replacement import settings_of
 from vlkernels.backends.transformers.tuned import seams as tuned
 from vlkernels.backends.transformers.tuned.forward import causal_lm_forward
 from vlkernels.backends.transformers.tuned.parts import TunedParts
 from vlkernels.frameworks.wrapped_modules import is_a
 from vlkernels.models import FAMILIES, find_family
+from vlkernels.models.family import Family
 
 
 class ModelPath(NamedTuple):
@@ -28,7 +30,24 @@ _TUNED_CLASSES = {name for family in FAMILIES for name in family.classes.values(
 
 
 def path_of(lm: PreTrainedModel) -> ModelPath:
-    return _TUNED if is_a(lm, _TUNED_CLASSES) and find_family(lm.config) else _GENERIC
+    """Choose the model's path. A patched model keeps the one that it has."""
+    if (settings := settings_of(lm)) is not None:
+        return _TUNED if settings.generic is None else _GENERIC
+    return _TUNED if _family_of(lm) and not why_generic(lm) else _GENERIC
+
+
+def why_generic(lm: PreTrainedModel) -> str | None:
+    """Say why an unpatched model of a tuned family takes the generic path, if that is for its user's code."""
+    if (family := _family_of(lm)) and family.is_generic_if_modified and (name := tuned.modification(lm)):
+        return (
+            f"this {family.name} has code of its own in {name}, so it takes the generic path, without the fused layers "
+            "and the chunked tower. If that code only wraps the model, call vlkernels.patch before wrapping"
+        )
+    return None
+
+
+def _family_of(lm: PreTrainedModel) -> Family | None:
+    return find_family(lm.config) if is_a(lm, _TUNED_CLASSES) else None
 
 
 def parts_of(lm: PreTrainedModel) -> Parts:

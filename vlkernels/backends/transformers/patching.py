@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from vlkernels.backends.transformers.parts import find_lm, parts_of, path_of
+from vlkernels.backends.transformers.parts import ModelPath, find_lm, path_of, why_generic
 from vlkernels.backends.transformers.replacement import PatchSettings, Replacement, settings_of
 from vlkernels.backends.transformers.wrappers import check_wrappers
 from vlkernels.distributed.all_to_all import check_ulysses_size
@@ -20,15 +20,16 @@ from vlkernels.packing.architecture import Architecture
 def patch(model: nn.Module, cp_group: GroupOrMesh | None, **options: object) -> None:
     check_transformers()
     lm = find_lm(model)
-    parts, settings = parts_of(lm), settings_of(lm) or PatchSettings()
+    path = path_of(lm)
+    parts, settings = path.parts(lm), settings_of(lm) or PatchSettings()
     changes = _checked_options(parts.architecture, settings, cp_group, options)
     replacements = []
     if settings_of(lm) is None:
         check_wrappers(lm, parts.tower)
         parts.check_structure()
-        if warning := untested_warning():
+        for warning in filter(None, (untested_warning(), why_generic(lm))):
             settings.warn_once(warning)
-        replacements = _replacements(lm, settings)
+        replacements = _replacements(lm, path, settings)
 
     # Nothing below can fail, so a refused patch has changed nothing.
     vars(settings).update(changes)
@@ -38,8 +39,8 @@ def patch(model: nn.Module, cp_group: GroupOrMesh | None, **options: object) -> 
     for module in lm.modules():  # a part that PEFT has copied since the first patch has a copy of the settings
         if isinstance(forward := vars(module).get("forward"), Replacement) and forward.settings.active:
             forward.settings = settings
-    reclaim_forward(lm, settings)
     lm._vlkernels = settings
+    reclaim_forward(lm, settings)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -60,9 +61,8 @@ def reclaim_forward(lm: PreTrainedModel, settings: PatchSettings) -> None:
         Replacement(lm, path_of(lm).model_forward, settings).install()
 
 
-def _replacements(lm: PreTrainedModel, settings: PatchSettings) -> list[Replacement]:
+def _replacements(lm: PreTrainedModel, path: ModelPath, settings: PatchSettings) -> list[Replacement]:
     """Prepare the replacements, with the language model's first, without installing them."""
-    path = path_of(lm)
     settings.had_hub_kernels = turn_off_hub_kernels(lm)
     try:
         seams = [(lm, path.model_forward), *path.seams(lm)]

@@ -20,8 +20,11 @@ def architecture(config: "Qwen2Config") -> Architecture:
     )
 
 
-def has_sliding_layers(config: "PreTrainedConfig") -> bool:
-    return any(kind != FULL_ATTENTION for kind in getattr(config, "text_config", config).layer_types)
+def has_length_limit(config: "PreTrainedConfig") -> bool:
+    """Tell whether attention or the rotary embedding changes past some length, up to which a pack is still exact."""
+    text = getattr(config, "text_config", config)
+    rope = text.rope_parameters["rope_type"]
+    return "dynamic" in rope or rope == "longrope" or any(kind != FULL_ATTENTION for kind in text.layer_types)
 
 
 FAMILY = Family(
@@ -30,6 +33,7 @@ FAMILY = Family(
     architecture,
     PUBLISHED,
     routers=(),
-    needs_generic_path=has_sliding_layers,
+    needs_generic_path=has_length_limit,
+    is_generic_if_modified=True,
     megatron=MegatronSpec(),
 )

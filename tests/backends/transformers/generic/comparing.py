@@ -5,7 +5,7 @@ import torch
 from instruments.generic_models import generic_prompt
 from tests.support.models import assert_same
 
-NAMED = ("llama", "qwen2", "smolvlm", "internvl", "llava_onevision", "glm4v", "qwen2_5_vl")
+NAMED = ("llama", "granite", "smolvlm", "internvl", "llava_onevision", "glm4v", "qwen2_vl")
 
 
 def mixed_groups(name, seed=0):

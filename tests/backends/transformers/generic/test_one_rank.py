@@ -143,7 +143,7 @@ def test_trajectories_with_a_later_image_and_a_sampled_placeholder():
     assert_same({"": vlk.trajectory_logprobs(model, trajectories[:1], masks[:1])[0, 2:]}, {"": expected[2:]})
 
 
-@pytest.mark.parametrize("name", ["llama", "smolvlm", "glm4v", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", ["llama", "smolvlm", "glm4v", "qwen2_vl"])
 def test_greedy_samples_are_generates_and_sampled_log_probs_are_the_trainers(name):
     model, prompt = generic_model(name), generic_prompt(name)
     greedy = model.generate(**prompt, max_new_tokens=20, do_sample=False, eos_token_id=None)[0, -20:]
@@ -156,7 +156,7 @@ def test_greedy_samples_are_generates_and_sampled_log_probs_are_the_trainers(nam
 
 
 def test_an_encoded_prompt_runs_no_tower_and_follows_a_trained_embedding_table():
-    model, (prompts, groups) = vlk.patch(generic_model("qwen2_5_vl")), mixed_groups("qwen2_5_vl")
+    model, (prompts, groups) = vlk.patch(generic_model("qwen2_vl")), mixed_groups("qwen2_vl")
     assert vlk.encode_prompt(model, prompts[0]) is prompts[0], "the tower is trained"
     model.model.visual.requires_grad_(False)
     calls, encoded = tower_calls(model), [vlk.encode_prompt(model, prompt) for prompt in prompts]

@@ -61,14 +61,14 @@ class GenericForward:
     may_narrow = False
 
     def __init__(self, job: Job, parts: Structure, settings: PatchSettings) -> None:
-        self._parts, self._offload, self._longest = parts, settings.offload, _longest_sequence(job.request.pack)
+        self._parts, self._offload, self._in_pack = parts, settings.offload, _longest_sequence(job.request.pack)
         self._media = None if parts.tower is None else PackMedia(parts, job.request.pack, job.shard.device)
         self._position_tables: list[Tensor] = []  # of each prompt with media, once it is embedded
         self._groups: list[Communicator] = []
         self.reserve(0)
 
     def reserve(self, new_tokens: int) -> None:
-        self._longest += new_tokens
+        self._longest = self._in_pack + new_tokens
         self._parts.check_length(self._parts.length_limit(), self._longest)
 
     def connect(self, model: nn.Module) -> None:

@@ -32,6 +32,19 @@ def seams(lm: PreTrainedModel) -> Iterator[Seam]:
             yield module, router_forward  # it calls the stock forward
 
 
+def modification(lm: PreTrainedModel) -> str | None:
+    """Name code of the user's in an unpatched model that the tuned path would bypass."""
+    try:
+        modules = [lm, *(module for module, _ in _bypassing_seams(TunedParts.of(lm)))]
+    except (AttributeError, TypeError):
+        return "a module of another kind"
+    if name := overridden(modules):
+        return name
+    if getattr(lm, "use_kernels", False):  # the Hub's kernels are on the instances, until `patch` turns them off
+        return None
+    return next((f"{type(module).__name__}.forward" for module in modules if not _has_stock_forward(module)), None)
+
+
 def _bypassing_seams(parts: TunedParts) -> Iterator[Seam]:
     yield parts.base, base_model_forward
     for decoder in peft_copies([parts.decoder]):
@@ -52,12 +65,16 @@ def _check_forward_is_stock(module: nn.Module) -> None:
             f"{name} has been overridden, and vlkernels would bypass that; restore it and make the change in a "
             "forward hook, or run without vlkernels"
         )
-    own = vars(module).get("forward")
-    if hasattr(module, "_hf_hook"):  # Accelerate's, which only moves the inputs to the one device and calls this
-        own = vars(module).get("_old_forward")
-    is_ligers = is_equivalent(bare(own)) and "liger_kernel" in map(package_of, wrapper_chain(bare(own)))
-    if not (own in (None, type(module).forward.__get__(module)) or isinstance(own, Replacement) or is_ligers):
+    if not _has_stock_forward(module):
         raise TypeError(
             f"{type(module).__name__}.forward has been overridden or wrapped, and vlkernels would bypass that; "
             "call vlkernels.patch first and wrap afterwards (before accelerator.prepare, for example)"
         )
+
+
+def _has_stock_forward(module: nn.Module) -> bool:
+    own = vars(module).get("forward")
+    if hasattr(module, "_hf_hook"):  # Accelerate's, which only moves the inputs to the one device and calls this
+        own = vars(module).get("_old_forward")
+    is_ligers = is_equivalent(bare(own)) and "liger_kernel" in map(package_of, wrapper_chain(bare(own)))
+    return own in (None, type(module).forward.__get__(module)) or isinstance(own, Replacement) or is_ligers
