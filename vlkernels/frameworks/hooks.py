@@ -148,13 +148,14 @@ SLIME_ACTOR_HOOKS = (
 SLIME_ROLLOUT_HOOKS = (
     "slime.rollout.sglang_rollout._prepare_prompt_ids(sample, tokenizer, processor)",
     "slime.rollout.sglang_rollout.GenerateState",
+    "slime.rollout.sglang_rollout.post",
 )
 
 # The environment of NeMo-RL's driver has no Megatron, so the driver and the workers each check their own.
 NEMO_RL_DRIVER_HOOKS = (
     "nemo_rl.models.policy.lm_policy.Policy._shard_for_train(self, data, batch_size)",
     "nemo_rl.models.policy.lm_policy.Policy._shard_for_logprob(self, data)",
-    "nemo_rl.data.multimodal_utils.PackedTensor.iter_logical_segments",
+    "nemo_rl.data.multimodal_utils.PackedTensor.slice",
     "nemo_rl.distributed.ray_actor_environment_registry.ACTOR_ENVIRONMENT_REGISTRY",
     "nemo_rl.algorithms.grpo.setup(master_config, tokenizer, dataset, val_dataset, processor, policy_factory)",
 )
@@ -165,6 +166,6 @@ NEMO_RL_WORKER_HOOKS = (
     f"{NEMO_RL_WORKER}.megatron_forward_backward",
     f"{NEMO_RL_WORKER}.setup_model_and_optimizer",
     "nemo_rl.models.megatron.train.forward_with_post_processing_fn",
-    "nemo_rl.models.megatron.train.LossPostProcessor"
-    "(loss_fn, cfg, num_microbatches, cp_normalize, sampling_params, draft_model, prepare_fn)",
+    "nemo_rl.models.megatron.train.LossPostProcessor",
 )
+NEMO_RL_QUANT_WORKER = "nemo_rl.modelopt.models.policy.workers.megatron_quant_policy_worker.MegatronQuantPolicyWorker"

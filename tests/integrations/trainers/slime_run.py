@@ -4,9 +4,11 @@
 import asyncio
 import logging
 import os
+import re
+import shlex
 import sys
 from contextlib import ExitStack
-from functools import partialmethod
+from functools import partial, partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +16,7 @@ from tests.integrations.trainers.source_hosts import STORE, UNUSED_BY_BRIDGE, ne
 
 need("slime", "pybase64", "sglang", "sglang_router", "torch_memory_saver", "zstandard", *UNUSED_BY_BRIDGE)
 
+import httpx
 import torch
 import torch.distributed as dist
 import transformers
@@ -21,15 +24,15 @@ from megatron.core.fusions import fused_cross_entropy
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import unwrap_model
-from PIL import Image
 from slime.backends.megatron_utils import actor, model
 from slime.ray import rollout
 from slime.rollout import sglang_rollout
-from slime.utils import arguments
+from slime.utils import arguments, http_utils, reloadable_process_group
 from slime.utils.reloadable_process_group import ReloadableProcessGroup
 from slime.utils.types import Sample
 
-from tests.integrations.trainers.source_runs import Watch
+from tests.integrations.trainers.sglang_server import serving
+from tests.integrations.trainers.source_runs import Watch, providers_without_fusions
 
 ON = "--custom-megatron-init-path vlkernels.integrations.slime.init"
 CHECKOUT = Path(arguments.__file__).parents[2]
@@ -69,26 +72,43 @@ def parsed(words):
         return arguments.parse_args()
 
 
-def parse(folder, ranks, flags):
+def flags_of(*scripts):
+    """The flags in the arrays of some of slime's launch scripts, but for those of its engines and its evaluation."""
+    text = "".join((CHECKOUT / script).read_text() for script in scripts)
+    arrays = re.findall(r"^(?!SGLANG|EVAL)\w+_ARGS=\((.*?)^\)", text, re.M | re.S)
+    return " ".join(shlex.split(re.sub(r"\$\{.*?\}|\$\w+", "1", "".join(arrays)), comments=True))
+
+
+def parse(folder, ranks, flags, recipe=None):
+    """`recipe` has a launch's flags, whose sizes and paths are replaced. The default has every term of a loss."""
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
-    line = f"""
-        --hf-checkpoint {folder} --load {folder} --ref-load {folder}-ref --debug-train-only --distributed-backend gloo
-        --actor-num-nodes 1 --actor-num-gpus-per-node {ranks} --num-gpus-per-node {ranks} --num-rollout 2
-        --swiglu --num-layers {config.num_hidden_layers} --hidden-size {config.hidden_size} --qk-layernorm
-        --ffn-hidden-size {config.intermediate_size} --num-attention-heads {config.num_attention_heads}
-        --group-query-attention --num-query-groups {config.num_key_value_heads} --kv-channels {config.head_dim}
-        --use-rotary-position-embeddings --rotary-base {config.rope_parameters["rope_theta"]:.0f}
-        --disable-bias-linear --normalization RMSNorm --norm-epsilon 1e-6 --vocab-size {config.vocab_size}
-        --untie-embeddings-and-output-weights --attention-dropout 0 --hidden-dropout 0
-        --no-rope-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --no-masked-softmax-fusion
-        --use-cpu-initialization --data-pad-size-multiplier 4 --lr 1e-3 --lr-decay-style constant --clip-grad 1e9
-        --adam-eps 1e-2 --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type low_var_kl --entropy-coef 0.01
-        --rollout-temperature 0.7 {flags}
+    is_moe = getattr(config, "num_experts", 0)
+    recipe = (
+        recipe
+        or f"""
+        --ref-load {folder}-ref --swiglu --group-query-attention --use-rotary-position-embeddings
+        --disable-bias-linear --normalization RMSNorm --norm-epsilon 1e-6 --untie-embeddings-and-output-weights
+        {"--add-qkv-bias" if config.model_type.startswith("qwen2") else "--qk-layernorm"}
+        --attention-dropout 0 --hidden-dropout 0 --lr 1e-3 --lr-decay-style constant --clip-grad 1e9 --adam-eps 1e-2
+        --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type low_var_kl --entropy-coef 0.01 --rollout-temperature 0.7
+        {"--moe-grouped-gemm --moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1" * bool(is_moe)}
     """
-    if getattr(config, "num_experts", 0):
+    )
+    head = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    width = getattr(config, "intermediate_size", None) or config.moe_intermediate_size
+    line = f"""
+        {recipe} --hf-checkpoint {folder} --load {folder} --debug-train-only --distributed-backend gloo
+        --actor-num-nodes 1 --actor-num-gpus-per-node {ranks} --num-gpus-per-node {ranks} --num-rollout 2
+        --num-layers {config.num_hidden_layers} --hidden-size {config.hidden_size} --ffn-hidden-size {width}
+        --num-attention-heads {config.num_attention_heads} --num-query-groups {config.num_key_value_heads}
+        --kv-channels {head} --rotary-base {config.rope_parameters["rope_theta"]:.0f} --vocab-size {config.vocab_size}
+        --no-rope-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --no-masked-softmax-fusion
+        --use-cpu-initialization --data-pad-size-multiplier 4 {flags}
+    """
+    if is_moe:
         line += f"""
             --num-experts {config.num_experts} --moe-router-topk 2 --moe-ffn-hidden-size {config.moe_intermediate_size}
-            --moe-grouped-gemm --moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1
+            --moe-layer-freq 1
         """
     args = parsed(line.split())
     args.bf16, args.params_dtype, args.pipeline_dtype = False, torch.float32, torch.float32  # no flag gives float32
@@ -114,33 +134,35 @@ def _sample(row, index):
     )
 
 
-def generated(args):
-    """Four groups on images, from slime's rollout code. Also the requests to its engine, and the processor's calls."""
-    requests, processor = [], transformers.Qwen3VLProcessor
-    vars(args).update(sglang_server_concurrency=4, sglang_dp_size=1, sglang_router_ip="127.0.0.1", sglang_router_port=0)
+def generated(args, media):
+    """Four groups from slime's rollout code, on `media(group)`. Also the server, and the processor's calls."""
+    vars(args).update(sglang_server_concurrency=16, sglang_dp_size=1, sglang_router_ip="127.0.0.1")
     vars(args).update(sglang_speculative_algorithm=None, rollout_num_gpus=1, rollout_max_response_len=8)
 
-    async def answer(url, payload, headers=None):
-        requests.append(payload)
-        tokens = [(-6.0, 7 * len(requests) + place) for place in range(2 + len(requests) % 5)]
-        return {"text": "", "meta_info": {"output_token_logprobs": tokens, "finish_reason": {"type": "stop"}}}
-
-    async def roll_out():
-        state, samples = sglang_rollout.GenerateState(args), []
+    async def roll_out(state):
+        samples = []
         for index in range(16):
-            image = Image.new("RGB", (96, 64), (60 * (index // 4), 90, 200))
-            prompt = f"<|vision_start|><|image_pad|><|vision_end|>{'What colour is this? ' * 2}"
-            sample = Sample(group_index=index // 4, index=index, prompt=prompt, multimodal_inputs={"images": [image]})
-            sample.reward = index % 3
-            samples.append(await sglang_rollout.generate_and_rm(args, sample, dict(state.sampling_params)))
-        return samples
+            inputs = media(index // 4)
+            marks = [f"<|vision_start|><|{kind[:-1]}_pad|><|vision_end|>" for kind in inputs]
+            prompt = f"{''.join(marks)}{'What colour is this? ' * 2}"
+            samples.append(Sample(group_index=index // 4, index=index, prompt=prompt, multimodal_inputs=inputs))
+            samples[-1].reward = index % 3
+        async with httpx.AsyncClient(trust_env=False) as client:
+            with mock.patch.object(http_utils, "_http_client", client):
+                options = [state.sampling_params | {"sampling_seed": sample.index} for sample in samples]
+                return await asyncio.gather(*map(partial(sglang_rollout.generate_and_rm, args), samples, options))
 
     sglang_rollout.GenerateState._instances.pop(sglang_rollout.GenerateState, None)
-    with (
-        mock.patch.object(sglang_rollout, "post", answer),
-        mock.patch.object(processor, "__call__", autospec=True, side_effect=processor.__call__) as calls,
-    ):
-        return asyncio.run(roll_out()), requests, calls.call_count
+    state = sglang_rollout.GenerateState(args)
+    kind, calls = type(state.processor), []
+
+    def counted(processor, *args, stock=kind.__call__, **kwargs):
+        calls.append(processor is state.processor)
+        return stock(processor, *args, **kwargs)
+
+    with serving(args.hf_checkpoint) as server, mock.patch.object(kind, "__call__", counted):
+        args.sglang_router_port = server.server_port
+        return asyncio.run(roll_out(state)), server, sum(calls)
 
 
 def scheduled(args, samples):
@@ -153,27 +175,14 @@ def scheduled(args, samples):
     return manager._split_train_data_by_dp(manager._convert_samples_to_train_data(samples))
 
 
-def _without_fusions():
-    """slime passes none of its flags for them on to Bridge's provider."""
-    from megatron.bridge import AutoBridge
-
-    def provider_of(*args, stock=AutoBridge.to_megatron_provider, **kwargs):
-        provider = stock(*args, **kwargs)
-        vars(provider).update({name: False for name in vars(provider) if name.endswith("_fusion")})
-        provider.use_cpu_initialization = True
-        return provider
-
-    return mock.patch.object(AutoBridge, "to_megatron_provider", provider_of)
-
-
 def started(rank, args):
     trainer = actor.MegatronTrainRayActor(dist.get_world_size(), rank, "127.0.0.1", 1)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(dist, "init_process_group"))  # the rank has joined
         stack.enter_context(mock.patch("numpy.__version__", "1.26"))
         if HAS_BRIDGE:
-            stack.enter_context(_without_fusions())
-        trainer.init(args, "actor", with_ref=True)
+            stack.enter_context(providers_without_fusions(use_cpu_initialization=True))
+        trainer.init(args, "actor", with_ref=args.use_kl_loss)
     return trainer
 
 
@@ -181,6 +190,14 @@ def _with_a_mask(_, args, kwargs):
     """Given none, NVIDIA's Bridge 0.4 makes a mask of integers and indexes with it. slime's image has a fork."""
     if "vlk_job" not in kwargs:
         return args, kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"], dtype=torch.bool)}
+
+
+def _waking_on_gloo():
+    """After a sleep, v0.3.0 rebuilds its process groups on NCCL, whatever they had."""
+    makers = reloadable_process_group.old_new_group_dict
+    stock = makers[os.getpid()]
+    on_gloo = {os.getpid(): lambda *args, **kwargs: stock(*args, **kwargs | {"backend": "gloo"})}
+    return mock.patch.dict(makers, on_gloo if HAS_BRIDGE else {})
 
 
 def update(rank, args, rollouts):
@@ -197,6 +214,7 @@ def update(rank, args, rollouts):
     with (
         mock.patch.object(model.logging_utils, "log", log),
         watch.logging(logging.getLogger("vlkernels")),
+        _waking_on_gloo(),
     ):
         STORE.reads.clear()
         for number, shards in enumerate(rollouts):

@@ -6,6 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -28,12 +29,14 @@ def save_models(folder):
         "text": small_text_model(vocab_size=512),
         "moe": small_text_model(vocab_size=512, **moe),
         "vision": small_model(processor, 64, vocab_size=512),
+        "vision-4-heads": small_model(processor, 64, vocab_size=512, num_key_value_heads=4),
     }
+    models["vision-4-heads"].config.vision_config.num_heads = 4
     for name, model in models.items():
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         for place in (folder / name, folder / f"{name}-ref"):
             model.save_pretrained(place)
-            (processor if name == "vision" else processor.tokenizer).save_pretrained(place)
+            (processor if "vision" in name else processor.tokenizer).save_pretrained(place)
             model.lm_head.weight.data.mul_(0.9)
     return folder
 
@@ -97,6 +100,18 @@ def words_of_example(name, checkout, scratch, *arguments):
     environment = os.environ | {"PATH": f"{scratch}:{os.environ['PATH']}"}
     subprocess.run([ROOT / "examples" / name, *arguments], cwd=checkout, env=environment, check=True)
     return (scratch / "words").read_text().splitlines()
+
+
+def providers_without_fusions(**settings):
+    """Neither trainer passes all its options for them on to Megatron-Bridge's provider."""
+    from megatron.bridge import AutoBridge
+
+    def provider_of(*args, stock=AutoBridge.to_megatron_provider, **kwargs):
+        provider = stock(*args, **kwargs)
+        vars(provider).update({name: False for name in vars(provider) if name.endswith("_fusion")}, **settings)
+        return provider
+
+    return mock.patch.object(AutoBridge, "to_megatron_provider", provider_of)
 
 
 class Watch(logging.Handler):

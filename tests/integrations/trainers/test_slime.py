@@ -1,20 +1,22 @@
 """slime's real flags, scheduler, actor and loss, with the adapter and without it. They run where slime is installed."""
 
-import asyncio
 import importlib
 import json
 import pickle
 import pkgutil
 import re
+from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from PIL import Image
 
-from tests.integrations.trainers import slime_run
+from tests.integrations.trainers import sglang_server, slime_run
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trainers.slime_run import ON, Sample
+from tests.integrations.trainers.slime_run import ON
 from tests.integrations.trainers.source_hosts import STORE
 from tests.integrations.trainers.source_runs import (
     PAIR_PATCHES,
@@ -29,6 +31,7 @@ from vlkernels.frameworks.framework import Framework
 from vlkernels.frameworks.hooks import SLIME_ACTOR_HOOKS
 from vlkernels.frameworks.requirements import check_requirements
 from vlkernels.integrations import slime as adapter
+from vlkernels.integrations.slime import videos
 from vlkernels.integrations.slime.flags import unsupported_flags
 
 UNEVEN = (7, 2, 4, 3)
@@ -44,12 +47,12 @@ def run(tmp_path_factory):
     STORE.folder = tmp_path_factory.mktemp("store")
 
     @cache
-    def results(name, ranks, flags, sizes=UNEVEN, rollouts=1):
+    def results(name, ranks, flags, sizes=UNEVEN, rollouts=1, recipe=None):
         bridge = "--megatron-to-hf-mode bridge" if slime_run.HAS_BRIDGE else ""
-        args = slime_run.parse(models / name, ranks, f"{BATCH} {bridge} {flags}")
+        args = slime_run.parse(models / name, ranks, f"{BATCH} {bridge} {flags}", recipe)
         shards = []
         for seed in range(rollouts):
-            rows = rows_for(sizes, name == "vision", seed)
+            rows = rows_for(sizes, "vision" in name, seed)
             shards.append(slime_run.scheduled(args, slime_run.samples_of(rows)))
         return run_ranks(ranks, slime_run.update, args, shards)
 
@@ -179,14 +182,25 @@ def test_a_frozen_tower_sees_each_clip_once_in_a_rollout(run, record_property):
     assert sum(size for result in on for size in result.patches if size >= PAIR_PATCHES) == (3 + 3 + 2) * PAIR_PATCHES
 
 
+def image_of(group):
+    return {"images": [Image.new("RGB", (96, 64), (60 * group, 90, 200))]}
+
+
+def video_of(group):
+    """Frames as slime's dataset holds them. One group has an odd number, and one an image too."""
+    noise = torch.rand((2 + group % 2 * group, 3, 3, 4), generator=torch.Generator().manual_seed(group))
+    frames = torch.nn.functional.interpolate(255 * noise, (320, 416), mode="bilinear")
+    return {"videos": [frames]} | (image_of(group) if group == 2 else {})
+
+
 @with_qwen3_vl
 def test_generate_calls_the_processor_once_a_group_and_sends_each_image_to_one_actor(run, record_property):
     def rollout(ranks, flags):
         args = slime_run.parse(run.models / "vision", ranks, f"{BATCH} --megatron-to-hf-mode bridge {flags}")
-        samples, requests, processor_calls = slime_run.generated(args)
+        samples, server, processor_calls = slime_run.generated(args, image_of)
         shards = slime_run.scheduled(args, samples)
         sent = sum(shard.inner.stat().st_size for shard in shards)
-        return run_ranks(ranks, slime_run.update, args, [shards]), requests, processor_calls, sent
+        return run_ranks(ranks, slime_run.update, args, [shards]), server.requests, processor_calls, sent
 
     (off,), stock_requests, stock_calls, stock_sent = rollout(1, "")
     on, requests, calls, sent = rollout(2, f"{ON} --custom-generate-function-path {GENERATE}")
@@ -196,9 +210,63 @@ def test_generate_calls_the_processor_once_a_group_and_sends_each_image_to_one_a
     assert_small(errors_between(on[0], off), record_property)
 
 
-def test_a_video_that_slime_would_not_send_to_the_engine_is_refused():
-    with pytest.raises(ValueError, match="carries images but no video"):
-        asyncio.run(adapter.generate(None, Sample(multimodal_inputs={"videos": [torch.zeros(2, 3, 64, 64)]}), {}))
+def padded_recipe():
+    """slime's launch for Qwen3-VL-8B, with a frozen tower and one padded sequence in a micro-batch."""
+    flags = slime_run.flags_of("scripts/models/qwen3-8B.sh", "examples/geo3k_vlm/run_geo3k_vlm.sh")
+    padded = "--qkv-format bshd --micro-batch-size 1 --freeze-params-name-list vision_model"
+    return flags.replace("--use-dynamic-batch-size", padded)
+
+
+@with_qwen3_vl
+@pytest.mark.parametrize("ranks", [1, 4], ids=["one rank", "TP4"])
+def test_the_padded_recipe_on_video_equals_slimes_own_update_on_what_the_engine_saw(run, ranks, record_property):
+    def parse(flags):
+        flags = f"{BATCH} --tensor-model-parallel-size {ranks} {flags}"
+        return slime_run.parse(run.models / "vision-4-heads", ranks, flags, padded_recipe())
+
+    stock, ours = parse(""), parse(f"{ON} --custom-generate-function-path {GENERATE}")
+    with mock.patch.object(videos, "_decode", wraps=videos._decode) as decode:
+        samples, server, processor_calls = slime_run.generated(ours, video_of)
+    assert (decode.call_count, processor_calls) == (4, 4)
+    seen = []
+    for sample in samples:
+        prompt = server.prompts[sample.index]
+        tokens = prompt.pop("input_ids")[0].tolist() + sample.tokens[-sample.response_length :]
+        assert tokens == sample.tokens
+        seen.append(replace(sample, multimodal_train_inputs=prompt))
+    off = run_ranks(ranks, slime_run.update, stock, [slime_run.scheduled(stock, seen)])
+    on = run_ranks(ranks, slime_run.update, ours, [slime_run.scheduled(ours, samples)])
+    for mine, theirs in zip(on, off, strict=True):
+        assert_small(errors_between(mine, theirs), record_property)
+    shared = sum(len(sample.tokens) - sample.response_length for sample in samples[::4])
+    ran = sum(len(ids) for trains, ids in on[0].passes if trains)
+    assert 0 <= ran - shared - sum(sample.response_length - 1 for sample in samples) < shared / 4
+
+
+@with_qwen3_vl
+def test_padded_batches_under_cp_with_the_engines_log_probs(run, record_property):
+    flags = "--qkv-format bshd --micro-batch-size 2 --use-tis"
+    (off,), on = run("text", 1, flags), run("text", 2, f"{ON} {flags} --context-parallel-size 2")
+    assert_small(errors_between(on[0], off), record_property)
+    whitened = f"{BATCH} {flags} --megatron-to-hf-mode bridge --context-parallel-size 2 --normalize-advantages"
+    with pytest.raises(ValueError, match="--normalize-advantages with --qkv-format bshd"):
+        adapter.init(slime_run.parse(run.models / "text", 2, whitened))
+
+
+@pytest.mark.parametrize(
+    ("media", "message"),
+    [
+        ({"videos": None}, "in its prompt, but no video"),
+        ({"videos": ["clip.mp4"]}, "must be a tensor .* got str"),
+        (video_of(3), "SGLang made .* tokens of a prompt with video, and the trainer"),
+    ],
+    ids=["unread", "no frames", "an engine that samples otherwise"],
+)
+def test_a_video_that_the_engine_would_not_see_as_the_trainer_does_is_refused(run, media, message, monkeypatch):
+    monkeypatch.setattr(sglang_server, "FPS", 1)
+    args = slime_run.parse(run.models / "vision", 1, f"{BATCH} {ON} --custom-generate-function-path {GENERATE}")
+    with pytest.raises(ValueError, match=message):
+        slime_run.generated(args, lambda _: dict(media))
 
 
 @pytest.mark.parametrize("vision", [False, pytest.param(True, marks=with_qwen3_vl)])
@@ -236,7 +304,7 @@ def test_without_the_flag_nothing_changes(run, monkeypatch):
         "--advantage-estimator ppo",
         "--use-routing-replay",
         "--allgather-cp",
-        "--qkv-format bshd" if slime_run.HAS_BRIDGE else "--rollout-top-p 0.9",
+        *["--rollout-top-p 0.9"] * (not slime_run.HAS_BRIDGE),
     ],
 )
 def test_a_flag_that_a_pack_cannot_serve_is_refused_by_name(run, flags):

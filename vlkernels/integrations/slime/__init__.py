@@ -28,13 +28,11 @@ def share_prompt(args: Namespace, sample: "Sample") -> None:
 
 
 async def generate(args: Namespace, sample: "Sample", sampling_params: dict[str, object]) -> "Sample":
-    """Call `share_prompt` and then slime's own `generate`. Name it in `--custom-generate-function-path`."""
-    from slime.rollout import sglang_rollout
+    """Call `share_prompt` and then slime's own `generate`. Name it in `--custom-generate-function-path`.
 
-    if (sample.multimodal_inputs or {}).get("videos"):
-        raise ValueError(
-            "slime's request to SGLang carries images but no video, so the policy would answer without seeing it; "
-            "send the video from a generate function of your own, which calls share_prompt(args, sample) first"
-        )
-    share_prompt(args, sample)
-    return await sglang_rollout.generate(args, sample, sampling_params)
+    slime's request to SGLang carries no video, so this adds the sample's. A group's is compressed once, as H.264 at
+    the size that SGLang would choose, and the trainer gets the frames that SGLang decodes from that.
+    """
+    from vlkernels.integrations.slime import rollout
+
+    return await rollout.generate(args, sample, sampling_params)

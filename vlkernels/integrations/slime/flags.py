@@ -15,5 +15,5 @@ def unsupported_flags(args: Namespace, replays_top_p: bool) -> Iterator[str]:
         yield f"--loss-type {args.loss_type}, since a pack gives log-probs and no logits"
     if replays_top_p and args.rollout_top_p != 1:
         yield f"--rollout-top-p {args.rollout_top_p}, since a pack normalises over the whole vocabulary"
-    if getattr(args, "qkv_format", "thd") != "thd":
-        yield f"--qkv-format {args.qkv_format}, since a pack has no padding"
+    if getattr(args, "qkv_format", "thd") == "bshd" and args.normalize_advantages and args.context_parallel_size > 1:
+        yield "--normalize-advantages with --qkv-format bshd under CP, where slime's result depends on its padding"

@@ -68,6 +68,7 @@ def install(args: Namespace) -> None:
     if loss.get_log_probs_and_entropy is step.get_log_probs_and_entropy:
         return
     adapter = _Adapter(args)
+    args.qkv_format = "thd"  # a pack has no padding, so slime must not cut a row's values for CP as if it had
     around(model_provider, "_get_model_provider_func")(adapter.provider)
     around(model, "get_model")(adapter.get_model)
     around(actor, "process_rollout_data")(adapter.process_rollout_data)

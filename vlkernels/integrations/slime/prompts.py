@@ -30,7 +30,7 @@ _prompts: WeakValueDictionary[tuple[int, str], SharedPrompt] = WeakValueDictiona
 def share(args: Namespace, sample: "Sample") -> None:
     import ray
 
-    prepare, state_class = _hooks()
+    prepare, state_class, _ = _hooks()
     if not args.custom_megatron_init_path:
         raise ValueError(
             "only vlkernels' actors can read a shared prompt; "
