@@ -73,7 +73,7 @@ def test_a_vision_span_without_pixels_is_text_only_if_the_policy_sampled_it(read
 def test_without_the_host_the_error_names_the_commit_that_works():
     with pytest.raises(ImportError, match=r"THUDM/slime .* 624b824"):
         slime.init(Namespace())
-    with pytest.raises(ImportError, match="NVIDIA-NeMo/RL at commit 7ea279a"):
+    with pytest.raises(ImportError, match=r"NVIDIA-NeMo/RL at v0\.7\.0 or commit 7ea279a"):
         nemo_rl.setup(None, None, None, None)
 
 

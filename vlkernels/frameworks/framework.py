@@ -18,7 +18,7 @@ class Framework:
     distribution: str
     tested: tuple[str, ...] = ()  # "0.33" stands for every 0.33.x
     source: str = ""  # if it has no wheel, what was tested, such as "commit 624b824 of THUDM/slime"
-    source_only: bool = False  # whether that source alone works, and not the release whose number it carries
+    source_only: bool = False  # whether to name only that source, as when it carries the number of an unfit release
 
     @property
     def version(self) -> str | None:
@@ -69,7 +69,7 @@ class Framework:
 
     def _versions_that_work(self) -> str:
         if self.source_only:
-            return f"no release of {self.distribution} works, so use {self.source}"
+            return f"use {self.source}"
         source = f" ({self.source})" if self.source else ""
         return f"the versions of {self.distribution} that work are {', '.join(self.tested)}{source}"
 

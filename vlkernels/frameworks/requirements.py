@@ -17,7 +17,7 @@ VERL = Framework("verl", ("0.9",))
 TRINITY = Framework("trinity-rft", ("0.6",))
 TRINITY_VERL = Framework("verl", ("0.8",))
 SLIME = Framework("slime", ("0.3.0", "0.3.1"), source="THUDM/slime at v0.3.0, v0.3.1 or commit 624b824")
-NEMO_RL = Framework("nemo-rl", ("0.6",), source="NVIDIA-NeMo/RL at commit 7ea279a", source_only=True)
+NEMO_RL = Framework("nemo-rl", ("0.6", "0.7"), source="NVIDIA-NeMo/RL at v0.7.0 or commit 7ea279a", source_only=True)
 VLLM = Framework("vllm", ("0.33", "0.34", "0.35", "0.36"))
 SGLANG = Framework("sglang", ("0.5.23", "1.0"))
 
@@ -25,7 +25,7 @@ ENGINE_PACKAGES = ("vllm", "msgspec")  # ms-swift needs these only for rollouts
 
 _SLIME_FIX = "use slime's image, or pip install -e a checkout of THUDM/slime; the slime on PyPI is another project"
 _NEMO_RL_FIX = (
-    "in a clone of NVIDIA-NeMo/RL: git checkout --recurse-submodules 7ea279a, uv add PATH/TO/vlkernels, and then "
+    "in a clone of NVIDIA-NeMo/RL: git checkout --recurse-submodules v0.7.0, uv add PATH/TO/vlkernels, and then "
     "uv run --extra mcore vlkernels doctor --host nemo-rl"
 )
 _PYTHON = Python("3.12", "megatron-core 0.17 and later need it")

@@ -15,6 +15,10 @@ from tests.integrations.trainers.source_hosts import UNUSED_BY_BRIDGE, need
 
 need("nemo_rl", "fastapi", "pynvml", "swanlab", "uvicorn", "zmq", *UNUSED_BY_BRIDGE)
 
+from tests.integrations.trainers import expert_stand_ins
+
+expert_stand_ins.install()
+
 import nemo_rl
 import torch
 import torch.distributed as dist
@@ -28,12 +32,13 @@ from nemo_rl.distributed.batched_data_dict import BatchedDataDict
 from nemo_rl.distributed.ray_actor_environment_registry import get_actor_python_env
 from nemo_rl.models.megatron import setup
 from nemo_rl.models.policy import lm_policy
+from nemo_rl.models.policy.utils import resolve_policy_worker_cls
 from nemo_rl.models.policy.workers import megatron_policy_worker
 from nemo_rl.utils.config import load_config, parse_hydra_overrides, register_omegaconf_resolvers
 from omegaconf import OmegaConf
 from torch.nn.utils.rnn import pad_sequence
 
-from tests.integrations.trainers.source_runs import Watch
+from tests.integrations.trainers.source_runs import Watch, providers_without_fusions
 
 EXAMPLES = Path(nemo_rl.__file__).parents[1] / "examples"
 torch.Tensor.pin_memory = torch.Tensor.clone  # offloading frees the original
@@ -59,6 +64,21 @@ def overrides_for(folder, more=""):
 
 def configure(folder, more=""):
     return loaded(EXAMPLES / "configs/grpo_math_1B.yaml", overrides_for(folder, more))
+
+
+def recipe(file, folder, ranks, more=""):
+    """One of NeMo-RL's own, with our sizes and paths, in float32 and without the kernels that need a GPU."""
+    megatron = """
+        apply_rope_fusion=false bias_activation_fusion=false moe_permute_fusion=false checkpoint.async_save=false
+        optimizer.bf16=false optimizer.use_precision_aware_optimizer=false train_iters=100
+        gradient_accumulation_fusion=false use_fused_weighted_squared_relu=false
+    """
+    sizes = f"""
+        policy.model_name={folder} policy.precision=float32 policy.train_global_batch_size=16
+        grpo.num_prompts_per_step=4 grpo.num_generations_per_prompt=4 policy.max_total_sequence_length=256
+        cluster.num_nodes=1 cluster.gpus_per_node={ranks} {more}
+    """
+    return loaded(EXAMPLES / file, [*(f"++policy.megatron_cfg.{part}" for part in megatron.split()), *sizes.split()])
 
 
 def loaded(file, overrides):
@@ -99,13 +119,14 @@ class _ThisRank:
     """For `RayWorkerGroup`."""
 
     def __init__(self, cluster, builder, sharding_annotations, **_):
-        stock = f"{megatron_policy_worker.__name__}.MegatronPolicyWorker"
+        stock = resolve_policy_worker_cls(f"{megatron_policy_worker.__name__}.MegatronPolicyWorker", builder.args[0])
         assert get_actor_python_env(builder.ray_actor_class_fqn) == get_actor_python_env(stock)
         self.cluster, self.bytes_sent = cluster, []
         kind = pkgutil.resolve_name(builder.ray_actor_class_fqn).__ray_actor_class__
         with (
             mock.patch.object(megatron_policy_worker, "setup_distributed"),  # the rank has joined
             mock.patch.object(megatron_policy_worker, "apply_transformer_engine_patch"),
+            providers_without_fusions(),
             mock.patch.object(setup, "set_jit_fusion_options"),
             mock.patch.object(filesystem_async, "get_write_results_queue", lambda *_, **__: Queue()),  # or it spawns
             mock.patch.object(setup, "initialize_megatron", partial(setup.initialize_megatron, allow_no_cuda=True)),
@@ -156,7 +177,8 @@ def update(rank, policy_class, config, cache, batches):
             data["reference_policy_logprobs"] = policy.get_reference_policy_logprobs(data)["reference_logprobs"]
             logprobs += [data[name] * data["token_mask"] for name in ("prev_logprobs", "reference_policy_logprobs")]
             watch.metrics.append(_metrics(policy.train(data, ClippedPGLossFn(config.loss_fn))))
-    return watch.result(logprobs=logprobs, bytes_sent=policy.worker_group.bytes_sent)
+    quantizers = worker.get_quantizer_stats()["enabled"] if config.policy.get("quant_cfg") else 0
+    return watch.result(logprobs=logprobs, quantizers=quantizers, bytes_sent=policy.worker_group.bytes_sent)
 
 
 def _metrics(results):

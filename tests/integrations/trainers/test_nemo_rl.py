@@ -1,9 +1,13 @@
 """NeMo-RL's real config, `Policy`, worker and loss, with the adapter and without it. They run where it is installed."""
 
+import json
 import pkgutil
 import runpy
 import sys
+from contextlib import nullcontext
+from copy import deepcopy
 from functools import cache
+from importlib import metadata
 
 import pytest
 import torch
@@ -19,6 +23,7 @@ from tests.integrations.trainers.source_runs import (
     words_of_example,
 )
 from tests.support.ranks import run_ranks
+from vlkernels.backends.megatron.quantizers import check_quantizers
 from vlkernels.frameworks.framework import Framework
 from vlkernels.frameworks.hooks import NEMO_RL_DRIVER_HOOKS, NEMO_RL_WORKER_HOOKS
 from vlkernels.frameworks.requirements import check_requirements
@@ -26,7 +31,7 @@ from vlkernels.integrations import nemo_rl as adapter
 from vlkernels.integrations.nemo_rl.options import check_options
 
 ON, OFF = "vlkernels.integrations.nemo_rl:Policy", "nemo_rl.models.policy.lm_policy:Policy"
-UNEVEN = (7, 2, 4, 3)
+UNEVEN, EVEN = (7, 2, 4, 3), (4,) * 4
 PACKING = "policy.sequence_packing.enabled=true"
 CP2 = f"policy.megatron_cfg.context_parallel_size=2 policy.make_sequence_length_divisible_by=4 {PACKING}"
 TOWER = (
@@ -45,7 +50,16 @@ def run(tmp_path_factory):
         batches = [nemo_rl_run.batch_of(rows_for(sizes, name == "vision", seed)) for seed in range(steps)]
         return run_ranks(ranks, nemo_rl_run.update, policy, config, converted, batches)
 
-    results.models = models
+    def on_and_off(file, name, ranks, options=""):
+        """The errors on every rank under one of NeMo-RL's recipes, and the results with the adapter."""
+        config = nemo_rl_run.recipe(file, models / name, ranks, options)
+        batches = [nemo_rl_run.batch_of(rows_for(EVEN, "vision" in name))]
+        off, on = (run_ranks(ranks, nemo_rl_run.update, kind, config, converted, batches) for kind in (OFF, ON))
+        assert [result.quantizers for result in on] == [result.quantizers for result in off]
+        found = enumerate(map(errors, on, off))
+        return {f"{name} on {rank}": error for rank, of_rank in found for name, error in of_rank.items()}, on
+
+    results.models, results.on_and_off = models, on_and_off
     return results
 
 
@@ -144,6 +158,95 @@ def test_the_update_without_an_old_pass_is_the_same(run, record_property):
     assert_small(errors(on, *run(OFF, "text", 1, "")), record_property)
 
 
+MOE_RECIPE = "configs/recipes/llm/performance/grpo-qwen3-30ba3b-4n8g.yaml"
+W4A4_RECIPE = "configs/recipes/llm/grpo-qwen3-30ba3b-4n4g-megatron-qa-nvfp4-w4a4-real.yaml"
+CALIBRATION = "++policy.quant_calib_data=random ++policy.quant_calib_size=4 ++policy.quant_sequence_length=32"
+with_modelopt = pytest.mark.skipif(not any(metadata.distributions(name="nvidia-modelopt")), reason="needs ModelOpt")
+
+
+def experts_on(ranks):
+    return f"policy.megatron_cfg.expert_model_parallel_size={ranks}"
+
+
+@pytest.mark.parametrize(
+    ("file", "ranks"),
+    [(MOE_RECIPE, 1), (MOE_RECIPE, 2), ("configs/grpo_math_qwen30ba3b_megatron.yaml", 4)],
+    ids=["one rank", "DP2, EP2", "DP2 x TP2, EP4"],
+)
+def test_an_update_of_the_moe_recipes_equals_nemo_rls_own(run, file, ranks, record_property):
+    found, on = run.on_and_off(file, "moe", ranks, experts_on(ranks))
+    assert_small(found, record_property)
+    assert prompt_runs(on[:: max(ranks // 2, 1)], rows_for(EVEN)) == [1] * 4
+
+
+@with_modelopt
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_update_of_the_w4a4_recipe_equals_nemo_rls_own(run, ranks, record_property):
+    quantizers = nemo_rl_run.EXAMPLES / "modelopt/quant_configs/nvfp4_experts.yaml"
+    if not (nemo_rl_run.EXAMPLES / W4A4_RECIPE).exists():
+        pytest.skip("this release has no such recipe")
+    options = f"{experts_on(ranks)} {CALIBRATION} policy.quant_cfg={quantizers}"
+    found, on = run.on_and_off(W4A4_RECIPE, "moe", ranks, options)
+    assert_small(found, record_property)
+    assert prompt_runs(on, rows_for(EVEN)) == [1] * 4 and on[0].quantizers == 4 * 4
+    _, (plain,) = run.on_and_off(MOE_RECIPE, "moe", 1, experts_on(1))
+    assert (on[0].logprobs[0] - plain.logprobs[0]).abs().max() > 0.01
+
+
+def quantizing(folder, algorithm, settings, *names):
+    entries = [{"quantizer_name": name, "enable": True, "cfg": settings} for name in names]
+    config = {"algorithm": algorithm, "quant_cfg": [{"quantizer_name": "*", "enable": False}, *entries]}
+    (folder / "quantizers.yaml").write_text(json.dumps(config))
+    return f"{CALIBRATION} ++policy.quant_cfg={folder}/quantizers.yaml"
+
+
+@with_modelopt
+def test_no_quantizer_of_attention_or_of_the_head_is_bypassed(run, tmp_path, record_property):
+    options = quantizing(tmp_path, "max", {"num_bits": 3}, "*_bmm_quantizer", "*output_layer*[tw]_quantizer")
+    found, (on,) = run.on_and_off("configs/grpo_math_1B_megatron.yaml", "text", 1, options)
+    assert on.quantizers == 4 * 3 + 3
+    assert_small(found, record_property)
+
+
+@with_modelopt
+def test_a_scale_from_the_batch_is_refused(run, tmp_path):
+    options = quantizing(tmp_path, "max", {"num_bits": 8, "type": "dynamic"}, "*linear_fc2.input_quantizer")
+    with pytest.raises(Exception, match=r"linear_fc2\.input_quantizer takes its scale or bias from all the tokens"):
+        run(ON, "text", 1, f"{options} policy.megatron_cfg.gradient_accumulation_fusion=false")
+
+
+@with_modelopt
+@pytest.mark.parametrize(
+    ("settings", "amax"),
+    [
+        ({"num_bits": 8}, None),
+        ({"num_bits": 8}, 3.0),
+        ({"num_bits": 8, "axis": -1}, None),
+        ({"num_bits": 8, "axis": 0}, None),
+        ({"num_bits": 8, "block_sizes": {-1: None}, "type": "dynamic"}, None),
+        ({"num_bits": 8, "block_sizes": {-1: 16}}, None),
+        ({"num_bits": 8, "block_sizes": {-1: 16, -3: 2}}, None),
+        ({"num_bits": (4, 3), "use_constant_amax": True}, None),
+        ({"num_bits": (4, 3), "bias": {-3: None, "type": "dynamic"}}, 3.0),
+        ({"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}, None),
+        ({"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}, 3.0),
+    ],
+)
+def test_a_quantizer_is_refused_exactly_if_other_tokens_change_its_result(settings, amax):
+    from modelopt.torch.quantization.config import QuantizerAttributeConfig
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    quantizer = TensorQuantizer(QuantizerAttributeConfig(**settings), amax=amax)
+    model, x = torch.nn.ModuleDict({"input_quantizer": quantizer}), torch.linspace(-1, 1, 256).view(4, 2, 32)
+    others = x * 7.3
+    others[0, 0] = x[0, 0]
+    is_local = torch.equal(*(deepcopy(quantizer)(batch)[0, 0] for batch in (x, others)))
+    for _ in range(2):  # its first call rewrites some of its settings
+        with nullcontext() if is_local else pytest.raises(ValueError, match="input_quantizer takes its scale"):
+            check_quantizers(model)
+        quantizer(x)
+
+
 class Reached(Exception):
     pass
 
@@ -221,10 +324,11 @@ def test_importing_the_adapter_changes_nothing(run, monkeypatch):
     assert prompt_runs([off], rows_for(UNEVEN)) == list(UNEVEN) and not off.messages
 
 
-def test_ray_can_send_the_worker_class():
+@pytest.mark.parametrize("name", ["worker.Worker", pytest.param("quant_worker.QuantWorker", marks=with_modelopt)])
+def test_ray_can_send_the_worker_class(name):
     import ray
 
-    kind = pkgutil.resolve_name(f"{adapter.__name__}.worker.Worker").__ray_metadata__.modified_class
+    kind = pkgutil.resolve_name(f"{adapter.__name__}.{name}").__ray_metadata__.modified_class
     assert len(ray.cloudpickle.loads(ray.cloudpickle.dumps(kind)).__mro__) == len(kind.__mro__)
 
 
@@ -261,7 +365,7 @@ def test_another_loss_is_refused(run):
 )
 def test_a_missing_hook_names_the_commit_that_works(module, hook, monkeypatch):
     monkeypatch.delattr(hook)
-    with pytest.raises(ImportError, match=rf"{hook}.* no release of nemo-rl works, so use .*7ea279a"):
+    with pytest.raises(ImportError, match=rf"{hook}.* use NVIDIA-NeMo/RL at v0.7.0 or commit 7ea279a"):
         imported_afresh(module)
 
 

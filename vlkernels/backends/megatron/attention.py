@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vlkernels.backends.megatron.quantizers import allow_quantizers
 from vlkernels.backends.megatron.zigzag import TokenLayout, batch_layout, packed_layout
 from vlkernels.distributed.attention import ring_attention
 from vlkernels.frameworks.requirements import MEGATRON
@@ -69,6 +70,7 @@ class CoreAttention(nn.Module):
         MEGATRON.warn_if_untested()
         check_backend_name(backend)
         check_config(config)
+        allow_quantizers(CoreAttention)
         if attention_dropout:
             raise ValueError(f"CoreAttention has no dropout, but attention_dropout is {attention_dropout}; pass 0")
         if attention_type not in ("self", None):

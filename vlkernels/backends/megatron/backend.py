@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from vlkernels.backends.megatron.advice import has_router_loss, reasons_not_to_pack
+from vlkernels.backends.megatron.quantizers import check_quantizers
 from vlkernels.backends.megatron.runner import runner_of
 from vlkernels.backends.protocol import LogprobOptions, PackOutput
 from vlkernels.distributed.communicator import Communicator
@@ -71,6 +72,7 @@ class MegatronBackend:
                 )
             if self.stages > 1 and not gpt.config.variable_seq_lengths:
                 raise ValueError("packs differ in length, so a pipeline needs variable_seq_lengths=True; set it")
+            check_quantizers(self._runner.model)
             return request()
 
         return self._runner.plan(checked_request)

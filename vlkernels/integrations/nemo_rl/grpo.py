@@ -60,16 +60,17 @@ def setup(
 
 def _is_on_policy(config: "stock.MasterConfig") -> bool:
     """Decide from the config alone, since the driver has no model to ask."""
-    grpo, loss, megatron = config.grpo, config.loss_fn, config.policy["megatron_cfg"]
-    generated = grpo.num_prompts_per_step * grpo.num_generations_per_prompt
+    loss, megatron = config.loss_fn, config.policy["megatron_cfg"]
+    grpo = dict(config.grpo)  # a mapping in v0.7.0, and a Pydantic model later
+    generated = grpo["num_prompts_per_step"] * grpo["num_generations_per_prompt"]
     updates, leftover = divmod(generated, config.policy["train_global_batch_size"])
-    if leftover or (grpo.async_grpo and grpo.async_grpo.enabled):
+    if leftover or dict(grpo.get("async_grpo") or {}).get("enabled"):
         return False
     adapters, fp8 = megatron.get("peft") or {}, megatron.get("fp8_cfg") or {}
     noise = adapters.get("enabled") and adapters.get("dropout"), fp8.get("enabled"), megatron.get("model_overrides")
     # These read the old log-probs outside the ratio, or refuse the option.
     readers = (
-        grpo.seq_logprob_error_threshold is not None,
+        grpo.get("seq_logprob_error_threshold") is not None,
         loss.use_kl_in_reward,
         loss.use_cispo,
         is_opd_enabled(config),

@@ -17,8 +17,6 @@ def _unsupported(policy: Mapping[str, Any]) -> Iterator[str]:
     for name in ("draft", "router_replay"):
         if (policy.get(name) or {}).get("enabled"):
             yield f"policy.{name}.enabled=true"
-    if policy.get("quant_cfg") is not None:
-        yield "policy.quant_cfg, which needs another worker"
     if generation.get("backend") == "megatron":
         yield "policy.generation.backend=megatron, since its attention reads no KV cache"
     if (cache := str((generation.get("vllm_cfg") or {}).get("kv_cache_dtype"))).startswith("fp8"):

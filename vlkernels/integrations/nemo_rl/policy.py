@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import AutoConfig
 
-from vlkernels.frameworks.hooks import NEMO_RL_DRIVER_HOOKS, NEMO_RL_WORKER
+from vlkernels.frameworks.hooks import NEMO_RL_DRIVER_HOOKS, NEMO_RL_QUANT_WORKER, NEMO_RL_WORKER
 from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
@@ -25,7 +25,9 @@ from nemo_rl.distributed.batched_data_dict import BatchedDataDict, SlicedDataDic
 from nemo_rl.distributed.ray_actor_environment_registry import ACTOR_ENVIRONMENT_REGISTRY
 from nemo_rl.models.policy import lm_policy
 
-_WORKER = f"{__package__}.worker.Worker"
+# Ours, and the stock worker that it extends, in whose environment it runs.
+_WORKERS = f"{__package__}.worker.Worker", f"{NEMO_RL_WORKER}.MegatronPolicyWorker"
+_QUANT_WORKERS = f"{__package__}.quant_worker.QuantWorker", NEMO_RL_QUANT_WORKER
 
 
 class Policy(lm_policy.Policy):
@@ -43,8 +45,9 @@ class Policy(lm_policy.Policy):
         if refusal := megatron_refusal(model):
             raise ValueError(f"a pack cannot run under NeMo-RL: {refusal}")
         self._architecture = architecture_of(model)
-        ACTOR_ENVIRONMENT_REGISTRY[_WORKER] = ACTOR_ENVIRONMENT_REGISTRY[f"{NEMO_RL_WORKER}.MegatronPolicyWorker"]
-        worker = kwargs.pop("worker_extension_cls_fqn", None) or _WORKER
+        ours, stock = _WORKERS if config.get("quant_cfg") is None else _QUANT_WORKERS
+        ACTOR_ENVIRONMENT_REGISTRY[ours] = ACTOR_ENVIRONMENT_REGISTRY[stock]
+        worker = kwargs.pop("worker_extension_cls_fqn", None) or ours
         super().__init__(cluster, config, *args, worker_extension_cls_fqn=worker, **kwargs)
 
     def train(
@@ -133,6 +136,8 @@ class Policy(lm_policy.Policy):
 def _media(packed: Mapping[str, PackedTensor], row: int) -> dict[str, Any]:
     media = {}
     for name, value in packed.items():
-        if parts := [part for part in value.slice([row]).iter_logical_segments() if part is not None]:
+        of_row = value.slice([row])  # not its `as_tensor`, which would copy the pixels for every row
+        segments = of_row.iter_logical_segments() if hasattr(of_row, "iter_logical_segments") else of_row.tensors
+        if parts := [part for part in segments if part is not None]:
             media[name] = parts[0] if len(parts) == 1 else torch.cat(parts, value.dim_to_pack)
     return media

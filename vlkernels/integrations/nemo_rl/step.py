@@ -45,10 +45,6 @@ def forward_step(
         return output.new_zeros(()), {row: {"logprobs": laid_out[line, None]} for line, row in enumerate(rows)}
 
     def loss(output: Tensor) -> tuple[Tensor, Results]:
-        # Each CP rank's gradient is a part of the whole already, so the loss is not divided among them.
-        ours = LossPostProcessor(
-            post.loss_fn, post.cfg, post.num_microbatches, cp_normalize=False, prepare_fn=_as_input
-        )
         results: Results = {}
 
         def micro_batch_loss(index: int, scores: Scores) -> Tensor:
@@ -58,15 +54,18 @@ def forward_step(
             size = 1 if packing["enabled"] and not packing.get("fuse_loss") else len(rows)  # as NeMo-RL calls its loss
             for start, part in zip(range(0, len(rows), size), laid_out.split(size), strict=True):
                 data = work.data.select_indices(rows[start : start + size]).to(output.device)
-                value, results[rows[start]] = ours(data, None, global_valid_seqs, global_valid_toks)(part)
+                value, results[rows[start]] = post.loss_fn(
+                    next_token_logprobs=part[:, 1:],
+                    data=data,
+                    global_valid_seqs=global_valid_seqs,
+                    global_valid_toks=global_valid_toks,
+                )
                 total = total + value
             return total
 
-        return work.pack.loss(output, micro_batch_loss), results
+        # This undoes the schedule's scaling. Each CP rank's gradient is a part of the whole already.
+        scale = post.num_microbatches / work.pack.plan.cp_size
+        return work.pack.loss(output, micro_batch_loss) * scale, results
 
     temperature = 1.0 if sampling_params is None else sampling_params.temperature
     return score(model, work.pack, temperature), loss if isinstance(post, LossPostProcessor) else logprobs
-
-
-def _as_input(logits: Tensor, data: BatchedDataDict, **_: object) -> tuple[dict[str, Tensor], BatchedDataDict]:
-    return {"next_token_logprobs": logits[:, 1:]}, data
