@@ -6,8 +6,8 @@ from types import ModuleType
 
 import torch
 from megatron.core import mpu
-from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 from megatron.core.inference import communication_utils
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import nn
 from torch.nn.functional import linear
 
@@ -34,22 +34,20 @@ def _forward(self, x, counts):
 
 def _sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
     """Each weight, and the module's extra state, go under their expert's number among those of all ranks."""
-    first, total = (size * self.num_gemms for size in (mpu.get_expert_model_parallel_rank(), _ranks()))
-    replica, state = (0, 0, mpu.get_expert_data_parallel_rank()), {}
+    first = mpu.get_expert_model_parallel_rank() * self.num_gemms
+    total, state = mpu.get_expert_model_parallel_world_size() * self.num_gemms, {}
     for expert in range(self.num_gemms):
-        offsets = (*sharded_offsets, (len(sharded_offsets), first + expert, total))
-        weight, options = getattr(self, f"weight{expert}"), {"replica_id": replica, "prepend_axis_num": len(offsets)}
-        state[f"{prefix}weight{expert}"] = ShardedTensor.from_rank_offsets(
-            f"{prefix}weight", weight, *offsets, **options
-        )
-        _, places, shape = zip(*offsets, strict=True)
-        extra = ShardedObject(f"{prefix}_extra_state", self.get_extra_state(), shape, places, replica)
-        state[f"{prefix}_extra_state{expert or ''}"] = extra
+        if (metadata or {}).get("singleton_local_shards"):
+            key, offsets = f"{first + expert}.{prefix}", sharded_offsets
+        else:
+            key, offsets = prefix, (*sharded_offsets, (len(sharded_offsets), first + expert, total))
+        own = {"weight": getattr(self, f"weight{expert}"), "_extra_state": self.get_extra_state()}
+        sharded = make_sharded_tensors_for_checkpoint(own, key, {}, offsets)
+        state[f"{prefix}weight{expert}"] = sharded[f"{key}weight"]
+        state[f"{prefix}_extra_state{expert or ''}"] = sharded[f"{key}_extra_state"]
+    for value in state.values():
+        value.replica_id = 0, 0, mpu.get_expert_data_parallel_rank()
     return state
-
-
-def _ranks():
-    return mpu.get_expert_model_parallel_world_size()
 
 
 def _nvfp4(inputs, block_size, amax, *_):

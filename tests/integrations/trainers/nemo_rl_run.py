@@ -11,7 +11,7 @@ from queue import Queue
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.integrations.trainers.source_hosts import UNUSED_BY_BRIDGE, need
+from tests.integrations.trainers.source_hosts import STORE, UNUSED_BY_BRIDGE, need
 
 need("nemo_rl", "fastapi", "pynvml", "swanlab", "uvicorn", "zmq", *UNUSED_BY_BRIDGE)
 
@@ -20,11 +20,13 @@ from tests.integrations.trainers import expert_stand_ins
 expert_stand_ins.install()
 
 import nemo_rl
+import ray
 import torch
 import torch.distributed as dist
 import transformers
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.utils import unwrap_model
 from nemo_rl.algorithms import grpo
 from nemo_rl.algorithms.loss import ClippedPGLossFn
 from nemo_rl.data.multimodal_utils import PackedTensor
@@ -89,7 +91,8 @@ def loaded(file, overrides):
 
 def batch_of(rows):
     def padded(values):
-        return pad_sequence(list(values), batch_first=True)
+        batch = pad_sequence(list(values), batch_first=True)
+        return torch.nn.functional.pad(batch, (0, batch.shape[1] % 2))  # for sequence parallelism
 
     mask = padded(row.mask for row in rows).long()
     data = BatchedDataDict(
@@ -141,6 +144,9 @@ class _ThisRank:
         self.bytes_sent.append(len(sent))
         return getattr(self.worker, method)(data=pickle.loads(sent), **common_kwargs or {})
 
+    def run_all_workers_single_data(self, method):
+        return [ray.put(getattr(self.worker, method)())]
+
     def get_all_worker_results(self, mine):
         results = [None] * mpu.get_data_parallel_world_size()
         dist.all_gather_object(results, mine, mpu.get_data_parallel_group())
@@ -162,14 +168,17 @@ def _policy(policy_class, config, ranks, workers):
         return pkgutil.resolve_name(policy_class)(cluster=cluster, config=config.policy, tokenizer=tokenizer)
 
 
-def update(rank, policy_class, config, cache, batches):
-    """Each step's gradients and metrics, and what ran."""
+def update(rank, policy_class, config, cache, batches, change=None):
+    """Each step's gradients and metrics, and what ran. `change` gets the model first."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(dist.get_world_size()), NRL_MEGATRON_CHECKPOINT_DIR=str(cache))
+    STORE.folder = cache
     policy = _policy(policy_class, config, dist.get_world_size(), _ThisRank)
     worker, logprobs = policy.worker_group.worker, []
     for name, value in worker.reference_state_dict.items():
         if name.endswith("output_layer.weight"):
             value.mul_(0.9)
+    if change:
+        change(unwrap_model(worker.model))
     watch = Watch(worker.model, worker.optimizer)
     with watch.logging(logging.getLogger("nemo_rl.vlkernels")):
         for data in batches:

@@ -92,6 +92,11 @@ def rows_for(sizes, vision=False, seed=0):
     return rows
 
 
+def rows_of(model, sizes, seed=0):
+    """The rows for one of `save_models`."""
+    return rows_for(sizes, "vision" in model, seed)
+
+
 def words_of_example(name, checkout, scratch, *arguments):
     """Those of the last command that an example launch runs. The commands only write them down."""
     for command in ("ray", "uv", "vlkernels"):

@@ -6,6 +6,7 @@ import runpy
 import sys
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 
@@ -16,9 +17,11 @@ from tests.integrations.trainers import nemo_rl_run
 from tests.integrations.trainers.comparing import assert_small
 from tests.integrations.trainers.source_runs import (
     PAIR_PATCHES,
+    PROMPT,
     errors_between,
     prompt_runs,
     rows_for,
+    rows_of,
     save_models,
     words_of_example,
 )
@@ -50,14 +53,15 @@ def run(tmp_path_factory):
         batches = [nemo_rl_run.batch_of(rows_for(sizes, name == "vision", seed)) for seed in range(steps)]
         return run_ranks(ranks, nemo_rl_run.update, policy, config, converted, batches)
 
-    def on_and_off(file, name, ranks, options=""):
-        """The errors on every rank under one of NeMo-RL's recipes, and the results with the adapter."""
-        config = nemo_rl_run.recipe(file, models / name, ranks, options)
-        batches = [nemo_rl_run.batch_of(rows_for(EVEN, "vision" in name))]
-        off, on = (run_ranks(ranks, nemo_rl_run.update, kind, config, converted, batches) for kind in (OFF, ON))
+    @cache
+    def on_and_off(file, name, ranks, options="", short=False, change=None):
+        """The errors on every rank under one of NeMo-RL's recipes, and the results with the adapter and without."""
+        config, rows = nemo_rl_run.recipe(file, models / name, ranks, options), rows_of(name, EVEN)
+        batches = [nemo_rl_run.batch_of(with_short_prompts(rows) if short else rows)]
+        off, on = (run_ranks(ranks, nemo_rl_run.update, kind, config, converted, batches, change) for kind in (OFF, ON))
         assert [result.quantizers for result in on] == [result.quantizers for result in off]
         found = enumerate(map(errors, on, off))
-        return {f"{name} on {rank}": error for rank, of_rank in found for name, error in of_rank.items()}, on
+        return {f"{name} on {rank}": error for rank, of_rank in found for name, error in of_rank.items()}, on, off
 
     results.models, results.on_and_off = models, on_and_off
     return results
@@ -174,9 +178,26 @@ def experts_on(ranks):
     ids=["one rank", "DP2, EP2", "DP2 x TP2, EP4"],
 )
 def test_an_update_of_the_moe_recipes_equals_nemo_rls_own(run, file, ranks, record_property):
-    found, on = run.on_and_off(file, "moe", ranks, experts_on(ranks))
+    found, on, _ = run.on_and_off(file, "moe", ranks, experts_on(ranks))
     assert_small(found, record_property)
     assert prompt_runs(on[:: max(ranks // 2, 1)], rows_for(EVEN)) == [1] * 4
+
+
+def with_short_prompts(rows):
+    """As in a recipe for maths: prompts of 8 tokens, and one group's completions are far longer than the others'."""
+
+    def shortened(row):
+        ids = torch.cat([row.ids[PROMPT - 8 :], *[row.ids[PROMPT:]] * (4 * (row.group == 0))])
+        return replace(row, ids=ids, mask=torch.arange(len(ids)) >= 8, prompt_length=8)
+
+    return [shortened(row) for row in rows]
+
+
+def test_with_short_prompts_the_slowest_expert_parallel_rank_has_no_more_tokens_than_stock(run, record_property):
+    found, *results = run.on_and_off(MOE_RECIPE, "moe", 2, experts_on(2), short=True)
+    assert_small(found, record_property)
+    on, off = ([sum(len(ids) for trains, ids in rank.passes if trains) for rank in ranks] for ranks in results)
+    assert max(on) <= max(off)
 
 
 @with_modelopt
@@ -186,10 +207,10 @@ def test_an_update_of_the_w4a4_recipe_equals_nemo_rls_own(run, ranks, record_pro
     if not (nemo_rl_run.EXAMPLES / W4A4_RECIPE).exists():
         pytest.skip("this release has no such recipe")
     options = f"{experts_on(ranks)} {CALIBRATION} policy.quant_cfg={quantizers}"
-    found, on = run.on_and_off(W4A4_RECIPE, "moe", ranks, options)
+    found, on, _ = run.on_and_off(W4A4_RECIPE, "moe", ranks, options)
     assert_small(found, record_property)
     assert prompt_runs(on, rows_for(EVEN)) == [1] * 4 and on[0].quantizers == 4 * 4
-    _, (plain,) = run.on_and_off(MOE_RECIPE, "moe", 1, experts_on(1))
+    _, (plain,), _ = run.on_and_off(MOE_RECIPE, "moe", 1, experts_on(1))
     assert (on[0].logprobs[0] - plain.logprobs[0]).abs().max() > 0.01
 
 
@@ -200,11 +221,18 @@ def quantizing(folder, algorithm, settings, *names):
     return f"{CALIBRATION} ++policy.quant_cfg={folder}/quantizers.yaml"
 
 
+def quantize_the_head(model):
+    """Only now, since Megatron cannot save a head that has quantisers."""
+    for quantizer in (model.output_layer.input_quantizer, model.output_layer.weight_quantizer):
+        quantizer.set_from_attribute_config({"num_bits": 3, "axis": None, "enable": True})
+    model.output_layer.input_quantizer.amax = 2.0
+
+
 @with_modelopt
 def test_no_quantizer_of_attention_or_of_the_head_is_bypassed(run, tmp_path, record_property):
-    options = quantizing(tmp_path, "max", {"num_bits": 3}, "*_bmm_quantizer", "*output_layer*[tw]_quantizer")
-    found, (on,) = run.on_and_off("configs/grpo_math_1B_megatron.yaml", "text", 1, options)
-    assert on.quantizers == 4 * 3 + 3
+    options = quantizing(tmp_path, "max", {"num_bits": 3}, "*_bmm_quantizer")
+    found, (on,), _ = run.on_and_off("configs/grpo_math_1B_megatron.yaml", "text", 1, options, change=quantize_the_head)
+    assert on.quantizers == 4 * 3 + 2
     assert_small(found, record_property)
 
 

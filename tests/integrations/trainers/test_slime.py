@@ -119,7 +119,7 @@ def test_after_slimes_scheduler_each_of_8_prompts_runs_once_at_dp4(run):
     assert prompt_runs(on, rows) == [1] * 8
     (line,) = [message for result in on for message in result.messages]
     saved, total = re.fullmatch(
-        r"vlkernels is on in slime: 32 rows run as 2 packs, .* (\S+) of their (\S+) tokens", line
+        r"vlkernels is on in slime: 32 rows run as 2 packs, .* (\S+) of their (\S+) tokens; the slowest rank .*", line
     ).groups()
     ran = sum(len(ids) for trains, ids in on[0].passes if trains)
     assert int(total.replace(",", "")) - int(saved.replace(",", "")) == ran

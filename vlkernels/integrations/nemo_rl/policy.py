@@ -13,6 +13,7 @@ from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.integrations.nemo_rl.options import check_options
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
 from vlkernels.models import architecture_of, megatron_refusal
+from vlkernels.training.balancing import PackLimits
 from vlkernels.training.dispatching import RowInfo, dispatch
 from vlkernels.training.payloads import MediaPayloads
 from vlkernels.training.store import SampleStore
@@ -45,6 +46,7 @@ class Policy(lm_policy.Policy):
         if refusal := megatron_refusal(model):
             raise ValueError(f"a pack cannot run under NeMo-RL: {refusal}")
         self._architecture = architecture_of(model)
+        self._limits = PackLimits(stages=config["megatron_cfg"]["pipeline_model_parallel_size"])
         ours, stock = _WORKERS if config.get("quant_cfg") is None else _QUANT_WORKERS
         ACTOR_ENVIRONMENT_REGISTRY[ours] = ACTOR_ENVIRONMENT_REGISTRY[stock]
         worker = kwargs.pop("worker_extension_cls_fqn", None) or ours
@@ -68,7 +70,10 @@ class Policy(lm_policy.Policy):
         # The term for positive examples is a mean within each micro-batch, and a subclass may add any such term.
         sums_rows = type(loss_fn) is ClippedPGLossFn and not loss_fn.positive_example_nll_weight
         self._kept_micro_batch_size = None if sums_rows else mbs or self.cfg["train_micro_batch_size"]
-        return super().train(data, loss_fn, eval_mode, gbs, mbs, *args, **kwargs)
+        results = super().train(data, loss_fn, eval_mode, gbs, mbs, *args, **kwargs)
+        if not eval_mode:
+            self._limits = self.run_all_workers_single_data("pack_limits")[0]
+        return results
 
     def get_topk_logits(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("a pack gives log-probs and no logits; use NeMo-RL's own Policy for a teacher")
@@ -122,7 +127,8 @@ class Policy(lm_policy.Policy):
             return RowInfo(row // step_size, groups[row], prompt_length, length, numbers.get(row))
 
         listed = list(numbers or range(data.size))  # the rows of a micro-batch keep their order
-        by_rank = [[listed[index] for index in mine] for mine in dispatch([info(row) for row in listed], ranks)]
+        assigned = dispatch([info(row) for row in listed], ranks, limits=self._limits)
+        by_rank = [[listed[index] for index in mine] for mine in assigned]
         shards = [light.select_indices(rows) for rows in by_rank]
         for shard, rows in zip(shards, by_rank, strict=True):
             # By these the worker finds each global batch, as under sequence packing.

@@ -15,6 +15,7 @@ from vlkernels.frameworks.hooks import NEMO_RL_WORKER_HOOKS
 from vlkernels.frameworks.requirements import NEMO_RL
 from vlkernels.frameworks.wrapping import Function, around
 from vlkernels.integrations.nemo_rl.rows import GROUPS, MEDIA, MICRO_BATCHES, read_row, scored_tokens
+from vlkernels.training.balancing import NO_LIMITS, PackLimits
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
 from vlkernels.training.encoded_frames import EncodedFrames
@@ -45,7 +46,7 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
     """Replaces the functions that the stock methods call, which have no hook. It is its process's only worker."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        self._max_sequences, self._frames = environment.pack_samples(), EncodedFrames()
+        self._max_sequences, self._frames, self._limits = environment.pack_samples(), EncodedFrames(), NO_LIMITS
         around(stock, "setup_model_and_optimizer")(_with_runner)
         stock.get_microbatch_iterator = self._packs
         around(stock, "megatron_forward_backward")(self._forward_backward)
@@ -60,6 +61,10 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
             return super().train(*args, **kwargs)
         finally:
             self._frames.clear()
+
+    def pack_limits(self) -> PackLimits:
+        """Return what bounded the last update's packs, which is equal on all ranks."""
+        return self._limits
 
     def _forward_backward(self, schedule: Callable[..., list[step.Results]], **kwargs: object) -> list[dict[str, Any]]:
         """Run the schedule, and return one result for each of NeMo-RL's micro-batches, in the rows' order."""
@@ -83,8 +88,9 @@ class WorkerImpl(stock.MegatronPolicyWorkerImpl):
                 capacity = by_tokens["train_mb_tokens" if self.model.training else "logprob_mb_tokens"]
         kept = data.get(MICRO_BATCHES)
         batches = rows_by_key(kept) if kept else micro_batches_by_group(data[GROUPS], sizes, capacity)
-        plan = cut_packs(self.model, samples, batches, most_samples=self._max_sequences)
+        plan = cut_packs(self.model, samples, batches, most_samples=self._max_sequences, sums_rows=not kept)
         if self.model.training:
+            self._limits = plan.limits
             self._sharing_log.note(plan)
         width = scored.shape[1]
         return (step.Work(pack, data, scored) for pack in plan.packs), len(plan.packs), 1, width, width

@@ -17,6 +17,7 @@ from vlkernels.integrations.slime.prompts import KEY, SharedPrompt
 from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.clips import read_integers
 from vlkernels.packing.sample import Sample
+from vlkernels.training.balancing import NO_LIMITS, PackLimits
 from vlkernels.training.dispatching import RowInfo, dispatch
 from vlkernels.training.payloads import MediaPayloads
 from vlkernels.training.store import SampleStore
@@ -82,11 +83,13 @@ def put_rows(data: dict[str, Any], rows: Sequence[Row]) -> None:
         data[name] = data[name].new_tensor(values) if torch.is_tensor(data[name]) else values
 
 
-def exchange_rows(rows: Sequence[Row], comm: Communicator, whole_micro_batches: bool = False) -> list[Row]:
+def exchange_rows(
+    rows: Sequence[Row], comm: Communicator, whole_micro_batches: bool = False, limits: PackLimits = NO_LIMITS
+) -> list[Row]:
     """Return this rank's rows, in whole groups or else in slime's whole micro-batches. A row stays in its step."""
     everyone = all_gather_objects([row.info(whole_micro_batches) for row in rows], comm)
     mine = dict(enumerate(rows, start=sum(map(len, everyone[: comm.rank]))))  # by index among all ranks' rows
-    assigned = dispatch(list(chain(*everyone)), comm.size)
+    assigned = dispatch(list(chain(*everyone)), comm.size, limits=limits)
     leaving = [[mine[index] for index in indexes if index in mine] for indexes in assigned]
     staying, leaving[comm.rank] = leaving[comm.rank], []
     return [*staying, *chain(*all_to_all_objects(leaving, comm))]

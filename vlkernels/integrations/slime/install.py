@@ -26,6 +26,7 @@ from vlkernels.integrations.slime import exchange
 from vlkernels.integrations.slime.flags import unsupported_flags
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import architecture_of, megatron_refusal
+from vlkernels.training.balancing import PackLimits
 from vlkernels.training.cutting import cut_packs
 from vlkernels.training.dispatching import micro_batches_by_group, rows_by_key
 from vlkernels.training.encoded_frames import EncodedFrames
@@ -84,6 +85,7 @@ class _Adapter:
     def __init__(self, args: Namespace) -> None:
         self._args, self._frames = args, EncodedFrames()
         self._model: Any = None
+        self._limits = PackLimits(stages=args.pipeline_model_parallel_size)  # later those of the last packs
         self._chunk, self._max_sequences = environment.vision_chunk(), environment.pack_samples()
         config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
         if refusal := megatron_refusal(config):
@@ -144,14 +146,15 @@ class _Adapter:
         comm = Communicator(mpu.get_data_parallel_group(with_context_parallel=False))
         rows, keeps = exchange.take_rows(data, architecture, comm.rank), self._keeps_micro_batches()
         if not self._pinned_by:
-            rows = exchange.exchange_rows(rows, comm, whole_micro_batches=keeps)
+            rows = exchange.exchange_rows(rows, comm, keeps, self._limits)
         ordered: list[exchange.Row] = []
         data["micro_batch_indices"], data["num_microbatches"] = [], []
         for step in range(len(data["global_batch_sizes"])):
             mine = [row for row in rows if row.step == step]
             samples = exchange.read_rows(mine, architecture)
             batches = rows_by_key([row.micro_batch for row in mine]) if keeps else _micro_batches(args, mine)
-            plan = cut_packs(self._model, samples, batches, most_samples=self._max_sequences)
+            plan = cut_packs(self._model, samples, batches, most_samples=self._max_sequences, sums_rows=not keeps)
+            self._limits = plan.limits
             self._log.note(plan, args.n_samples_per_prompt)
             data["num_microbatches"].append(len(plan.packs))
             for pack in plan.packs:
