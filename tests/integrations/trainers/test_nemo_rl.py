@@ -223,9 +223,8 @@ def quantizing(folder, algorithm, settings, *names):
 
 def quantize_the_head(model):
     """Only now, since Megatron cannot save a head that has quantisers."""
-    for quantizer in (model.output_layer.input_quantizer, model.output_layer.weight_quantizer):
-        quantizer.set_from_attribute_config({"num_bits": 3, "axis": None, "enable": True})
-    model.output_layer.input_quantizer.amax = 2.0
+    for quantizer, axis in ((model.output_layer.input_quantizer, (0, 1)), (model.output_layer.weight_quantizer, 0)):
+        quantizer.set_from_attribute_config({"num_bits": 3, "axis": axis, "enable": True})
 
 
 @with_modelopt
