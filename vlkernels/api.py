@@ -35,11 +35,11 @@ def patch(
 ) -> AnyModel:
     """Make this Transformers decoder or vision-language model share prompts, in place, and return it.
 
-    Qwen3-VL, Qwen3 and Qwen3.5 are tuned families. Any other model whose attention is plainly causal takes the generic
-    path: `completion_logprobs`, `trajectory_logprobs`, `encode_prompt`, `sample_group` and the trainers share its
-    prompts, while `model(**batch)` stays the stock forward. It is compared with that forward on first use, and what
-    cannot be exact raises a ValueError with the reason. The rest of this text is about the tuned families, but for the
-    arguments `cp_group`, `backend`, `all_to_all`, `offload` and `activation_budget`.
+    Qwen3-VL, Qwen3, Qwen3.5, Qwen2.5-VL and Qwen2.5 are tuned families. Any other model whose attention is plainly
+    causal takes the generic path: `completion_logprobs`, `trajectory_logprobs`, `encode_prompt`, `sample_group` and the
+    trainers share its prompts, while `model(**batch)` stays the stock forward. It is compared with that forward on
+    first use, and what cannot be exact raises a ValueError with the reason. The rest of this text is about the tuned
+    families, but for the arguments `cp_group`, `backend`, `all_to_all`, `offload` and `activation_budget`.
 
     Patching again changes the options that are given and keeps the others. A refused patch changes nothing.
 
@@ -91,7 +91,8 @@ def patch(
     **Releases of Transformers.** A patched model follows the installed one's stock model. Before 5.18, Qwen3-VL adds
     the balance loss on `output_router_logits=True`, but not on the config's flag. Before 5.17 it ignores
     `num_items_in_batch`, `shift_labels` and `ignore_index`. Before 5.15 its processor refuses a video with a side under
-    32 pixels. Releases after 5.27 get a warning.
+    32 pixels. Qwen2.5-VL's positions for a video differ from release to release; those of 5.27 are the engines'.
+    Releases after 5.27 get a warning.
 
     **What is refused**
 
@@ -148,7 +149,7 @@ def unpatch(model: AnyModel) -> AnyModel:
 
 
 def video_prompt(processor: "ProcessorMixin", text: str, video: Video, *, keep_size: bool = False) -> Any:
-    """Return what the processor gives for one text and one video. Qwen3-VL's pixels are left as uint8 frames.
+    """Return what the processor gives for one text and one video. A tuned family's pixels stay uint8 frames.
 
     Those take a quarter of the memory, and are not copied if their size stays. A patched model expands them on its
     device, a chunk at a time; on a GPU the copy has its own stream. An unpatched model expands them all at once, with
@@ -180,7 +181,7 @@ def chat_prompt(
 ) -> Any:
     """Return what the processor gives for one conversation with any number of videos and images.
 
-    With Qwen3-VL's processor the pixels are left as uint8. Any other processor, or a tokenizer, gives the output of its
+    With a tuned family's processor the pixels stay uint8. Any other processor, or a tokenizer, gives the output of its
     own `apply_chat_template`, with the videos decoded as by `load_video`. A turn that the template would leave out, as
     for its role, is refused.
 

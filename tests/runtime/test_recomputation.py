@@ -22,7 +22,7 @@ from tests.support.models import (
     with_lora,
 )
 from vlkernels.layout import rules
-from vlkernels.models.qwen3_vl import tower
+from vlkernels.models import grid_towers
 
 # The modules that each way of recomputing runs again.
 TARGETS = {
@@ -54,7 +54,7 @@ def recomputing(model, site, monkeypatch):
     if site == "head":
         monkeypatch.setattr(rules, "_HEAD_CHUNK_TOKENS", 4)
     if site == "large blocks":
-        monkeypatch.setattr(tower, "CHUNK_ACTIVATIONS", 0)
+        monkeypatch.setattr(grid_towers, "_CHUNK_ACTIVATIONS", 0)
     if site in ("checkpointed blocks", "layers", "reentrant layers"):
         model.gradient_checkpointing_enable({"use_reentrant": site == "reentrant layers"})
     if site == "wrapped layers":

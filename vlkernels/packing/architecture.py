@@ -65,6 +65,7 @@ class VideoTimes(NamedTuple):
     pairs: Ints
     scale: int
     length: int  # the text after it starts at p + this, unless a frame has more rows or columns
+    has_rows_per_pair: bool  # or the second axis goes through a frame's rows only once, over the whole video
 
 
 class TimeAxis(Protocol):

@@ -45,6 +45,8 @@ def describe_tokens(sequences: Sequences, architecture: Architecture, clips: Cli
             times = [axis.times(one.grid[0], seconds) for one, seconds in zip(media, sequences.seconds, strict=True)]
             offset[where, 0] = np.concatenate([one.pairs for one in times])[offsets_of(grids[:, 0])[clip] + pair]
             time_scale[where], length = np.array([(one.scale, one.length) for one in times])[clip].T
+            if not times[0].has_rows_per_pair:
+                offset[where, 1] = within_clip // (columns * pairs)
             is_last, extent = is_last & (pair == pairs - 1), np.maximum(extent, length)
         advance[where] = np.where(is_last, extent, 0)
 

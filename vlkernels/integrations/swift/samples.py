@@ -12,7 +12,7 @@ from swift.template import Template
 
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
-from vlkernels.models.qwen3_vl.processing_frames import FramesProcessor
+from vlkernels.models.frames_processor import FramesProcessor
 from vlkernels.packing.sample import Sample
 from vlkernels.training.store import SampleStore
 

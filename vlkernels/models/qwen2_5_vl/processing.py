@@ -10,10 +10,10 @@ from transformers.video_processing_utils import BaseVideoProcessor
 
 from vlkernels.layout.spans import Ints
 from vlkernels.models import patch_grids
+from vlkernels.models.differences import first_difference, run_lengths
 from vlkernels.models.patch_grids import frame_size as frame_size
 from vlkernels.models.patch_grids import media_prompt as media_prompt
 from vlkernels.models.qwen2_5_vl.time_axis import StockTimeAxis
-from vlkernels.models.qwen3_vl.processing_difference import first_difference, run_lengths
 from vlkernels.ops.pack_frames import MERGE, PAIR
 
 _PATCH = 14

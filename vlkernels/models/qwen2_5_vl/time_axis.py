@@ -24,23 +24,24 @@ class StockTimeAxis:
     tokens_per_second: int
 
     def times(self, pairs: int, seconds: PairSeconds) -> VideoTimes:
-        first, shifted = (self._stock_times(start, pairs, seconds) for start in (0, 1))
-        return VideoTimes(first[:-1], int(shifted[0] - first[0]), int(first[-1]))
+        times, _, _ = self._stock_positions(0, pairs, 1, seconds)
+        later_times, rows, _ = self._stock_positions(1, 2, 2, seconds)
+        return VideoTimes(times[:-1], int(later_times[0] - times[0]), int(times[-1]), bool(rows[0] != rows[1]))
 
-    def _stock_times(self, start: int, pairs: int, seconds: PairSeconds) -> Ints:
-        """Return the first axis for a video with one token in each pair, after `start` words, and for the next word."""
+    def _stock_positions(self, start: int, pairs: int, rows: int, seconds: PairSeconds) -> Ints:
+        """Return the [3, tokens] positions of a video of one column, after `start` words, and of the next word."""
         model = object.__new__(transformers.Qwen2_5_VLModel)  # its positions need the config, and no weights
         vision = SimpleNamespace(spatial_merge_size=1, tokens_per_second=self.tokens_per_second)
         vars(model)["config"] = SimpleNamespace(vision_config=vision)
         with unset_fake_temporarily(), torch.device("cpu"):
-            types = torch.tensor([[_TEXT] * start + [_VIDEO] * pairs + [_TEXT]])
+            types = torch.tensor([[_TEXT] * start + [_VIDEO] * pairs * rows + [_TEXT]])
             positions, _ = model.get_rope_index(
                 torch.zeros_like(types),
                 mm_token_type_ids=types,
-                video_grid_thw=torch.tensor([[pairs, 1, 1]]),
+                video_grid_thw=torch.tensor([[pairs, rows, 1]]),
                 second_per_grid_ts=[seconds.as_given()],
             )
-            return positions[0, 0, start:].numpy()
+            return positions[:, 0, start:].numpy()
 
     def engine_difference(self) -> str | None:
         pairs, seconds = 8, 1.5

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from vlkernels.layout.mask import Mask
 from vlkernels.layout.spans import offsets_of
 from vlkernels.layout.transfers import to_device
+from vlkernels.models.block_checkpoints import BlockRunner
+from vlkernels.models.grid_towers import grid_sizes, is_large, patch_places, replacements_with, rotation_at
 from vlkernels.models.qwen2_5_vl.vision_block import block_forward
 from vlkernels.models.qwen2_5_vl.windows import Windows, pair_windows
-from vlkernels.models.qwen3_vl.block_checkpoints import BlockRunner
-from vlkernels.models.qwen3_vl.tower import CHUNK_ACTIVATIONS, grid_sizes, patch_places, rotation_at, with_blocks
 from vlkernels.packing.architecture import geometry_of
-from vlkernels.packing.chunks import Chunk, patches_in
+from vlkernels.packing.chunks import Chunk
 from vlkernels.runtime.tower import TowerWork, joined, patch_rows, run_tower, tower_grad_mode
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class _GridTables(NamedTuple):
 
 
 def replacements(tower: "Tower") -> list[tuple[nn.Module, Callable[..., object]]]:
-    return with_blocks(tower, block_forward)
+    return replacements_with(tower, block_forward)
 
 
 def encode(tower: "Tower", work: TowerWork, device: torch.device, with_last_hidden: bool) -> list[Tensor]:
@@ -49,7 +49,7 @@ def encode(tower: "Tower", work: TowerWork, device: torch.device, with_last_hidd
         rotation = joined([pair.cos for pair in pairs]), joined([pair.sin for pair in pairs])
         whole_pairs = Mask.bidirectional([len(pair.cos) for pair in pairs])
         windows = Mask.bidirectional([patches for pair in pairs for patches in pair.windows.patches])
-        must_recompute = patches_in(chunk) * activations_per_patch > CHUNK_ACTIVATIONS
+        must_recompute = is_large(chunk, activations_per_patch)
 
         hidden = tower.patch_embed(patch_rows(chunk, weight))  # [patches, width]
         hidden = hidden.unflatten(0, (len(order), -1)).index_select(0, by_window).flatten(0, 1)

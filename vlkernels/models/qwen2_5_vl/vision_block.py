@@ -1,4 +1,4 @@
-"""A block of the tower on the fused kernels. It has Qwen3-VL's attention, between RMSNorms and before a SwiGLU."""
+"""A block of the tower on the fused kernels. Its norms are RMSNorms, and its MLP is a SwiGLU."""
 
 from typing import TYPE_CHECKING
 

@@ -2,14 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from transformers import ProcessorMixin
 
 from vlkernels.layout.spans import Ints
-
-Item = TypeVar("Item")
+from vlkernels.models.differences import first_difference, run_lengths
 
 
 @dataclass(frozen=True)
@@ -72,12 +70,3 @@ def _expanded_twice(one: _MediaSpans, other: _MediaSpans) -> bool:
     if set(one.timestamps) == set(other.timestamps) and len(one.timestamps) > len(other.timestamps):
         return one.timestamps[0] == one.timestamps[1]
     return any(big == 2 * size - 1 > size for big, size in zip(one.images, other.images, strict=False))
-
-
-def run_lengths(marked: np.ndarray) -> list[int]:
-    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False))
-    return (edges[1::2] - edges[::2]).tolist()
-
-
-def first_difference(ours: list[Item], theirs: list[Item]) -> tuple[Item, Item]:
-    return next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), (ours[0], theirs[0]))

@@ -1,7 +1,6 @@
 """A decoder layer's gated delta net over a pack, on the weights of Transformers' own module."""
 
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from vlkernels.backends.transformers.job import ModelJob
 from vlkernels.backends.transformers.replacement import Replacement
@@ -9,10 +8,9 @@ from vlkernels.backends.transformers.step import DecodeStep
 from vlkernels.backends.transformers.tuned.fused import project
 from vlkernels.frameworks.transformers_overrides import is_plain
 from vlkernels.ops.choice import uses_kernel
-from vlkernels.ops.dtypes import sum_dtype
 from vlkernels.ops.rms_norm import rms_norm
 from vlkernels.ops.swiglu import swiglu
-from vlkernels.runtime.recurrence import DeltaInputs
+from vlkernels.runtime.recurrence import delta_inputs
 
 
 def linear_attention_forward(
@@ -24,9 +22,7 @@ def linear_attention_forward(
     module, hidden, backend = call.module, kwargs["hidden_states"], vlk_job.settings.backend
     projections = module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b
     qkv, gate, a, b = (x.squeeze(0) for x in project(hidden, projections, backend))
-    wide = sum_dtype(hidden.dtype)
-    log_decay = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)  # [tokens, value heads]
-    inputs = DeltaInputs(qkv, log_decay, b.sigmoid(), module.conv1d.weight.squeeze(1))
+    inputs = delta_inputs(module, qkv, a, b)
     out = vlk_job.recur(inputs, module.layer_idx).flatten(0, 1)  # [tokens * value heads, value dim]
 
     norm, gate = module.norm, gate.reshape(-1, module.head_v_dim)
