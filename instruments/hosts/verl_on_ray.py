@@ -91,17 +91,20 @@ def _decoding(module):
     _recording(module, "process_vision_info", "decoded", lambda *_, **__: 1)
 
 
-@when_imported("transformers.models.qwen3_vl.processing_qwen3_vl")
-def _processor(module):
-    _recording(module.Qwen3VLProcessor, "__call__", "processed", lambda *_, videos=None, **__: len(videos or ()))
+def _count_videos(name, module):
+    _recording(getattr(module, name), "__call__", "processed", lambda *_, videos=None, **__: len(videos or ()))
 
 
-@when_imported("transformers.models.qwen3_vl.modeling_qwen3_vl")
-def _tower(module):
+when_imported("transformers.models.qwen3_vl.processing_qwen3_vl")(partial(_count_videos, "Qwen3VLProcessor"))
+when_imported("transformers.models.qwen2_5_vl.processing_qwen2_5_vl")(partial(_count_videos, "Qwen2_5_VLProcessor"))
+
+
+@when_imported("transformers.modeling_utils")
+def _tower(_):
     torch.manual_seed(0)  # for the adapters
 
     def note(part, inputs):
-        if isinstance(part, module.Qwen3VLVisionPatchEmbed):
+        if type(part).__name__.endswith("VisionPatchEmbed"):
             record("patches", len(inputs[0]))
 
     torch.nn.modules.module.register_module_forward_pre_hook(note)

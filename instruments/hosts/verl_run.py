@@ -12,9 +12,11 @@ from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import ppo_loss
 
 from instruments.hosts.text_models import small_text_model
+from vlkernels.models.qwen2_5_vl import small as qwen2_5_vl
 from vlkernels.models.small import small_model, small_processor
 
 TEMPERATURE = 0.7
+_VIDEO_KEYS = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
 _FUSIONS = ("apply_rope", "bias_activation", "bias_dropout", "gradient_accumulation", "masked_softmax")
 
 
@@ -31,6 +33,13 @@ def save_model(folder, text=False, width=64, **options):
     torch.manual_seed(0)
     type(model)(model.config).save_pretrained(folder)
     (processor.tokenizer if text else processor).save_pretrained(folder)
+    return str(folder)
+
+
+def save_qwen2_5_vl(folder):
+    processor = qwen2_5_vl.small_processor()
+    qwen2_5_vl.small_model(processor, 64, vocab_size=384).save_pretrained(folder)
+    processor.save_pretrained(folder)
     return str(folder)
 
 
@@ -80,7 +89,7 @@ def set_loss(worker, mode="token-mean", **options):
     worker.set_loss_fn(partial(ppo_loss, config=actor))
 
 
-def group_rows(model, uid, size, frames=4, sides=(64, 96), answer=None, tool=False):
+def group_rows(model, uid, size, frames=4, sides=(64, 96), answer=None, tool=False, fps=2.0):
     """What verl's agent loop stores for the completions of one prompt. `model` is verl's `HFModelConfig`.
 
     With `tool`, the second row has a turn that is not scored, and an image in it if the model has a tower.
@@ -92,12 +101,12 @@ def group_rows(model, uid, size, frames=4, sides=(64, 96), answer=None, tool=Fal
     )
     if frames and processor:
         video = torch.randint(256, (frames, 3, *sides), generator=random, dtype=torch.uint8)
-        timing = [{"total_num_frames": frames, "fps": 2.0, "frames_indices": list(range(frames))}]
+        timing = [{"total_num_frames": frames, "fps": fps, "frames_indices": list(range(frames))}]
         text = text.format("<|vision_start|><|video_pad|><|vision_end|>")
         made = processor(
             text=[text], videos=[video], video_metadata=timing, do_sample_frames=False, return_tensors="pt"
         )
-        prompt, media = made["input_ids"][0], {name: made[name] for name in ("pixel_values_videos", "video_grid_thw")}
+        prompt, media = made["input_ids"][0], {name: made[name] for name in _VIDEO_KEYS if name in made}
     else:
         prompt = model.tokenizer(text.format(f"{uid} " * 20), return_tensors="pt")["input_ids"][0]
 
@@ -128,6 +137,7 @@ def group_rows(model, uid, size, frames=4, sides=(64, 96), answer=None, tool=Fal
 
 
 def _positions(processor, ids, clips):
+    """As verl's agent loop, which leaves out a video's rate."""
     if not processor:
         return torch.arange(len(ids))
     types = (ids == processor.image_token_id) + 2 * (ids == processor.video_token_id)

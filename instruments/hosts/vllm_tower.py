@@ -9,6 +9,7 @@ import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionTransformer
 from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
 
 
@@ -28,7 +29,8 @@ def one_rank() -> Iterator[None]:
 
 
 def new_tower(config: Any) -> Any:
-    tower = Qwen3_VisionTransformer(config.vision_config)
+    kind = Qwen2_5_VisionTransformer if config.model_type == "qwen2_5_vl" else Qwen3_VisionTransformer
+    tower = kind(config.vision_config)
     for module in tower.modules():
         if isinstance(module, LinearBase):
             module.cpu_linear = torch.nn.functional.linear  # vLLM's weight loader would choose one

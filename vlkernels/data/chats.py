@@ -1,5 +1,6 @@
 """`chat_prompt` and `video_prompt` for any processor, and checks on what a chat template does."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -102,12 +103,22 @@ def request_prompt(processor: ProcessorMixin, text: object, video: Video | None,
     """Return the trainer's prompt for any arguments of an engine's `video_request`."""
     processing_of(processor)  # raises for a processor whose pixels cannot stay uint8
     if video is not None or isinstance(text, str):
-        return video_prompt(processor, text, video, keep_size)
-    prompt = text if isinstance(text, Mapping) else chat_prompt(processor, text, True, keep_size)
+        prompt = video_prompt(processor, text, video, keep_size)
+    else:
+        prompt = text if isinstance(text, Mapping) else chat_prompt(processor, text, True, keep_size)
     pixels = [prompt[name] for name in ("pixel_values", "pixel_values_videos") if name in prompt]
     if "input_ids" not in prompt or not all(isinstance(one, Frames) for one in pixels):
         raise TypeError("the prompt must be the result of chat_prompt or video_prompt, with its pixels still uint8")
+    if difference := position_difference(processor, prompt):
+        warnings.warn(f"vlkernels: {difference}", stacklevel=3)
     return prompt
+
+
+def position_difference(processor: object, prompt: Mapping[str, object]) -> str | None:
+    """Say why a trainer would give this prompt's videos other positions than an engine does, if it would."""
+    if "video_grid_thw" not in prompt or "position_ids" in prompt or not keeps_frames(processor):
+        return None
+    return processing_of(processor).position_difference()
 
 
 def _check_kind(processor: object) -> None:

@@ -93,6 +93,7 @@ TRINITY_HOOKS = (
     f"{TRINITY_TRAINER}.VERLTrainer._balance_batch(self, batch, metrics)",
     f"{TRINITY_TRAINER}.TrinityActorRolloutRefWorker.init_model",
     "trinity.trainer.verl.monkey_patch.apply_monkey_patch",
+    "trinity.trainer.verl.losses.build_trinity_loss(algo_config)",
 )
 
 _SWIFT_GRPO = "swift.megatron.trainers.grpo_trainer"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from vlkernels.data.chats import position_difference
 from vlkernels.layout.spans import Ints
 from vlkernels.models.processors import explain_difference
 from vlkernels.packing.clips import read_integers
@@ -67,7 +68,7 @@ def check_rollout(
     | Truncation, other text | Length limits, chat templates, tokenizers |
 
     Args:
-        processor: the trainer's processor or tokenizer. With any but Qwen3-VL's, only the last row's causes are told
+        processor: the trainer's processor or tokenizer. With a generic model's, only the last row's causes are told
             apart, and the error quotes both prompts where they first differ.
         prompts: as for `completion_logprobs`.
         rollout_prompt_ids: for each prompt, the ids that the engine says it ran, such as vLLM's `prompt_token_ids`.
@@ -93,9 +94,10 @@ def check_rollout(
     if broken := int((~log_ratio.isfinite()).sum()):
         faults.insert(0, f"{broken} of {len(log_ratio)} log-probs are not finite")
     if faults:
+        cause = next(filter(None, (position_difference(processor, prompt) for prompt in prompts)), None)
         warnings.warn(
             f"vlkernels: trainer and rollout disagree: {'; '.join(faults)}. The prompt ids match, so compare the "
-            "weights, the temperature, the pixels and the precision.",
+            f"weights, the temperature, the pixels and the precision.{f' Also, {cause}.' if cause else ''}",
             stacklevel=2,
         )
     return RolloutReport(tokens=len(log_ratio), **figures, ok=not faults)

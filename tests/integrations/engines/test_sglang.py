@@ -12,6 +12,7 @@ from sglang.srt import plugins
 from sglang.srt.configs.qwen3_5 import Qwen3_5VisionConfig
 from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
 from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.models.qwen2_5_vl import Qwen2_5_VisionTransformer
 from sglang.srt.models.qwen3_vl import Qwen3VLMoeVisionModel
 from sglang.srt.multimodal.processors.qwen_vl import QwenVLImageProcessor
 from sglang.srt.plugins.hook_registry import HookRegistry
@@ -19,7 +20,8 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 
 import vlkernels as vlk
-from tests.support.models import processor, prompt, record_rows, video
+from tests.integrations.engines.positions import engine_positions
+from tests.support.models import new_qwen2_5_vl_model, processor, prompt, qwen2_5_vl_processor, record_rows, video
 from tests.support.rollouts import generated_video, mixed_chat
 from vlkernels.integrations import sglang as entry
 from vlkernels.integrations.sglang import plugin
@@ -38,7 +40,8 @@ def a_process_that_has_loaded_no_plugin(monkeypatch):
     HookRegistry.reset()
     monkeypatch.setattr(plugins, "_plugins_loaded", False)
     monkeypatch.setattr(plugin, "_vision_chunk", None)
-    monkeypatch.setattr(Qwen3VLMoeVisionModel, "forward", inspect.unwrap(Qwen3VLMoeVisionModel.forward))
+    for kind in (Qwen3VLMoeVisionModel, Qwen2_5_VisionTransformer):
+        monkeypatch.setattr(kind, "forward", inspect.unwrap(kind.forward))
     with mock.patch.dict(os.environ):
         yield
 
@@ -107,6 +110,41 @@ def test_the_positions_under_a_graph_are_those_of_transformers_by_default(tower,
     entry.enable()
     plugins.load_plugins()
     torch.testing.assert_close(tower(pixels, grids), blocks[0][::4], atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_the_tower_with_windows_runs_in_chunks_and_matches_transformers(server_args):
+    model = new_qwen2_5_vl_model("cpu")
+    tower = Qwen2_5_VisionTransformer(model.config.vision_config)
+    weights = {name.replace("attn.qkv.", "attn.qkv_proj."): w for name, w in model.model.visual.state_dict().items()}
+    for name in [name for name in weights if ".gate_proj." in name]:
+        halves = weights.pop(name), weights.pop(name.replace("gate_", "up_"))
+        weights[name.replace("gate_", "gate_up_")] = torch.cat(halves)
+    tower.load_state_dict(weights)
+    inputs = prompt(video(10, 84, 140), video(4, 56, 84), using=qwen2_5_vl_processor())  # with windows cut short
+    pixels, grids = inputs["pixel_values_videos"], inputs["video_grid_thw"]
+    entry.enable(vision_chunk=120)
+    plugins.load_plugins()
+    patches, expected = record_rows(tower.patch_embed), model.model.visual(pixels, grids).pooler_output
+    torch.testing.assert_close(tower(pixels, grid_thw=grids), expected, atol=1e-4, rtol=0)
+    assert patches == [120, 120, 60 + 2 * 24]
+
+
+@pytest.mark.filterwarnings("ignore:.*other positions than vLLM")
+def test_the_request_carries_the_rate_of_each_video_for_the_time_axis(server_args):
+    model, using = new_qwen2_5_vl_model("cpu"), qwen2_5_vl_processor()
+    slow = {"type": "video", "video": generated_video(12, 56, 84, fps=0.8)}
+    trainer_prompt = vlk.chat_prompt(using, [*mixed_chat()[0], {"role": "user", "content": [slow]}])
+    request = GenerateReqInput(**entry.video_request(using, trainer_prompt))
+    request.normalize_batch_and_arguments()
+    theirs = QwenVLImageProcessor(model.config, server_args, using, "default")
+    result = asyncio.run(
+        theirs.process_mm_data_async(image_data=request.image_data, input_text=request.input_ids, request_obj=request)
+    )
+    assert list(result.input_ids) == trainer_prompt["input_ids"][0].tolist()
+    assert torch.equal(result.mrope_positions, engine_positions(model, trainer_prompt)[:, 0])
+    pixels = torch.cat([item.feature for item in result.mm_items if item.is_video()])
+    assert torch.equal(pixels, trainer_prompt["pixel_values_videos"].to(pixels.dtype))
 
 
 @torch.no_grad()

@@ -11,12 +11,20 @@ import pytest
 import torch
 from vllm import ModelRegistry, plugins
 from vllm.model_executor import custom_op
-from vllm.model_executor.models import qwen3_vl
+from vllm.model_executor.models import qwen2_5_vl, qwen3_vl
 from vllm.v1.attention.backends.registry import _ATTN_OVERRIDES, AttentionBackendEnum
 
 from instruments.hosts.vllm_tower import new_tower, one_rank
 from instruments.hosts.vllm_worker import install_stand_ins
-from tests.support.models import image, processor, prompt, record_rows, video
+from tests.support.models import (
+    image,
+    new_qwen2_5_vl_model,
+    processor,
+    prompt,
+    qwen2_5_vl_processor,
+    record_rows,
+    video,
+)
 from vlkernels.integrations import vllm as entry
 from vlkernels.integrations.vllm import plugin
 from vlkernels.integrations.vllm.tower import settings
@@ -27,6 +35,8 @@ from vlkernels.ops.rotary import kernel as rotary
 WRAPPED = [
     (qwen3_vl.Qwen3_VisionTransformer, "forward"),
     (qwen3_vl, "run_dp_sharded_mrope_vision_model"),
+    (qwen2_5_vl.Qwen2_5_VisionTransformer, "forward"),
+    (qwen2_5_vl, "run_dp_sharded_mrope_vision_model"),
 ]
 
 
@@ -60,7 +70,7 @@ def changed_by(action):
     return {key[1:] for key in before.keys() | after.keys() if before.get(key) is not after.get(key)}
 
 
-def test_installed_it_changes_nothing_and_enabled_only_two_functions(monkeypatch):
+def test_installed_it_changes_nothing_and_enabled_only_two_functions_a_tower(monkeypatch):
     assert "vlkernels" in plugins.load_plugins_by_group("vllm.general_plugins")
     assert changed_by(plugins.load_general_plugins) == set()
 
@@ -69,6 +79,7 @@ def test_installed_it_changes_nothing_and_enabled_only_two_functions(monkeypatch
     changed = changed_by(plugins.load_general_plugins)
     assert changed - {("AttentionBackendEnum", plugin.BACKEND_NAME), (AttentionBackendEnum[plugin.BACKEND_NAME],)} == {
         ("Qwen3_VisionTransformer", "forward"),
+        ("Qwen2_5_VisionTransformer", "forward"),
         ("run_dp_sharded_mrope_vision_model",),
     }
     assert changed_by(entry.register) == changed_by(entry.enable) == set()
@@ -126,6 +137,20 @@ def test_the_fused_kernels_give_the_stock_towers_output(tower, monkeypatch):
     assert patches == [48, 24, 60, 24]
     assert add_layer_norm.forward.call_count == rotary.forward.call_count == 4 * len(tower.blocks)
     assert not any("forward" in vars(block) for block in tower.blocks)
+
+
+def test_the_tower_with_windows_runs_in_chunks_and_matches_transformers():
+    model = new_qwen2_5_vl_model("cpu")
+    inputs = prompt(video(10, 84, 140), video(4, 56, 84), using=qwen2_5_vl_processor())  # with windows cut short
+    pixels, grids = inputs["pixel_values_videos"], inputs["video_grid_thw"]
+    entry.enable(vision_chunk=120)
+    with one_rank(), torch.inference_mode():
+        tower = new_tower(model.config)
+        tower.load_weights(model.model.visual.state_dict().items())
+        patches, expected = [], model.model.visual(pixels, grids).pooler_output
+        tower.patch_embed.proj.register_forward_pre_hook(lambda _, args: patches.append(len(args[0])))
+        torch.testing.assert_close(tower(pixels, grids.tolist()), expected, atol=1e-4, rtol=0)
+    assert patches == [120, 120, 60 + 2 * 24]
 
 
 def test_graph_metadata_and_tower_adapters_take_the_stock_call(tower):

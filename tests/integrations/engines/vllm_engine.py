@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration
 from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration
 from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 from vllm.model_executor.models.qwen3_vl_moe import Qwen3VLMoeForConditionalGeneration
@@ -19,7 +20,12 @@ from vlkernels.models.small import small_model
 PAIR_PATCHES, CHUNK, QUESTION = 24, 200, "What happens?"
 
 # Or vLLM would start one more process for each class, only to import it.
-for kind in (Qwen3VLForConditionalGeneration, Qwen3VLMoeForConditionalGeneration, Qwen3_5ForConditionalGeneration):
+for kind in (
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen3VLForConditionalGeneration,
+    Qwen3VLMoeForConditionalGeneration,
+    Qwen3_5ForConditionalGeneration,
+):
     ModelRegistry.register_model(kind.__name__, kind)
 
 
@@ -50,13 +56,13 @@ def logprobs_of(sample):
 
 
 @contextmanager
-def engine_for(folder, experts=0, model=None, **options):
+def engine_for(folder, experts=0, model=None, using=None, **options):
     model = (model or small_model(processor(), experts=experts, norm_topk_prob=True)).eval()  # as the published MoE
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     published = {name: (w.mT if ".experts." in name else w).contiguous() for name, w in model.state_dict().items()}
     save_file(published, f"{folder}/model.safetensors")
-    processor().save_pretrained(folder)
+    (using or processor()).save_pretrained(folder)
     llm = LLM(
         str(folder),
         worker_cls="instruments.hosts.vllm_worker.Worker",

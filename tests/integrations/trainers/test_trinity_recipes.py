@@ -10,11 +10,13 @@ import pytest
 import torch
 from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from trinity.common.experience import EID, Experience
+from trinity.common.experience import EID, CustomField, Experience
 from verl.models.transformers import monkey_patch
+from verl.workers.config import HFModelConfig
 
+from instruments.hosts.verl_run import group_rows, save_qwen2_5_vl
 from tests.integrations.trainers.comparing import assert_small
-from tests.integrations.trainers.trinity_drivers import COPY, switch_on, trainer_of
+from tests.integrations.trainers.trinity_drivers import COPY, experiences, switch_on, trainer_of
 from tests.integrations.trainers.verl_updates import comparable, errors_of, gradients_of, messages, run_side, sizes_at
 from tests.support.models import new_qwen2_model, processor
 
@@ -29,8 +31,26 @@ DAPO_MATH = {
     },
     "trainer": {"grad_clip": 1.0, "use_dynamic_bsz": True},
 }
+_CHORD = {"mu_warmup_steps": 200, "mu_decay_steps": 400, "mu_peak": 0.1, "mu_valley": 0.1, "enable_phi_function": False}
+_CHORD |= {"clip_range": 0.2, "sft_loss_agg_mode": "token-mean", "use_dynamic_bsz": True, "ngpus_trainer": 1}
+_CHORD |= {"ppo_mini_batch_size": 12, "train_batch_size_expert": 4, "train_batch_size_usual": 8}
+VISION = {
+    "grpo_vlm": {"algorithm_type": "grpo"},
+    "mix_vlm": {
+        "algorithm_type": "mix_chord",
+        "kl_loss_fn_args": {"kl_coef": 0.0},
+        "entropy_loss_fn": "mix",
+        "policy_loss_fn_args": _CHORD,
+    },
+}
 # A prompt's tokens, a completion's most, and VLKERNELS_PACK_SAMPLES.
 LENGTHS = {"long prompts": (60, 8, ""), "several waves": (60, 8, "6"), "long completions": (6, 60, "6")}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_copy_of_the_plugin_stays():
+    yield
+    COPY.unlink(missing_ok=True)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +59,7 @@ def qwen2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen2")
     new_qwen2_model(hidden_size=80, num_attention_heads=10, num_key_value_heads=2).save_pretrained(folder)
     processor().tokenizer.save_pretrained(folder)
-    yield str(folder)
-    COPY.unlink(missing_ok=True)
+    return str(folder)
 
 
 def packed_attention(query, key, value, *_, position_ids, softmax_scale, **__):
@@ -100,3 +119,36 @@ def test_dapo_on_qwen2_5(qwen2, replicas, ulysses, record_property):
         if prompt_length > longest:  # each prompt runs once a group, and no completion twice
             assert sum(ours) <= once
     assert_small(errors, record_property)
+
+
+def vision_update(rank, on, folder, recipe, ulysses):
+    if on:
+        switch_on()
+    algorithm = VISION[recipe] | {"repeat_times": 4, "optimizer": {"lr": 1e-6}}
+    lines, settings = messages(), {"algorithm": algorithm, "trainer": DAPO_MATH["trainer"]}
+    # One row fills a micro-batch, or Trinity mixes up their positions.
+    longest = max(len(row["input_ids"]) for row in group_rows(HFModelConfig(path=folder), 2, 4, frames=8))
+    trainer = trainer_of(settings, folder, 12, ulysses, longest, HOPPER)
+    batch = experiences(trainer, 3, 4, frames=8, fps=0.5)
+    if recipe == "mix_vlm":  # as its sampler marks them
+        fields = [CustomField("is_expert", "expert_mask", torch.bool), CustomField("step", "step", torch.int32)]
+        for one in batch:
+            one.info, one.custom_fields = {"is_expert": one.eid.task == 2, "step": 200}, fields
+    engine = trainer.actor_rollout_wg.engine
+    patches = sizes_at(engine.module, "patch_embed")
+    with gradients_of(engine) as gradients:
+        metrics = comparable(asyncio.run(trainer.train_step(batch)))
+    return (gradients, metrics), sum(patches), lines
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "ulysses"), [("grpo_vlm", 1), ("mix_vlm", 2)])
+def test_the_vision_examples_on_qwen2_5_vl(recipe, ulysses, tmp_path, record_property):
+    folder = save_qwen2_5_vl(tmp_path)
+    on, ((stock, stock_patches, _),) = (
+        run_side(switch, ranks, vision_update, folder, recipe, ranks) for switch, ranks in ((True, ulysses), (False, 1))
+    )
+    result, _, (line,) = on[0]
+    assert "vlkernels is on" in line and any("visual" in name and value.any() for name, value in stock[0].items())
+    assert 4 * sum(patches for _, patches, _ in on) == stock_patches  # once a group, over all the ranks
+    assert_small(errors_of(recipe, result, stock), record_property)

@@ -17,7 +17,7 @@ from tests.support.ranks import run_ranks
 from vlkernels.models.small import small_processor
 
 GROUP = 4
-PADDED = {"model": {"use_remove_padding": False}}  # or verl's own attention of Qwen2.5-VL needs flash-attn
+PADDED = {"model": {"use_remove_padding": False}}  # or verl's own attention of Qwen2-VL needs flash-attn
 
 
 def saved(folder, config):
@@ -36,7 +36,7 @@ def rows_of(model, name, uid, frames):
         response = torch.randint(3, 90, (3 + 2 * sibling + uid,), generator=random)
         ids, noise = torch.cat([prompt["input_ids"][0], response]), torch.randn(3, len(response), generator=random)
         positions = torch.arange(len(ids))
-        if name == "qwen2_5_vl":
+        if name == "qwen2_vl":
             types = 2 * (ids == model.config.video_token_id).long()
             axes, _ = model.model.get_rope_index(ids[None], types[None], video_grid_thw=media.get("video_grid_thw"))
             positions = torch.cat([positions[None], axes[:, 0]])
@@ -64,10 +64,10 @@ def one_update(rank, on, folder, name, options):
     ("name", "replicas", "cp", "options"),
     [
         ("llama", 2, 1, {}),
-        pytest.param("qwen2", 1, 2, {"model": {"lora_rank": 4}}, marks=pytest.mark.slow),
-        pytest.param("qwen2_5_vl", 2, 1, PADDED, marks=pytest.mark.slow),
+        pytest.param("granite", 1, 2, {"model": {"lora_rank": 4}}, marks=pytest.mark.slow),
+        pytest.param("qwen2_vl", 2, 1, PADDED, marks=pytest.mark.slow),
     ],
-    ids=["llama dp2", "qwen2 lora cp2", "qwen2.5-vl dp2"],
+    ids=["llama dp2", "granite lora cp2", "qwen2-vl dp2"],
 )
 def test_an_update_equals_verls_own(name, replicas, cp, options, tmp_path, record_property):
     folder = saved(tmp_path, name)
@@ -75,7 +75,7 @@ def test_an_update_equals_verls_own(name, replicas, cp, options, tmp_path, recor
     off, *_ = run_side(False, replicas, one_update, folder, name, options)
     assert len(on.lines) == 1 and "vlkernels is on in verl's FSDP2 engine" in on.lines[0], on.lines
     assert on.work * cp == pytest.approx(1, abs=0.05) and off.work > 2  # each prompt runs once
-    assert name != "qwen2_5_vl" or any("visual" in key and value.any() for key, value in off.result[0].items())
+    assert name != "qwen2_vl" or any("visual" in key and value.any() for key, value in off.result[0].items())
     assert_small(errors_of(name, on.result, off.result), record_property)
 
 
@@ -101,11 +101,11 @@ def beside_a_stock_engine(rank, folder):
 
     switch_on()
     lines, worker = messages(), new_worker(folder, **PADDED)
-    apply_monkey_patch(generic_model("qwen2_5_vl"), use_remove_padding=False)  # as a critic's engine does
-    update(worker, batch_of(rows_of(worker.engine.module, "qwen2_5_vl", 0, frames=1), worker))
+    apply_monkey_patch(generic_model("qwen2_vl"), use_remove_padding=False)  # as a critic's engine does
+    update(worker, batch_of(rows_of(worker.engine.module, "qwen2_vl", 0, frames=1), worker))
     return lines, worker.engine.shares, new_worker(folder, **PADDED).engine.shares
 
 
 def test_verls_patches_of_another_model_in_the_process_stop_the_sharing(tmp_path):
-    (((line,), *shares),) = run_ranks(1, beside_a_stock_engine, saved(tmp_path, "qwen2_5_vl"))
+    (((line,), *shares),) = run_ranks(1, beside_a_stock_engine, saved(tmp_path, "qwen2_vl"))
     assert "has had verl replace" in line and not any(shares)

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
-from instruments.hosts.verl_run import save_model
+from instruments.hosts.verl_run import save_model, save_qwen2_5_vl
 from tests.integrations.trainers.comparing import assert_small
 from tests.support.processes import ROOT, clean_environment
 
@@ -37,7 +38,7 @@ sys.addaudithook(guard)
 """
 
 
-def save_inputs(folder):
+def save_inputs(folder, save):
     random, rows = np.random.default_rng(0), []
     for clip in range(STEPS * PROMPTS):
         frames = [str(folder / f"clip{clip}-{frame}.png") for frame in range(4)]
@@ -47,17 +48,17 @@ def save_inputs(folder):
             "prompt": [{"role": "user", "content": f"<video>What happens in number {clip}?"}],
             "data_source": "clips",
         }
-        row["videos"] = [{"video": frames, "resized_height": 64, "resized_width": 96}]
+        row["videos"] = [{"video": frames, "resized_height": 64, "resized_width": 96, "sample_fps": 0.5}]
         rows.append(row | {"reward_model": {"ground_truth": "a"}, "extra_info": {"index": clip}})
     pd.DataFrame(rows).to_parquet(folder / "clips.parquet")
     (folder / "reward.py").write_text(
         "def compute_score(solution_str, **_):\n    return sum(solution_str.encode()) % 7\n"
     )
     (folder / "sitecustomize.py").write_text(ONLY_LOOPBACK)
-    return {"MODEL": save_model(folder / "model"), "DATA": f"{folder}/clips.parquet", "REWARD": f"{folder}/reward.py"}
+    return {"MODEL": save(folder / "model"), "DATA": f"{folder}/clips.parquet", "REWARD": f"{folder}/reward.py"}
 
 
-def launch(folder, inputs, switch):
+def launch(folder, inputs, switch, flags):
     settings = {
         "data": {"train_batch_size": PROMPTS, "shuffle": False, "dataloader_num_workers": 0},
         "+actor_rollout_ref.model.override_config": {"attn_implementation": "sdpa"},
@@ -85,7 +86,7 @@ def launch(folder, inputs, switch):
         settings["++ray_kwargs.ray_init"] = ray | {"object_store_memory": 2**28}
         overrides = [f"{part}.{name}={value}" for part, values in settings.items() for name, value in values.items()]
         result = subprocess.run(
-            [ROOT / "examples/verl_grpo_video.sh", *overrides],
+            [ROOT / "examples/verl_grpo_video.sh", *overrides, *flags],
             cwd=folder,
             env=clean_environment(**environment),
             stdout=subprocess.PIPE,
@@ -103,15 +104,25 @@ def launch(folder, inputs, switch):
 
 
 def test_two_steps(tmp_path, record_property):
-    inputs, videos = save_inputs(tmp_path), STEPS * PROMPTS
-    on, output = launch(tmp_path, inputs, "1")
+    compare(tmp_path, save_model, [], record_property)
+
+
+@pytest.mark.slow
+def test_qwen2_5_vl(tmp_path, record_property):
+    padded = "actor_rollout_ref.model.use_remove_padding=False"  # or verl's own attention needs flash-attn
+    compare(tmp_path, save_qwen2_5_vl, [padded], record_property)
+
+
+def compare(tmp_path, save, flags, record_property):
+    inputs, videos = save_inputs(tmp_path, save), STEPS * PROMPTS
+    on, output = launch(tmp_path, inputs, "1", flags)
     assert output.count("vlkernels is on in verl's FSDP2 engine: 6 rows run as 2 packs") == 1
     assert sum(on["decoded"]) == videos and sum(on["processed"]) == 2 * videos  # for the rollout, and for training
     assert sum(on["videos received"]) == videos
     assert sum(on["passes"]) == 2 * STEPS * RANKS  # the reference and the update
     assert sum(on["patches"]) == (videos + STEPS) * PATCHES  # the group that is split is encoded on both ranks
 
-    off, output = launch(tmp_path, inputs, "")
+    off, output = launch(tmp_path, inputs, "", flags)
     assert "vlkernels:" not in output and "vlkernels is" not in output
     assert sum(off["decoded"]) == sum(off["videos received"]) == GROUP * videos
     assert sum(off["processed"]) == 3 * GROUP * videos and sum(off["passes"]) == 3 * STEPS * RANKS

@@ -5,6 +5,7 @@ import instruments.hosts.verl_environment  # noqa: F401
 # isort: split
 import re
 from copy import deepcopy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,9 @@ from tests.integrations.vision_spans import assert_only_a_sampled_span_is_text
 from tests.support.ranks import run_ranks
 from vlkernels.cli.main import main
 from vlkernels.frameworks.framework import Framework
+from vlkernels.training.balancing import PackLimits
+from vlkernels.training.verl_engine.engine import Actor
+from vlkernels.training.verl_engine.origins import ORIGINS
 from vlkernels.training.verl_engine.rows import read_samples
 
 LORA = {"lora_rank": 4, "exclude_modules": ".*visual.*"}
@@ -81,6 +85,43 @@ def test_a_prompt_and_its_frozen_tower_run_once_after_the_scheduler(folder):
     assert set(legacy_groups) == {2}
     assert re.fullmatch(r"vlkernels is on in verl's FSDP2 engine: \d+ rows run as \d packs?, and sharing .*", *lines[0])
     assert not any(lines[1:])
+
+
+def slowest_of_four(rank):
+    """For each loss: whether the rows were regrouped, and the slowest rank's tokens over those of verl's own order."""
+    lengths = np.random.default_rng(0).lognormal(7, 0.7, (8, GROUP)).astype(int)
+    rows = [
+        {"uid": f"group{uid}", "prompts": range(100), "input_ids": range(100 + length)}
+        for uid, group in enumerate(lengths)
+        for length in group
+    ]
+
+    def dealt(mode):
+        flags = "use_dynamic_bsz=True", "ppo_mini_batch_size=8", f"loss_agg_mode={mode}"
+        trainer = driver(PPOTrainerSync, *(f"actor_rollout_ref.actor.{flag}" for flag in flags))
+        actor = Actor(has_dropout=False, has_balance_loss=False, may_weigh_rows=True, limits=PackLimits(16_000))
+        trainer.actor_rollout_wg = SimpleNamespace(
+            _dispatch_info={"actor": [0, 1, 2, 3]}, execute_func_rank_zero=lambda _: actor
+        )
+        order = balanced(trainer, rows)
+        return [order[start : start + 2 * GROUP] for start in range(0, len(rows), 2 * GROUP)]
+
+    def tokens(part):
+        return sum(len(row["input_ids"]) for row in part)
+
+    stock, found = max(map(tokens, dealt("token-mean"))), {}
+    switch_on()
+    for mode in ("token-mean", "seq-mean-token-sum-norm"):
+        parts = dealt(mode)
+        shared = (tokens(part) - 100 * (len(part) - len({row["uid"] for row in part})) for part in parts)
+        found[mode] = ORIGINS in parts[0][0], max(shared) / stock
+    return found
+
+
+def test_short_prompts_are_regrouped_only_if_no_row_then_runs_twice():
+    ((weighed, cached),) = (found.values() for found in run_ranks(1, slowest_of_four))
+    assert weighed[0] and weighed[1] < 0.96
+    assert not cached[0] and cached[1] <= 1
 
 
 def split_groups(rank, folder):

@@ -26,7 +26,7 @@ def gradients_of(engine):
             found.update(_megatron_gradients(engine))
         else:
             named = engine.module.named_parameters()
-            found.update({name: p.grad.full_tensor() for name, p in named if p.grad is not None})
+            found.update({name: p.grad.full_tensor().clone() for name, p in named if p.grad is not None})
         return step()
 
     engine.optimizer_step = keep

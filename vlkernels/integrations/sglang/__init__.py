@@ -57,6 +57,8 @@ def video_request(
     for pixels, grids in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")):
         if pixels in prompt:
             processed |= {pixels: prompt[pixels].to(torch.float32), grids: prompt[grids]}
+    if "second_per_grid_ts" in prompt:  # from which SGLang makes the positions' time axis
+        processed["second_per_grid_ts"] = prompt["second_per_grid_ts"]
     if "pixel_values_videos" in prompt or "pixel_values" in prompt:  # SGLang takes one such item, which holds them all
         request["video_data" if "pixel_values_videos" in prompt else "image_data"] = [processed]
     return request

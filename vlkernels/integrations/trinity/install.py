@@ -23,12 +23,16 @@ def install() -> None:
 def _trainer(module: ModuleType) -> None:
     TRINITY.check(*hooks.TRINITY_HOOKS)
     TRINITY_VERL.check(*hooks.VERL_ENGINE_HOOKS)
+    from trinity.trainer.verl.losses import build_trinity_loss
+
+    from vlkernels.integrations.trinity.losses import aggregation_of
     from vlkernels.integrations.trinity.worker import SharingWorker
     from vlkernels.training.verl_engine.regrouping import UpdateConfig, regroup_padded_batches
 
     def update_of(trainer: "VERLTrainer") -> UpdateConfig:
         """Describe the update, whose loss is a sum of the means of its micro-batches."""
-        return UpdateConfig(trainer.config.actor, trainer.config.actor.ppo_mini_batch_size, sums_rows=False)
+        actor, is_known = trainer.config.actor, aggregation_of(build_trinity_loss(trainer.algorithm_config)) is not None
+        return UpdateConfig(actor, actor.ppo_mini_batch_size, sums_rows=False, weighs_rows=is_known)
 
     regroup_padded_batches(module.VERLTrainer, update_of)
     vars(module)["TrinityActorRolloutRefWorker"] = SharingWorker  # the trainer names this class, and has no hook

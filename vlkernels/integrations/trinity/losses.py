@@ -15,7 +15,7 @@ _IS_TESTED = TRINITY.is_tested  # another release may aggregate otherwise under 
 def row_weights(loss: Function, micro_batch: TensorDict) -> list[float] | None:
     """Return the weights under which the rows' own losses add up to the micro-batch's, as for GRPO and DAPO."""
     tokens = [int(mask.count_nonzero()) for mask in micro_batch["response_mask"].unbind()]
-    match _aggregation_of(loss):
+    match aggregation_of(loss):
         case "token-mean":
             total = max(sum(tokens), 1)
             return [count / total for count in tokens]
@@ -26,7 +26,7 @@ def row_weights(loss: Function, micro_batch: TensorDict) -> list[float] | None:
     return None
 
 
-def _aggregation_of(loss: Function) -> str | None:
+def aggregation_of(loss: Function) -> str | None:
     """Name the one way in which all the terms are aggregated, if no token's term depends on another row."""
     is_known = (
         _IS_TESTED

@@ -25,8 +25,8 @@ def enable(vision_chunk: int | None = None) -> None:
 
     Call it before the engine is built, so that vLLM's memory profile sees the chunked tower.
 
-    It changes the tower of Qwen3-VL and Qwen3.5, dense or MoE, which then writes its chunks into one output. On a GPU
-    the rotation and the residual LayerNorm are our fused kernels; the linear layers and the attention stay vLLM's.
+    It changes the towers of Qwen2.5-VL, Qwen3-VL and Qwen3.5, which then write their chunks into one output. On a GPU
+    the last two get our fused rotation and residual LayerNorm; the linear layers and the attention stay vLLM's.
     Encoder CUDA graphs and `enable_tower_connector_lora` take the stock tower, the latter with a warning. Blocks under
     `compile_mm_encoder` are chunked but not fused.
 
@@ -52,8 +52,8 @@ def video_request(
 
     In place of `text` and `video` it takes the result of `chat_prompt`, or the messages for it.
 
-    The engine neither samples nor resizes its frames. vLLM tokenises a video's timestamps apart from the text before
-    it. If the two would share a token, as after a space, this raises; end that text with a newline.
+    The engine neither samples nor resizes its frames. vLLM tokenises Qwen3-VL's timestamps apart from the text before
+    a video. If the two would share a token, as after a space, this raises; end that text with a newline.
     """
     from vlkernels.integrations.vllm import request
 

@@ -1,6 +1,6 @@
-"""Everything that the plugin changes in vLLM: two functions of Qwen3-VL's tower, and one more back end's name.
+"""Everything that the plugin changes in vLLM: two functions of each tower, and one more back end's name.
 
-The back end goes through vLLM's registry. The tower has no hook: its registry takes only whole models.
+The back end goes through vLLM's registry. A tower has no hook: its registry takes only whole models.
 """
 
 from enum import Enum
@@ -11,12 +11,14 @@ from vlkernels.integrations.vllm import tower
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 
 BACKEND_NAME = "VLKERNELS_SHARED_PROMPT"
-_MODEL, _REGISTRY = "vllm.model_executor.models.qwen3_vl", "vllm.v1.attention.backends.registry"
+_MODELS, _REGISTRY = "vllm.model_executor.models", "vllm.v1.attention.backends.registry"
+_TOWERS = {f"{_MODELS}.qwen3_vl": "Qwen3_VisionTransformer", f"{_MODELS}.qwen2_5_vl": "Qwen2_5_VisionTransformer"}
+_DATA_PARALLEL = "run_dp_sharded_mrope_vision_model"  # each model's module has imported it by name
 _HOOKS = (
-    f"{_MODEL}.Qwen3_VisionBlock.forward"
+    f"{_MODELS}.qwen3_vl.Qwen3_VisionBlock.forward"
     "(self, x, cu_seqlens, rotary_pos_emb_cos, rotary_pos_emb_sin, max_seqlen, sequence_lengths)",
-    f"{_MODEL}.Qwen3_VisionTransformer.forward(self, x, grid_thw, encoder_metadata)",
-    f"{_MODEL}.run_dp_sharded_mrope_vision_model(vision_model, pixel_values, grid_thw_list, rope_type)",
+    *(f"{module}.{name}.forward(self, x, grid_thw, encoder_metadata)" for module, name in _TOWERS.items()),
+    *(f"{module}.{_DATA_PARALLEL}(vision_model, pixel_values, grid_thw_list, rope_type)" for module in _TOWERS),
 )
 _installed = False
 
@@ -26,10 +28,11 @@ def install(vision_chunk: int | None) -> None:
     global _installed
     if not _installed:
         VLLM.warn_if_untested()
-        *_, module = VLLM.require(*_HOOKS, _MODEL)
+        VLLM.require(*_HOOKS)
         _backend_choice()
-        around(module.Qwen3_VisionTransformer, "forward")(tower.tower_forward)
-        around(module, "run_dp_sharded_mrope_vision_model")(tower.encode_data_parallel)
+        for module, name in zip(VLLM.require(*_TOWERS), _TOWERS.values(), strict=True):
+            around(getattr(module, name), "forward")(tower.tower_forward)
+            around(module, _DATA_PARALLEL)(tower.encode_data_parallel)
         _installed = True
     tower.settings.vision_chunk = vision_chunk or DEFAULT_CHUNK_PATCHES
 

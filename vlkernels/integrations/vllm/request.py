@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from copy import deepcopy
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from vlkernels.data.chats import request_prompt
 from vlkernels.data.video.video import Video
+from vlkernels.models.processors import processing_of
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -23,7 +25,8 @@ def video_request(processor: "ProcessorMixin", text: object, video: Video | None
     if (frames := prompt.get("pixel_values_videos")) is not None:
         videos = [_video(clip, metadata) for clip, metadata in zip(frames.clips(), frames.metadata, strict=True)]
         media["video"] = videos if len(videos) > 1 else videos[0]
-    request = {"prompt_token_ids": _unexpanded(processor, prompt)}
+    unexpanded = _without_timestamps if processing_of(processor).HAS_TIMESTAMPS else _without_repeats
+    request = {"prompt_token_ids": unexpanded(processor, prompt)}
     return request | ({"multi_modal_data": media, "mm_processor_kwargs": {"do_resize": False}} if media else {})
 
 
@@ -32,8 +35,14 @@ def _video(frames: Tensor, metadata: dict[str, Any]) -> tuple[np.ndarray, dict[s
     return frames.permute(0, 2, 3, 1).cpu().numpy(), deepcopy(metadata) | {"do_sample_frames": False}
 
 
-def _unexpanded(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
-    """Return the ids with one bare placeholder for each clip, which every processor and vLLM expand alike."""
+def _without_repeats(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
+    """Return the ids with one placeholder for each clip, where a clip is one run of them."""
+    ids, placeholders = prompt["input_ids"][0].tolist(), (processor.image_token_id, processor.video_token_id)
+    return [token for before, token in pairwise([None, *ids]) if token != before or token not in placeholders]
+
+
+def _without_timestamps(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
+    """Return the ids with one bare placeholder for each clip, where each frame pair has a timestamp and marks."""
     tokenizer, ids = processor.tokenizer, prompt["input_ids"][0].tolist()
     text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     start, video, image, end = (

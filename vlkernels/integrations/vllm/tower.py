@@ -1,11 +1,14 @@
-"""What wraps vLLM's Qwen3-VL tower. Each public function takes the stock one first."""
+"""What wraps vLLM's towers of Qwen3-VL and Qwen2.5-VL. Each public function takes the stock one first.
+
+Neither attends across frame pairs, and Qwen2.5-VL's windows lie within a pair, so any run of whole pairs is a chunk.
+"""
 
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from torch import Tensor, nn
 
@@ -17,9 +20,10 @@ from vlkernels.ops.rotary import rotate_qkv
 from vlkernels.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionAttention
-    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionBlock
-    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer as Tower
+    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionAttention, Qwen2_5_VisionTransformer
+    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionBlock, Qwen3_VisionTransformer
+
+    Tower: TypeAlias = Qwen3_VisionTransformer | Qwen2_5_VisionTransformer
 
 _STRIDED_ATTENTION = ("FLASH_ATTN", "TORCH_SDPA")  # the others assume the strides that vLLM's own rotation leaves
 
@@ -50,9 +54,9 @@ def encode_data_parallel(
 
 @contextmanager
 def _fused_blocks(tower: "Tower") -> Iterator[None]:
-    """Fuse the blocks for one call, except those that vLLM compiles or that something else has patched."""
-    wanted = uses_kernel("add_layer_norm", settings.backend, tower.pos_embed.weight)
-    blocks = [block for block in tower.blocks if wanted and _is_stock(block)]
+    """Fuse Qwen3-VL's blocks for one call, except those that vLLM compiles or that something else has patched."""
+    blocks = [block for block in tower.blocks if _is_stock(block)]
+    blocks = [block for block in blocks if uses_kernel("add_layer_norm", settings.backend, block.norm2.weight)]
     for block in blocks:
         block.forward = partial(_block_forward, block)
     try:

@@ -208,9 +208,11 @@ class Actor(NamedTuple):
 
     has_dropout: bool
     has_balance_loss: bool  # a MoE's, which ties the rows of a micro-batch together
+    may_weigh_rows: bool
     limits: PackLimits = NO_LIMITS
 
 
 def sharing_actor() -> Actor | None:
     """Describe this process's actor to the driver, or return None if it shares nothing."""
-    return next((Actor(one.has_dropout, one.has_balance_loss, one.limits) for one in _actors if one.shares), None)
+    sharing = (one for one in _actors if one.shares)
+    return next((Actor(one.has_dropout, one.has_balance_loss, one.may_weigh_rows, one.limits) for one in sharing), None)

@@ -61,6 +61,7 @@ class SharedFSDPEngine(SharedEngine, transformer_impl.FSDPEngineWithLMHead):
             if reason := _patched_by_trainer(module):
                 raise ValueError(reason)
             patch(module, self.ulysses_parallel_group, **options)
+            self.architecture = parts_of(find_lm(module)).architecture  # generic, if remote code has its own forward
         except (TypeError, ValueError) as error:
             self.stop_sharing(str(error))
         return module

@@ -38,12 +38,13 @@ class UpdateConfig(NamedTuple):
     actor: "DictConfig"
     mini_batch: int  # in rows, over all ranks
     sums_rows: bool  # whether a row has the same weight in any micro-batch
+    weighs_rows: bool  # whether a row's weight is known without the log-probs of the others
 
     @classmethod
     def of_verl(cls, trainer: "PPOTrainer | RayPPOTrainer") -> "UpdateConfig":
         config = trainer.config.actor_rollout_ref
         sums_rows = config_sums_rows(config.actor) and not need_teacher_policy(trainer.config)
-        return cls(config.actor, config.actor.ppo_mini_batch_size * config.rollout.n, sums_rows)
+        return cls(config.actor, config.actor.ppo_mini_batch_size * config.rollout.n, sums_rows, weighs_rows=sums_rows)
 
 
 def _regroup(
@@ -117,8 +118,9 @@ def _is_faster(rows: list[RowInfo], by_rank: list[Rows], actor: Actor, update: U
     """Compare the slowest ranks with those of verl's own order, in which no pack needs to run twice."""
     per_rank, size = len(by_rank[0]), update.actor.ppo_micro_batch_size_per_gpu
     scatters_groups = update.actor.use_dynamic_bsz or (size != 1 and not update.sums_rows)
+    runs_twice = scatters_groups and not (update.weighs_rows and actor.may_weigh_rows)
     ours = sum(
-        tokens * (1 + FORWARD_SHARE if scatters_groups and tokens > actor.limits.max_tokens else 1)
+        tokens * (1 + FORWARD_SHARE if runs_twice and tokens > actor.limits.max_tokens else 1)
         for tokens, _ in slowest_ranks(rows, by_rank, actor.limits)
     )
     stock = [[*range(start, start + per_rank)] for start in range(0, len(rows), per_rank)]
