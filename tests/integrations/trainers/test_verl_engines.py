@@ -123,6 +123,8 @@ def compare(folder, cases, replicas, ranks, shared, layout, record_property):
 )
 def test_fsdp2(models, model, cases, replicas, cp, options, record_property):
     layout = {"ulysses_sequence_parallel_size": cp}
+    if options.get("model") is PADDED:  # only the stock side needs that
+        layout["model"] = {"use_remove_padding": True, "use_fused_kernels": True}
     compare(models[model], cases, replicas, replicas * cp, options, layout, record_property)
 
 
