@@ -93,6 +93,8 @@ def allow_deepspeed_on_cpu():
     """DeepSpeed has an accelerator for CPUs, but Accelerate finds no backend there unless it is to do without it."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # an all-reduce that it would compile first
+    type(import_module("deepspeed").get_accelerator()).is_fp16_supported = lambda _: True  # it asks for fast kernels
+    import_module("transformers.training_args").is_torch_bf16_gpu_available = lambda: True
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 
 

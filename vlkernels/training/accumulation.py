@@ -80,10 +80,20 @@ class ZeroAccumulation(Accumulation):
 
         def at_end_of_step(_: Tensor, sync_gradients: bool, **options: object) -> None:
             if sync_gradients:
-                trained = [weight for weight in self.model.parameters() if weight.requires_grad]
-                backward_and_step(_HandOver.apply(*trained), sync_gradients, **options)
+                # Through the engine's call, whose output has the hook that starts its backward pass.
+                backward_and_step(self._engine(vlk_job=_HandOverJob(self.model))["zero"], sync_gradients, **options)
 
         return mock.patch.object(accelerator.deepspeed_engine_wrapped, "backward", at_end_of_step)
+
+
+class _HandOverJob:
+    """Runs in a patched model as a pack's job does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def run(self, lm: nn.Module) -> dict[str, Tensor]:
+        return {"zero": _HandOver.apply(*self._trained)}
 
 
 class _HandOver(torch.autograd.Function):

@@ -12,6 +12,7 @@ import deepspeed  # noqa: F401  before the ranks are forked
 import torch
 import transformers
 from qwen_vl_utils import vision_process
+from swift.arguments import RLHFArguments
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -40,12 +41,18 @@ def save_files(folder):
     questions = [(f"Is {number} a prime number, and why is it so?", {}) for number in range(4)]
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=384, initializer_range=1 / 8, **sizes))
-    (folder / "windows").mkdir()
     windowed = qwen2_5_vl.small_processor()
-    for part in (windowed, qwen2_5_vl.small_model(windowed, width=64)):
+    for part in (windowed, tuned := qwen2_5_vl.small_model(windowed, width=64)):
         part.save_pretrained(folder / "windows")
+    text = {name: value for name, value in tuned.config.text_config.to_dict().items() if name != "model_type"}
+    marks = {name: value for name, value in tuned.config.to_dict().items() if name.endswith("_token_id")}
+    tower = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=tower, **marks)
+    for part in (windowed, transformers.Qwen2VLForConditionalGeneration(config)):
+        part.save_pretrained(folder / "generic-video")
     return {
         "windows": folder / "windows",
+        "generic video": folder / "generic-video",
         "dense": save_model(folder / "dense", num_hidden_layers=3),
         "moe": save_model(folder / "moe", experts=4, num_hidden_layers=3),
         "recurrent": save_model(folder / "recurrent", recurrent=True),
@@ -111,15 +118,21 @@ def train(files, plugin, model="dense", dataset="videos", rollouts=GivenRollouts
 
 def _train_all(_, files, plugin, cases):
     allow_fsdp_on_cpu()
+    RLHFArguments._check_padding_free = lambda _: None  # it asks for flash-attn, though SDPA can do it too
     if plugin and any("fsdp" in case for case in cases.values()):  # whose collectives are worth holding to NCCL's rules
         return {name: train(files, plugin, **case) for name, case in cases.items()}
     with _disable_current_modes():
         return {name: train(files, plugin, **case) for name, case in cases.items()}
 
 
+def on_and_off(ranks, files, cases):
+    """Return each rank's runs by case, with the plugin and without it."""
+    return [run_ranks(ranks, _train_all, files, plugin, cases) for plugin in (True, False)]
+
+
 def compared(ranks, files, cases):
     """Return the errors of each case's gradients and logs on each rank, and each rank's runs with the plugin."""
-    ours, stock = (run_ranks(ranks, _train_all, files, plugin, cases) for plugin in (True, False))
+    ours, stock = on_and_off(ranks, files, cases)
     errors = {}
     for rank, (got, wanted) in enumerate(zip(ours, stock, strict=True)):
         for case in cases:

@@ -1,8 +1,12 @@
 """`swift rlhf` with the plugin against itself without it: the gradients, and all that it logs."""
 
-from tests.integrations.swift_rlhf.runs import CLIPS, GivenRollouts, compared
+from tests.integrations.swift_rlhf.runs import CLIPS, GivenRollouts, compared, on_and_off
 
 # isort: split
+import json
+
+import torch
+
 from tests.integrations.trainers.comparing import assert_small
 
 FULL = {"tuner_type": "full"}
@@ -31,6 +35,7 @@ def test_models_and_batches(files, record_property):
         "Qwen2.5-VL": FULL | {"model": "windows", "fps": 1.0, "freeze_vit": False},
         "moe": FULL | {"model": "moe"},
         "recurrent": LORA | {"model": "recurrent"},
+        "generic, on video": LORA | {"model": "generic video"},
         "generic": LORA | {"model": "generic", "dataset": "questions"},
     }
     errors, (runs,) = compared(1, files, cases)
@@ -48,6 +53,7 @@ def test_losses(files, record_property):
     cases["dapo"] |= {"top_entropy_quantile": 0.5, "log_entropy": True, "dynamic_sample": True, "beta": 0}
     cases["cispo"] |= {"rollout_importance_sampling_mode": "token_truncate", "advantage_estimator": "rloo"}
     cases["sapo"] |= {"rollout_importance_sampling_mode": "sequence_mask", "scale_rewards": "batch"}
+    cases["padding-free"] = TEXT | {"padding_free": True}
     cases["on policy"] = TEXT | {"advantage_estimator": "reinforce_plus_plus", "log_rollout_offpolicy_metrics": True}
     assert_small(compared(1, files, cases)[0], record_property)
 
@@ -77,3 +83,21 @@ def test_deepspeed(files, record_property):
     errors, ranks = compared(2, files, cases)
     assert_small(errors, record_property)
     assert {run.wrapper for run in ranks[0].values()} == {"DeepSpeedEngine"}
+
+
+def test_deepspeed_in_16_bits_has_at_most_twice_the_stock_error(files):
+    sizes = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    scaled = json.dumps(sizes | {"zero_optimization": {"stage": 1}, "fp16": {"enabled": True, "loss_scale": 128}})
+    flags = FULL | {"beta": 0, "gradient_accumulation_steps": 2}
+    cases = {
+        "fp32": flags,
+        "bf16": flags | {"deepspeed": "zero2", "bf16": True, "torch_dtype": "bfloat16"},
+        "fp16": flags | {"deepspeed": scaled, "fp16": True, "torch_dtype": "float16"},
+    }
+    ours, stock = (
+        {case: torch.cat([one.flatten() for one in run.gradients[0].values()]) for case, run in runs.items()}
+        for (runs,) in on_and_off(1, files, cases)
+    )
+    for case, scale in (("bf16", 1), ("fp16", 128)):  # DeepSpeed unscales in its step
+        error, stock_error = ((runs[case] / scale - stock["fp32"]).norm() for runs in (ours, stock))
+        assert error <= 2 * stock_error < stock["fp32"].norm() / 4, case

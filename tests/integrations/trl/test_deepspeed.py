@@ -1,6 +1,7 @@
 """Our GRPO trainer under real DeepSpeed on two gloo ranks, against TRL's own under DDP."""
 
 import os
+from unittest.mock import patch
 
 import pytest
 from torch.utils._python_dispatch import _disable_current_modes
@@ -8,8 +9,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from instruments.hosts.trl_run import allow_deepspeed_on_cpu, deepspeed_gradients, join_ranks
 from tests.integrations.trainers.comparing import assert_small, differences
 from tests.integrations.trl.budgets import packs_of
-from tests.integrations.trl.runs import count_work, ours, stock_replaying
+from tests.integrations.trl.runs import ours, stock_replaying
 from tests.support.ranks import run_ranks
+from vlkernels.training.waves import Waves
 
 UNEVEN = {"num_generations": 2, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
 
@@ -17,7 +19,8 @@ UNEVEN = {"num_generations": 2, "per_device_train_batch_size": 1, "gradient_accu
 def zero(stage, **options):
     sizes = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     optimization = {"stage": stage, "reduce_bucket_size": 20_000, **options}  # many buckets, as for a large model
-    return {"deepspeed": sizes | {"zero_optimization": optimization, "gradient_clipping": "auto"}, "use_cpu": False}
+    config = sizes | {"zero_optimization": optimization, "gradient_clipping": "auto"}
+    return {"deepspeed": config | {"zero_force_ds_cpu_optimizer": False}, "use_cpu": False}
 
 
 @_disable_current_modes()
@@ -25,19 +28,23 @@ def _compare(rank, files):
     join_ranks(rank, 2)
     allow_deepspeed_on_cpu()
     rows, errors = files["rows"], {}
+    offloaded = zero(2, offload_optimizer={"device": "cpu"})
     cases = {
         "kept prompts, with text on one rank": (zero(2), None, {"rows": rows[2:4], "gradient_accumulation_steps": 2}),
-        "waves, uneven, a reference": (zero(2), 100, UNEVEN | {"rows": rows[1:], "beta": 0.1, "max_steps": 2}),
+        "waves and a reference, uneven": (offloaded, 80, UNEVEN | {"rows": rows[1:], "beta": 0.1, "max_steps": 2}),
         "gradient caching": (zero(1, overlap_comm=True), 100, {"with_lora": True, "num_iterations": 2, "max_steps": 2}),
     }
     for name, (deepspeed, max_tokens, case) in cases.items():
         case |= {"ddp_backend": "gloo"}
-        with packs_of(max_tokens, waves=name != "gradient caching"), deepspeed_gradients() as steps:
-            count_work(run := ours(files, **case, **deepspeed))
-            run.trainer.train()
+        with (
+            packs_of(max_tokens, waves=name != "gradient caching"),
+            deepspeed_gradients() as steps,
+            patch.object(Waves, "train", autospec=True, side_effect=Waves.train) as train,
+        ):
+            (run := ours(files, **case, **deepspeed)).trainer.train()
         assert type(run.trainer.model_wrapped).__name__ == "DeepSpeedEngine"
-        if name.startswith("kept") and rank == 0:
-            assert run.counts["patches"] == 32  # once, for the rollout and the update
+        ways = {"kept" if call.args[0].kept else "waves" for call in train.call_args_list}
+        errors[f"{name}: ran as {ways}"] = float(ways != {"kept", "waves"} & {name.split()[0]})
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         (stock := stock_replaying(run, files, **case)).trainer.train()
         for step, pair in enumerate(zip(steps, stock.gradients, strict=True)):
