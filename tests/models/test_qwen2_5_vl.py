@@ -137,12 +137,20 @@ def test_a_trainers_sequences_keep_their_rates_in_a_store_and_in_another_process
             assert packed.pack.tokens[places, POSITION].T.tolist() == stock_positions(model, row)[:, 0].tolist()
 
 
-def test_a_batch_without_token_types_gets_the_stock_models_text_positions():
-    model, batch = new_model(), m.padded_batch(*groups())
-    del batch["mm_token_type_ids"]
-    expected = model(**batch).logits
-    with pytest.warns(UserWarning, match="mm_token_type_ids"):
-        m.assert_same({"logits": vlk.patch(model)(**batch).logits}, {"logits": expected})
+@torch.no_grad()
+def test_without_token_types_every_entry_gives_the_stock_models_text_positions():
+    model, given, (reply,) = new_model(), prompt(clip()), m.completions(4)
+    del given["mm_token_type_ids"]
+    whole = {name: one.to(DEVICE) for name, one in sample_inputs(given, reply).items()}
+    logprobs, length = m.stock_group_logprobs(model, [given], [[reply]]), whole["input_ids"].shape[1]
+    expected = {"batch": model(**whole).logits, "completion": logprobs, "trajectory": logprobs}
+    with pytest.warns(UserWarning, match="without mm_token_type_ids"):
+        found = {
+            "batch": vlk.patch(model)(**whole).logits,
+            "completion": vlk.completion_logprobs(model, [given], [[reply]]),
+            "trajectory": vlk.trajectory_logprobs(model, [whole], [torch.arange(length) >= length - 4]),
+        }
+    m.assert_same(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ class Family:
     # Whether a config is one that only the generic path runs, and with that path's checks on each call.
     needs_generic_path: Callable[["PreTrainedConfig"], bool] = lambda config: False
     is_generic_if_modified: bool = False  # such a model, with code of its user's, is otherwise refused
+    needs_token_types: bool = False  # without `mm_token_type_ids`, the stock model places images and videos as text
     loss_options_since: tuple[int, ...] = ()  # the first Transformers whose model hands its keywords to the loss
     decoder: str | None = None  # its attribute on the base model, unless it is the base model
     tower: TowerSpec | None = None

@@ -98,6 +98,7 @@ class Architecture:
     layers: tuple[str, ...]  # each one's kind, in Transformers' words
     position_axes: int = 1  # 3 for M-RoPE
     time_axis: TimeAxis | None = None  # without one, each frame pair is placed as an image is
+    needs_token_types: bool = False  # without `mm_token_type_ids`, images and videos get the positions of text
     experts_per_token: int = 0
     has_qk_norm: bool = True  # each head's query and key are normalised before they turn
     has_output_gate: bool = False  # `q_proj` also gives a sigmoid gate for attention's output

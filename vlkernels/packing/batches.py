@@ -71,7 +71,8 @@ def read_batch(
         refuse_vision_spans(sequences.ids, tokens[:, FEATURE] == TEXT, vocabulary, name)
         if given is not None:
             tokens[:, POSITION] = given
-        elif not images and not videos:  # without pixels the stock model counts columns, gaps in the mask included
+        elif not (images or videos) or is_placed_as_text(types, architecture, warn):
+            # The stock model then counts columns, gaps in the mask included.
             columns = np.nonzero(real)[1]
             tokens[:, POSITION] = (columns - columns[starts][np.cumsum(starts) - 1])[:, None]
     parts = np.split(tokens, np.flatnonzero(starts))[1:]
@@ -79,6 +80,16 @@ def read_batch(
     for prompt in prompts:
         prompt.seconds = list(islice(remaining, len(prompt.videos)))
     return BatchSequences(prompts, real, masked)
+
+
+def is_placed_as_text(types: Ints | None, architecture: Architecture, warn: Warn) -> bool:
+    """Tell whether images and videos that come without positions get those of text, and warn if so."""
+    if is_text := types is None and architecture.needs_token_types:
+        warn(
+            "without mm_token_type_ids, images and videos get the positions of text, as they do in the stock model. "
+            "It was not trained so; pass the processor's whole output."
+        )
+    return is_text
 
 
 def _prompt_of(table: TokenTable, architecture: Architecture) -> Prompt:

@@ -10,7 +10,7 @@ import xxhash
 
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import Architecture
-from vlkernels.packing.batches import Warn, read_batch, read_positions
+from vlkernels.packing.batches import Warn, is_placed_as_text, read_batch, read_positions
 from vlkernels.packing.clips import Clip, ClipSet, read_integers, read_media, read_seconds
 from vlkernels.packing.media_prompts import TOKEN_TYPES, read_media_prompt
 from vlkernels.packing.pack import NO_ROW, Pack
@@ -75,6 +75,8 @@ class SampleReader:
             images, videos = read_media(media, self.architecture.geometry)
             prompt = Prompt(ids[:length], None if marks is None else marks[:length], images, videos)
             prompt.seconds = read_seconds(media, len(videos), self.architecture)
+            if given is None and (images or videos) and is_placed_as_text(marks, self.architecture, self._warn):
+                given = np.arange(len(ids))[:, None].repeat(3, axis=1)
         prompt.positions = None if given is None else given[:length]
         prompt = self._first_like(prompt, likely)
         if group is not None and (likely is None or length < len(likely.ids)):

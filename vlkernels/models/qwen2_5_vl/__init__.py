@@ -41,6 +41,7 @@ FAMILY = Family(
     routers=(),
     needs_generic_path=qwen2.has_length_limit,
     is_generic_if_modified=True,
+    needs_token_types=True,
     decoder="language_model",
     tower=TowerSpec("visual", ("Qwen2_5_VisionTransformerPretrainedModel",), f"{__name__}.tower", has_deepstack=False),
     processing=f"{__name__}.processing",

@@ -45,9 +45,6 @@ def unsupported_call(inputs: Mapping[str, Any], parts: Parts) -> str | None:
         return "an attention_mask that is not [batch, length]"
     if mask is not None and parts.architecture.delta_net and _has_gaps(mask):
         return "padding between the tokens of a sequence, through which the stock recurrent layers go on decaying"
-    has_media = any(inputs.get(name) is not None for name in ("image_grid_thw", "video_grid_thw"))
-    if parts.architecture.time_axis and has_media and positions is None and inputs.get("mm_token_type_ids") is None:
-        return "images or videos without the processor's mm_token_type_ids, which this model then places as text"
     if positions is not None and positions.is_floating_point():
         return "fractional position_ids"
     return wants_recordings(inputs, parts.config)

@@ -44,6 +44,8 @@ class TunedParts:
     def __init__(self, base: PreTrainedModel, lm: PreTrainedModel | None = None) -> None:
         self.base, self._lm = base, lm
         self.family, self.architecture = family_of(base.config), architecture_of(base.config)
+        if self.family.needs_token_types:  # in Transformers; Megatron's models find the types themselves
+            self.architecture = replace(self.architecture, needs_token_types=True)
         self.config, self.decoder = base.config.get_text_config(), decoder_of(base)
         self.tower: Any = getattr(base, self.family.tower.attribute) if self.family.tower else None
         self.head = nn.Identity() if lm is None else lm.lm_head
