@@ -66,7 +66,9 @@ def read_batch(
         seen = [_seen_clips(padded, real.ravel(), kind, vocabulary, clips.merge, masked) for kind in ("image", "video")]
         timed = zip(videos, read_seconds(batch, len(videos), architecture), strict=False)
         seconds = [one for video, one in timed if video not in masked]
-        sequences = Sequences(name, ids[real], starts, None if types is None else types[real], *seen, seconds=seconds)
+        sequences = Sequences(
+            name, ids[real], starts, None if types is None else types[real], seen[0], seen[1], seconds
+        )
         tokens = describe_tokens(sequences, architecture, clips)
         refuse_vision_spans(sequences.ids, tokens[:, FEATURE] == TEXT, vocabulary, name)
         if given is not None:

@@ -43,7 +43,8 @@ def describe_tokens(sequences: Sequences, architecture: Architecture, clips: Cli
         is_last, extent = within_pair == rows * columns - 1, np.maximum(rows, columns)
         if kind == "video" and media and axis:
             times = [axis.times(one.grid[0], seconds) for one, seconds in zip(media, sequences.seconds, strict=True)]
-            offset[where, 0] = np.concatenate([one.pairs for one in times])[offsets_of(grids[:, 0])[clip] + pair]
+            first_pairs = offsets_of(np.array([one.grid[0] for one in media]))
+            offset[where, 0] = np.concatenate([one.pairs for one in times])[first_pairs[clip] + pair]
             time_scale[where], length = np.array([(one.scale, one.length) for one in times])[clip].T
             if not times[0].has_rows_per_pair:
                 offset[where, 1] = within_clip // (columns * pairs)
