@@ -14,7 +14,7 @@ from vlkernels.ops.attention.backend import empty_softmax, zero_gradient
 from vlkernels.ops.attention.choice import ATOMIC_HEAD_SIZES
 from vlkernels.ops.attention.kernels.launchers import TritonBackend
 from vlkernels.ops.attention.kernels.tiles import TUNED
-from vlkernels.ops.rotary import norm_rotate
+from vlkernels.ops.rotary import norm_rotate, rotate, rotate_qkv
 from vlkernels.ops.rows import RowMap, place_rows
 
 
@@ -27,8 +27,8 @@ class Launch:
 
 
 def run_attention(dim: int, dtype: torch.dtype, ring: bool = False, tokens: int = 300) -> None:
-    """Both directions, with the heads and strides of the 8B's tower, Qwen3.5-9B's decoder or else the 8B's."""
-    if dim == 72:
+    """Both directions, with the heads and strides of a tower, of Qwen3.5-9B's decoder or else of the 8B's."""
+    if dim in (72, 80):
         q, k = torch.zeros(tokens, 32, dim, dtype=dtype).chunk(2, dim=1)
         v = torch.zeros(tokens, 3, 16, dim, dtype=dtype)[:, 2]
     else:
@@ -47,10 +47,19 @@ def run_partial_rotary(heads: int) -> None:
     norm_rotate(x.requires_grad_(), weight, 1e-6, table, table, "triton", zero_centered=True).sum().backward()
 
 
+def run_rotary_without_norm() -> None:
+    """Qwen2.5-VL-7B's queries, and its tower's fused projection."""
+    q, qkv = (
+        torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((32, 28, 128), (32, 3, 16, 80))
+    )
+    decoder, tower = torch.zeros(32, 128, dtype=torch.bfloat16), torch.zeros(32, 80)
+    sum(x.sum() for x in (rotate(q, decoder, decoder, "triton"), *rotate_qkv(qkv, tower, tower, "triton"))).backward()
+
+
 def launches(architecture: int) -> Iterator[Launch]:
     """One for each entry of the tile tables, and each fused kernel at the 8B's widths."""
     for dim, dtype, ring in [
-        *((dim, torch.bfloat16, False) for dim in (128, 72, 64, 96, 256)),
+        *((dim, torch.bfloat16, False) for dim in (128, 72, 80, 64, 96, 256)),
         *((dim, torch.bfloat16, True) for dim in (128, 256)),
         (128, torch.float16, False),
         *((dim, torch.float32, False) for dim in (16, 128, 256)),
@@ -62,8 +71,13 @@ def launches(architecture: int) -> Iterator[Launch]:
     cpu, tuned = torch.device("cpu"), architecture == 90
     for name, case in fused_cases(32, torch.bfloat16, cpu).items():
         yield Launch(name, "bfloat16", tuned, partial(case.run, "triton"))
-    # The 30B-A3B has eight query heads to a KV head, and the 2B two.
-    for heads, dtype in (((32, 4), torch.bfloat16), ((16, 8), torch.float16), ((32, 8), torch.float32)):
+    # The 30B-A3B has eight query heads to a KV head, Qwen2.5-7B seven, and the 2B two.
+    for heads, dtype in (
+        ((32, 4), torch.bfloat16),
+        ((28, 4), torch.bfloat16),
+        ((16, 8), torch.float16),
+        ((32, 8), torch.float32),
+    ):
         name = f"{str(dtype).removeprefix('torch.')}, {heads[0]} heads on {heads[1]}"
         case = decode_case(64, 2, dtype, cpu, heads)
         yield Launch("decode", name, tuned and dtype != torch.float32, partial(case.run, "triton"))
@@ -74,3 +88,4 @@ def launches(architecture: int) -> Iterator[Launch]:
     yield Launch("place_rows", "bfloat16, one source", tuned, partial(place_rows, source, rows, "triton"))
     yield Launch("place_rows", "bfloat16, two maps", tuned, partial(place_rows, source, rows, "triton", source, rows))
     yield Launch("norm_rotary", "bfloat16, 64 of 256 channels turn", tuned, partial(run_partial_rotary, 16))
+    yield Launch("rotary", "bfloat16, heads of 128 and of 80 without a norm", tuned, run_rotary_without_norm)

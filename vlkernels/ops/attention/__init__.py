@@ -23,7 +23,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
 
     | Back end | Takes |
     |---|---|
-    | `"triton"` | bf16, fp16, fp32; head sizes 16 to 256, with 72, 128 and 256 tuned for sm_90 |
+    | `"triton"` | bf16, fp16, fp32; head sizes 16 to 256, with 72, 80, 128 and 256 tuned for sm_90 |
     | `"torch"` | The same dtypes, and fp64 on a CPU; head sizes to 256 |
     | `"cudnn"` | bf16, fp16 on cuDNN 9.15.1 or later; head sizes to 128, and 256 on sm_90 after cuDNN 9.22 |
     | `"flash"` | bf16, fp16 on CUDA; head sizes to 256 |

@@ -24,6 +24,7 @@ class Tiles:
 # (architecture, head size), for 16-bit inputs. CI holds these to wgmma and to no spills.
 TUNED = {
     (90, 72): Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3), Tile(64, 64, 8, 2)),
+    (90, 80): Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3), Tile(64, 64, 8, 2)),
     (90, 128): Tiles(Tile(128, 128, 8, 3, tma=True), Tile(128, 64, 8, 3), Tile(32, 128, 8, 3)),
     (90, 256): Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3), dv=Tile(32, 128, 8, 3)),
 }
