@@ -1,5 +1,7 @@
 """Small checkpoints of the families beside Qwen3-VL, and one group for each, for the tests on Megatron."""
 
+import re
+
 import torch
 import transformers
 
@@ -55,6 +57,14 @@ def save_family(folder, name):
     model.save_pretrained(folder / name, save_original_format="moe" not in name)  # experts as they were published
     (qwen2_5_vl.small_processor if name == "qwen2.5-vl" else small_processor)().save_pretrained(folder / name)
     return folder / name
+
+
+def by_module_name(weights):
+    """Qwen2.5-VL's checkpoint has older names than its modules."""
+    if not any(name.startswith("visual.") for name in weights):
+        return weights
+    prefixes = {"model": "model.language_model", "visual": "model.visual", "lm_head": "lm_head"}
+    return {re.sub(r"^\w+", lambda top: prefixes[top[0]], name): value for name, value in weights.items()}
 
 
 def prompt_for(config):

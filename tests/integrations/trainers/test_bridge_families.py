@@ -1,7 +1,8 @@
 """Qwen3.5 and Qwen2.5 from Megatron-Bridge's providers against Transformers, and a z-loss against Megatron's own."""
 
 import os
-import re
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -13,14 +14,22 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from packaging.version import Version
 
+from instruments.budgets import budget_for_step
 from instruments.hosts import fla_stand_ins
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
-from tests.integrations.trainers.families import COMPLETIONS, prompt_for, run_stock, save_family, weighted_sum
+from tests.integrations.trainers.families import (
+    COMPLETIONS,
+    by_module_name,
+    prompt_for,
+    run_stock,
+    save_family,
+    weighted_sum,
+)
 from tests.integrations.trainers.test_bridge import provider_for, reduced_gradients
 from tests.support.ranks import run_ranks
 from vlkernels.backends.megatron.backend import MegatronBackend
 from vlkernels.frameworks.requirements import BRIDGE
-from vlkernels.integrations.megatron import completion_logprobs, patch_provider
+from vlkernels.integrations.megatron import completion_logprobs, encode_prompt, patch_provider
 
 
 def exported(bridge, model, value_of):
@@ -29,9 +38,9 @@ def exported(bridge, model, value_of):
     return {name: value.clone() for name, value, *_ in bridge.export_hf_weights([model], show_progress=False)}
 
 
-def against_transformers(folder, budget, tp, cp, pp, sp):
-    """One pack through Megatron's schedule and DDP."""
-    os.environ["VLKERNELS_ACTIVATION_BUDGET"] = budget  # when it is off, Megatron's own full recomputation holds
+def against_transformers(folder, level, tp, cp, pp, sp):
+    """One pack through Megatron's schedule and DDP, at a level of the checkpoint policy or with a named budget."""
+    os.environ["VLKERNELS_ACTIVATION_BUDGET"] = level if isinstance(level, str) else "1GiB"  # off: all is recomputed
     bridge, stock = AutoBridge.from_hf_pretrained(folder), stock_model(folder)
     options = {"pipeline_model_parallel_size": pp, "pipeline_dtype": torch.float32, "calculate_per_token_loss": True}
     options |= {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall", "batch_p2p_sync": False}
@@ -50,7 +59,8 @@ def against_transformers(folder, budget, tp, cp, pp, sp):
         count = torch.tensor(parallel_state.get_context_parallel_rank() == 0, dtype=torch.int)
         return weighted_sum(logprobs), count, logprobs.detach()
 
-    got = get_forward_backward_func()(
+    step = partial(
+        get_forward_backward_func(),
         forward_step_func=lambda _, model: (completion_logprobs(model, [prompt], [COMPLETIONS]), loss),
         data_iterator=None,
         model=[wrapped],
@@ -58,15 +68,19 @@ def against_transformers(folder, budget, tp, cp, pp, sp):
         seq_length=1,
         micro_batch_size=1,
     )
+    with nullcontext() if isinstance(level, str) else budget_for_step(level):
+        got = step()
+    if "qwen2.5-vl" in folder.name and pp == 1:  # once its tower is frozen, the features are kept
+        model.visual.requires_grad_(False)
+        kept = encode_prompt(model, prompt)
+        with torch.no_grad(), model.visual.patch_embed.register_forward_pre_hook(lambda *_: pytest.fail("it ran")):
+            torch.testing.assert_close(completion_logprobs(model, [kept], [COMPLETIONS]), got[0])
     tokens = prompt["input_ids"].shape[1] + sum(map(len, COMPLETIONS))
     assert held[0] <= -(-tokens // (cp * (tp if sp else 1)))  # the prompt ran once
     wanted = run_stock(stock, prompt)
     gradients = exported(bridge, model, lambda parameter: parameter.main_grad)
     offsets = exported(bridge, model, torch.zeros_like)  # Bridge adds 1 to a zero-centred norm
-    gradients = {name: gradients[name] - offsets[name] for name in gradients}
-    if "qwen2.5-vl" in folder.name:  # its checkpoint has older names than its modules
-        prefixes = {"model": "model.language_model", "visual": "model.visual", "lm_head": "lm_head"}
-        gradients = {re.sub(r"^\w+", lambda top: prefixes[top[0]], name): value for name, value in gradients.items()}
+    gradients = by_module_name({name: gradients[name] - offsets[name] for name in gradients})
     errors = differences(gradients, by_checkpoint_name(stock))
     return errors | ({"log-probs": (got[0] - wanted).abs().max().item()} if stage == pp - 1 else {})
 
@@ -84,7 +98,7 @@ def each_family(_, cases, tp, cp, pp, sp):
 LAYOUTS = {
     "TP2 SP CP2": (
         (2, 2, 1, True),
-        {"qwen3.5": "off", "qwen3.5-moe": "auto", "qwen3.5-text": "auto", "qwen2.5": "auto", "qwen2.5-vl": "off"},
+        {"qwen3.5": "off", "qwen3.5-moe": 7, "qwen3.5-text": "auto", "qwen2.5": "auto", "qwen2.5-vl": "off"},
     ),
     "TP2 PP2": ((2, 1, 2, False), {"qwen3.5": "auto", "qwen2.5-vl": "auto"}),
 }

@@ -20,7 +20,7 @@ pytest.importorskip("slime_plugins.models.qwen3_5_vl")
 FLAGS = """
     --apply-layernorm-1p --attention-output-gate --rotary-percent 0.5 --make-vocab-size-divisible-by 8
     --tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 2
-    --rollout-batch-size 1 --n-samples-per-prompt 4 --global-batch-size 4 --max-position-embeddings 256
+    --rollout-batch-size 1 --n-samples-per-prompt 4 --global-batch-size 4
 """
 SPECS = {"vision": "qwen3_5_vl get_qwen3_5_vl_model_provider", "text": "qwen3_5 get_qwen3_5_spec"}
 
@@ -34,7 +34,7 @@ def against_transformers(_, folder, scratch):
     parallel_state.initialize_model_parallel(2, context_parallel_size=2, expert_tensor_parallel_size=1)
     errors = {}
     for kind, spec in SPECS.items():
-        set_args(args := slime_run.parse(folder, 4, f"{FLAGS} --spec slime_plugins.models.{spec}"))
+        set_args(args := slime_run.parse(folder, 4, f"{FLAGS} --ref-load {folder} --spec slime_plugins.models.{spec}"))
         stock, model = stock_model(folder), get_model_provider_func(args)()
         load_hf_weights(args, [model], folder)
         adopt_native(model, stock.config, 48)

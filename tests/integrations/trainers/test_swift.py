@@ -10,7 +10,7 @@ from instruments.hosts import fla_stand_ins
 from instruments.hosts.engine_stand_ins import install_apex
 from instruments.hosts.swift_run import FLAGS, Run
 from tests.integrations.trainers.comparing import assert_small, by_checkpoint_name, differences, stock_model
-from tests.integrations.trainers.families import save_family
+from tests.integrations.trainers.families import by_module_name, save_family
 from tests.support.ranks import run_ranks
 from vlkernels.backends.megatron.runner import runner_of
 
@@ -120,7 +120,7 @@ def test_logprobs_and_gradients_equal_transformers(files, tmp_path, model, data,
     logprobs, wanted = transformers_gradients(folder, samples, advantages, FLAGS["temperature"])
 
     assert all(gradient.any() for name, gradient in wanted.items() if "merger" in name)
-    errors = differences(gradients, wanted)
+    errors = differences(by_module_name(gradients), wanted)
     for name in ("old_per_token_logps", "ref_per_token_logps"):
         got = torch.cat([getattr(batch, name)[batch.completion_mask] for batch in batches])
         errors[name] = (got - torch.cat(logprobs)).abs().max().item()

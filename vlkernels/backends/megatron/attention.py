@@ -115,7 +115,9 @@ class CoreAttention(nn.Module):
             layout = packed_layout(packed_seq_params, len(query), rank, ranks, causal, query.device)
         else:
             layout = batch_layout(len(query), ranks, causal)
-            if attention_mask is not None and self.layer_number == 1:  # every layer gets the same mask
+            # Every layer gets the same mask, but in a model with recurrent layers the first may not attend.
+            checks = self.layer_number == 1 or getattr(self.config, "experimental_attention_variant", None)
+            if attention_mask is not None and checks:
                 _check_mask(attention_mask, layout.partition, rank, causal)
 
         if group is None:

@@ -1,6 +1,7 @@
 """A layer's gated delta net over a pack, on the weights of the module that Megatron or a trainer has built.
 
 A tensor-parallel rank has some of the heads, and `runtime.recurrence` spreads those over the context-parallel ranks.
+A pack's layer is recomputed whole or not at all: selective recompute of `gdn` or `gdn_norm_out` has no effect on it.
 """
 
 from collections.abc import Callable

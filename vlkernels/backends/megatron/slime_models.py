@@ -1,21 +1,21 @@
 """The models that slime builds without Megatron-Bridge: a `GPTModel` from any `--spec`, alone or beside a tower."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from vlkernels.backends.megatron.bridge import adopt
 from vlkernels.backends.megatron.delta_net import install_delta_net
 from vlkernels.backends.megatron.layers import adopt_layers
+from vlkernels.backends.megatron.runner import Runner
 from vlkernels.backends.megatron.whole_tower import WholeTowerRunner
 from vlkernels.models import architecture_of
-from vlkernels.packing.architecture import DeltaNet
+from vlkernels.packing.architecture import Architecture, DeltaNet, Vocabulary
 from vlkernels.runtime.job import Job
 from vlkernels.runtime.recurrence import delta_inputs
 
 if TYPE_CHECKING:
+    from megatron.core.models.gpt import GPTModel
     from megatron.core.transformer import MegatronModule
     from transformers import PreTrainedConfig
 
@@ -43,12 +43,26 @@ def adopt_native(model: "MegatronModule", hf_config: "PreTrainedConfig", chunk: 
         net = module.linear_attn
         sizes = DeltaNet(net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv_kernel_size)
         install_delta_net(module, sizes, _replicated_delta_net)
+    architecture = architecture_of(hf_config)
     if has_tower:
-        architecture = architecture_of(hf_config)
         architecture = replace(architecture, vocabulary=replace(architecture.vocabulary, size=gpt.vocab_size))
         WholeTowerRunner(model, architecture, chunk, "model.visual").install()
     else:
-        adopt(model, SimpleNamespace(**vars(model.config) | {"vocab_size": model.vocab_size}), chunk)
+        Runner(model, _text_part(architecture, gpt), chunk).install()
+
+
+def _text_part(architecture: Architecture, gpt: "GPTModel") -> Architecture:
+    """Describe the decoder that slime's flags have built, of a checkpoint that may also have a tower."""
+    return Architecture(
+        Vocabulary(gpt.vocab_size),
+        gpt.config.num_attention_heads,
+        gpt.config.num_query_groups,
+        architecture.layers[: gpt.config.num_layers],
+        experts_per_token=architecture.experts_per_token,
+        has_qk_norm=architecture.has_qk_norm,
+        has_output_gate=architecture.has_output_gate,
+        delta_net=architecture.delta_net,
+    )
 
 
 def _replicated_delta_net(module: nn.Module, job: Job, hidden: Tensor) -> tuple[Tensor, None]:
