@@ -40,6 +40,7 @@ from nemo_rl.utils.config import load_config, parse_hydra_overrides, register_om
 from omegaconf import OmegaConf
 from torch.nn.utils.rnn import pad_sequence
 
+from instruments.hosts import fla_stand_ins
 from tests.integrations.trainers.source_runs import Watch, providers_without_fusions
 
 EXAMPLES = Path(nemo_rl.__file__).parents[1] / "examples"
@@ -172,6 +173,8 @@ def update(rank, policy_class, config, cache, batches, change=None):
     """Each step's gradients and metrics, and what ran. `change` gets the model first."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(dist.get_world_size()), NRL_MEGATRON_CHECKPOINT_DIR=str(cache))
     STORE.folder = cache
+    if "qwen3.5" in config.policy["model_name"]:
+        fla_stand_ins.install()
     policy = _policy(policy_class, config, dist.get_world_size(), _ThisRank)
     worker, logprobs = policy.worker_group.worker, []
     for name, value in worker.reference_state_dict.items():

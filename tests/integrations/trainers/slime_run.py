@@ -31,6 +31,7 @@ from slime.utils import arguments, http_utils, reloadable_process_group
 from slime.utils.reloadable_process_group import ReloadableProcessGroup
 from slime.utils.types import Sample
 
+from instruments.hosts import fla_stand_ins
 from tests.integrations.trainers.sglang_server import serving
 from tests.integrations.trainers.source_runs import Watch, providers_without_fusions
 
@@ -176,6 +177,8 @@ def scheduled(args, samples):
 
 
 def started(rank, args):
+    if "qwen3.5" in args.hf_checkpoint:
+        fla_stand_ins.install()
     trainer = actor.MegatronTrainRayActor(dist.get_world_size(), rank, "127.0.0.1", 1)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(dist, "init_process_group"))  # the rank has joined

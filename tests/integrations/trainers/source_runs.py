@@ -15,6 +15,7 @@ from megatron.core.utils import unwrap_model
 
 from instruments.hosts.text_models import small_text_model
 from tests.integrations.trainers.comparing import differences
+from tests.integrations.trainers.families import save_family
 from tests.support.processes import ROOT
 from vlkernels.models.small import small_model, small_processor
 
@@ -38,6 +39,8 @@ def save_models(folder):
             model.save_pretrained(place)
             (processor if "vision" in name else processor.tokenizer).save_pretrained(place)
             model.lm_head.weight.data.mul_(0.9)
+    for name in ("qwen2.5", "qwen2.5-vl", "qwen3.5-moe"):
+        (folder / f"{name}-ref").symlink_to(save_family(folder, name))
     return folder
 
 
@@ -51,10 +54,11 @@ class Row:
     media: dict = field(default_factory=dict)
 
 
-def rows_for(sizes, vision=False, seed=0):
+def rows_for(sizes, vision=False, seed=0, has_clock=False):
     """Groups of these sizes. Every third row has a tool's reply in it.
 
     With `vision` the groups take turns: two videos behind the same ids, none, and an image with more in the replies.
+    With `has_clock` they are Qwen2.5-VL's, whose video is one run of placeholders, with the seconds that a pair lasts.
     """
     random, rows = torch.Generator().manual_seed(seed), []
 
@@ -63,7 +67,9 @@ def rows_for(sizes, vision=False, seed=0):
 
     def frames(token, pairs):
         span = torch.tensor([_START, *[token] * (PAIR_PATCHES // 4), _END])
-        pixels = torch.randn(pairs * PAIR_PATCHES, 1536, generator=random)
+        pixels = torch.randn(pairs * PAIR_PATCHES, 1176 if has_clock else 1536, generator=random)
+        if has_clock:
+            return torch.tensor([_START, *[token] * (pairs * PAIR_PATCHES // 4), _END]), pixels
         return torch.cat([part for pair in range(pairs) for part in (torch.tensor([pair]), span)]), pixels
 
     for group, size in enumerate(sizes):
@@ -72,6 +78,7 @@ def rows_for(sizes, vision=False, seed=0):
             span, pixels = frames(_VIDEO, 3)
             prompt = torch.cat([span, torch.arange(PROMPT - len(span))])
             media = {"pixel_values_videos": pixels, "video_grid_thw": torch.tensor([[3, 4, 6]])}
+            media |= {"second_per_grid_ts": torch.tensor([2.0 + group])} if has_clock else {}
         if kind == "image":
             span, pixels = frames(_IMAGE, 1)
             prompt = torch.cat([span, prompt[len(span) :]])
@@ -94,7 +101,10 @@ def rows_for(sizes, vision=False, seed=0):
 
 def rows_of(model, sizes, seed=0):
     """The rows for one of `save_models`."""
-    return rows_for(sizes, "vision" in model, seed)
+    rows = rows_for(sizes, "vision" in model or model in ("qwen2.5-vl", "qwen3.5-moe"), seed, model == "qwen2.5-vl")
+    for row in rows if model == "qwen3.5-moe" else ():  # slime's own model for it takes only even lengths
+        row.ids, row.mask = (torch.cat([x, x[-1:]])[: len(x) + len(x) % 2] for x in (row.ids, row.mask))
+    return rows
 
 
 def words_of_example(name, checkout, scratch, *arguments):
@@ -114,6 +124,8 @@ def providers_without_fusions(**settings):
     def provider_of(*args, stock=AutoBridge.to_megatron_provider, **kwargs):
         provider = stock(*args, **kwargs)
         vars(provider).update({name: False for name in vars(provider) if name.endswith("_fusion")}, **settings)
+        if type(provider).__name__ == "Qwen25VLModelProvider":  # it has the published sections, whatever the config
+            provider.mrope_section = [2, 2, 4]
         return provider
 
     return mock.patch.object(AutoBridge, "to_megatron_provider", provider_of)
@@ -141,7 +153,7 @@ class Watch(logging.Handler):
         if tower := getattr(bare, "vision_model", None):
             tower.patch_embed.register_forward_pre_hook(lambda _, inputs: self.patches.append(len(inputs[0])))
             # Before 0.8, Megatron-Bridge has the tanh form here, and so differs from Transformers and from a pack.
-            for merger in (tower.merger, *tower.decoder.deepstack_merger_list):
+            for merger in (tower.merger, *getattr(tower.decoder, "deepstack_merger_list", ())):
                 merger.activation_func = torch.nn.functional.gelu
 
     def _whole_gradients(self):

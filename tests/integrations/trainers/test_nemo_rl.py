@@ -183,6 +183,19 @@ def test_an_update_of_the_moe_recipes_equals_nemo_rls_own(run, file, ranks, reco
     assert prompt_runs(on[:: max(ranks // 2, 1)], rows_for(EVEN)) == [1] * 4
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "ranks", "options"),
+    [
+        ("qwen2.5", "grpo_math_1B_megatron", 1, ""),
+        ("qwen2.5-vl", "recipes/vlm/vlm_grpo-qwen2.5-vl-3b-instruct-clevr-1n8g-megatrontp2.v1", 2, ""),
+        ("qwen3.5-moe", "recipes/vlm/vlm_grpo-qwen3.5-35ba3b-geo3k-2n8g-megatron-ep16", 2, experts_on(2)),
+    ],
+    ids=["Qwen2.5", "Qwen2.5-VL", "Qwen3.5"],
+)
+def test_an_update_of_another_familys_recipe_equals_nemo_rls_own(run, name, file, ranks, options, record_property):
+    assert_small(run.on_and_off(f"configs/{file}.yaml", name, ranks, options)[0], record_property)
+
+
 def with_short_prompts(rows):
     """As in a recipe for maths: prompts of 8 tokens, and one group's completions are far longer than the others'."""
 

@@ -23,6 +23,7 @@ from tests.integrations.trainers.source_runs import (
     errors_between,
     prompt_runs,
     rows_for,
+    rows_of,
     save_models,
     words_of_example,
 )
@@ -52,7 +53,7 @@ def run(tmp_path_factory):
         args = slime_run.parse(models / name, ranks, f"{BATCH} {bridge} {flags}", recipe)
         shards = []
         for seed in range(rollouts):
-            rows = rows_for(sizes, "vision" in name, seed)
+            rows = rows_of(name, sizes, seed)
             shards.append(slime_run.scheduled(args, slime_run.samples_of(rows)))
         return run_ranks(ranks, slime_run.update, args, shards)
 
@@ -182,6 +183,30 @@ def test_a_frozen_tower_sees_each_clip_once_in_a_rollout(run, record_property):
     assert sum(size for result in on for size in result.patches if size >= PAIR_PATCHES) == (3 + 3 + 2) * PAIR_PATCHES
 
 
+@pytest.mark.parametrize("name", ["qwen2.5", pytest.param("qwen2.5-vl", marks=with_qwen3_vl)])
+def test_an_update_of_qwen2_5_equals_slimes_own(run, name, record_property):
+    (off,), on = run(name, 1, ""), run(name, 2, f"{ON} --context-parallel-size 2")
+    assert_small(errors_between(on[0], off), record_property)
+
+
+@pytest.mark.skipif(slime_run.HAS_BRIDGE, reason="this release of slime has no Qwen3.5 with a tower")
+@pytest.mark.parametrize("ranks", [1, 4], ids=["one rank", "DP2 x TP2, EP4"])
+def test_an_update_of_the_recipe_for_qwen3_5_equals_slimes_own(run, ranks, record_property):
+    recipe = slime_run.flags_of("scripts/models/qwen3.5-35B-A3B.sh", "examples/geo3k_vlm/run_geo3k_qwen35.sh")
+    flags = f"""
+        --spec slime_plugins.models.qwen3_5_vl get_qwen3_5_vl_model_provider --moe-shared-expert-intermediate-size 192
+        --rotary-percent 0.5 --make-vocab-size-divisible-by 8
+        --tensor-model-parallel-size {min(ranks, 2)} --expert-model-parallel-size {ranks}
+    """
+    options = {"sizes": (4,) * 4, "recipe": recipe.replace("--moe-permute-fusion", "")}
+    off, on = (run("qwen3.5-moe", ranks, f"{switch} {flags}", **options) for switch in ("", ON))
+    assert any("visual" in name and gradient.any() for name, gradient in off[0].gradients[0].items())
+    for mine, theirs in zip(on, off, strict=True):
+        assert_small(errors_between(mine, theirs), record_property)
+    # Two videos are behind the same ids, and a reply in the last group starts as its prompt does.
+    assert prompt_runs(on[::2], rows_of("qwen3.5-moe", (4,) * 4)) == [2, 2, 1, 2]
+
+
 def image_of(group):
     return {"images": [Image.new("RGB", (96, 64), (60 * group, 90, 200))]}
 
@@ -244,10 +269,21 @@ def test_the_padded_recipe_on_video_equals_slimes_own_update_on_what_the_engine_
 
 
 @with_qwen3_vl
+def test_the_trainer_gets_the_engines_prompt_for_a_video_without_timestamps(run):
+    args = slime_run.parse(run.models / "qwen2.5-vl", 1, f"{BATCH} {ON} --custom-generate-function-path {GENERATE}")
+    samples, server, _ = slime_run.generated(args, lambda _: video_of(0))
+    ours = pickle.loads(samples[0].multimodal_train_inputs["vlkernels"].media.read_bytes())
+    for name in ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"):
+        assert torch.equal(torch.as_tensor(ours[name]), server.prompts[0][name])
+
+
+@with_qwen3_vl
 def test_padded_batches_under_cp_with_the_engines_log_probs(run, record_property):
     flags = "--qkv-format bshd --micro-batch-size 2 --use-tis"
     (off,), on = run("text", 1, flags), run("text", 2, f"{ON} {flags} --context-parallel-size 2")
     assert_small(errors_between(on[0], off), record_property)
+    with pytest.raises(AssertionError, match="balance loss or z-loss counts each sample's padding"):
+        run("moe", 1, f"{ON} {flags} --moe-aux-loss-coeff 0.5")
     whitened = f"{BATCH} {flags} --megatron-to-hf-mode bridge --context-parallel-size 2 --normalize-advantages"
     with pytest.raises(ValueError, match="--normalize-advantages with --qkv-format bshd"):
         adapter.init(slime_run.parse(run.models / "text", 2, whitened))
@@ -315,7 +351,7 @@ def test_a_flag_that_a_pack_cannot_serve_is_refused_by_name(run, flags):
 
 
 def test_qwen3_vl_without_bridge_is_refused(run):
-    with pytest.raises(ValueError, match=r"v0\.3\.0; use that release with --megatron-to-hf-mode bridge"):
+    with pytest.raises(ValueError, match=r"v0\.3\.0; .* use that release with --megatron-to-hf-mode bridge"):
         adapter.init(slime_run.parse(run.models / "vision", 1, BATCH))
 
 

@@ -106,5 +106,7 @@ def _with_runner(setup: Function, policy: object, megatron: "ConfigContainer", *
     if reasons := reasons_not_to_pack(vars(provider), prefix="", joined=True):
         raise ValueError(f"a pack cannot run, because {' and '.join(reasons)}; change that in policy.megatron_cfg")
     provider.variable_seq_lengths |= provider.pipeline_model_parallel_size > 1
+    if provider.moe_token_dispatcher_type == "allgather":  # which needs equally long packs on all the experts' ranks
+        provider.moe_token_dispatcher_type = "alltoall"
     patch_provider(provider, environment.vision_chunk())
     return setup(policy, megatron, *args, **kwargs)

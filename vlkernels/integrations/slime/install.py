@@ -8,14 +8,14 @@ import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from transformers import AutoConfig
 
 from vlkernels.backends.megatron.advice import reasons_not_to_pack
-from vlkernels.backends.megatron.bridge import adopt, patch_provider
+from vlkernels.backends.megatron.bridge import patch_provider
+from vlkernels.backends.megatron.slime_models import adopt_native
 from vlkernels.backends.selection import backend_of
 from vlkernels.distributed.communicator import Communicator
 from vlkernels.frameworks import environment
@@ -87,15 +87,16 @@ class _Adapter:
         self._model: Any = None
         self._limits = PackLimits(stages=args.pipeline_model_parallel_size)  # later those of the last packs
         self._chunk, self._max_sequences = environment.vision_chunk(), environment.pack_samples()
-        config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
+        self._config = config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)
         if refusal := megatron_refusal(config):
             raise ValueError(f"a pack cannot run under slime: {refusal}")
+        self._is_padded = getattr(args, "qkv_format", None) == "bshd"
         self._by_bridge = getattr(args, "megatron_to_hf_mode", None) == "bridge"
         self._has_tower = architecture_of(config).geometry is not None
-        if self._has_tower and not self._by_bridge:
+        if self._has_tower and not (self._by_bridge or args.spec or args.custom_model_provider_path):
             raise ValueError(
-                f"slime builds {config.model_type}'s tower only through Megatron-Bridge, which it dropped after "
-                "v0.3.0; use that release with --megatron-to-hf-mode bridge"
+                f"slime builds {config.model_type}'s tower only from a --spec or through Megatron-Bridge, which it "
+                "dropped after v0.3.0; name the model's spec, or use that release with --megatron-to-hf-mode bridge"
             )
         self._log = SharingLog.to_logger("slime", _KEEP_GROUPS, _logger, speaks=dist.get_rank() == 0)
         # slime does not pass this flag on to Bridge's model, so Megatron averages each micro-batch's tokens apart.
@@ -119,7 +120,6 @@ class _Adapter:
         return provider.provide
 
     def get_model(self, stock: Function, *args: object, **kwargs: object) -> Any:
-        from megatron.core.models.gpt import GPTModel
         from megatron.core.utils import unwrap_model
 
         chunks = stock(*args, **kwargs)
@@ -127,11 +127,12 @@ class _Adapter:
         if reasons := reasons_not_to_pack(vars(bare.config), joined=True):
             raise ValueError(f"a pack cannot run, because {' and '.join(reasons)}; change that, or drop vlkernels")
         if not hasattr(bare, "vlk_runner"):
-            if type(bare).forward is not GPTModel.forward:
-                raise TypeError(f"a pack runs on Megatron's GPTModel, but slime has built a {type(bare).__name__}")
-            # With the rows that pad the vocabulary, since slime's softmax has them.
-            sizes = SimpleNamespace(**vars(bare.config) | {"vocab_size": bare.vocab_size})
-            adopt(bare, sizes, self._chunk or DEFAULT_CHUNK_PATCHES)
+            adopt_native(bare, self._config, self._chunk or DEFAULT_CHUNK_PATCHES)
+        if self._is_padded and backend_of(chunks[0]).has_balance_loss:
+            raise ValueError(
+                "under --qkv-format bshd a MoE's balance loss or z-loss counts each sample's padding, and a pack has "
+                "none; pass --qkv-format thd, or drop vlkernels"
+            )
         self._model = chunks[0]
         return chunks
 
