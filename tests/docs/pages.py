@@ -7,8 +7,6 @@ import re
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# Their snippets may go on from the first one of models.md.
-CONTINUING = {"models.md", "video.md", "rollouts.md", "qwen3.5.md", "megatron.md"}
 
 
 def blocks(page, language):

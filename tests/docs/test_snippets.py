@@ -15,7 +15,7 @@ from transformers import LlamaConfig
 
 from instruments.generic_models import TEXT, generic_model
 from instruments.trained_models import TEXT_MODEL
-from tests.docs.pages import CONTINUING, PAGES, blocks, undefined_names
+from tests.docs.pages import PAGES, blocks
 from tests.support.processes import ROOT, run
 from tests.support.processors import text_tokenizer
 from tests.support.ranks import run_ranks
@@ -61,10 +61,7 @@ def folder(tmp_path_factory):
 
 def run_page(_, folder, page):
     os.chdir(folder)
-    programs = snippets(page)
-    if page.name in CONTINUING and any(map(undefined_names, programs)):
-        programs = ["".join(dict.fromkeys([blocks(ROOT / "docs/models.md", "python")[0], *programs]))]
-    for program in programs:
+    for program in snippets(page):
         names = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "vlkernels")

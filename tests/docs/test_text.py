@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from tests.docs.pages import CONTINUING, PAGES, blocks, undefined_names
+from tests.docs.pages import PAGES, blocks, undefined_names
 from tests.support.processes import ROOT
 
 DOCS = ROOT / "docs"
@@ -63,7 +63,7 @@ def test_the_reference_has_every_public_name():
     assert missing == []
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name not in CONTINUING], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_snippet_defines_the_names_that_it_uses(page):
     """This covers those that need a GPU, which test_snippets.py cannot run."""
     assert [names for block in blocks(page, "python") if (names := undefined_names(block))] == []
