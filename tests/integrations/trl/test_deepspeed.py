@@ -11,6 +11,7 @@ from tests.integrations.trainers.comparing import assert_small, differences
 from tests.integrations.trl.budgets import packs_of
 from tests.integrations.trl.runs import ours, stock_replaying
 from tests.support.ranks import run_ranks
+from vlkernels.training.gradient_cache import GradientCache
 from vlkernels.training.waves import Waves
 
 UNEVEN = {"num_generations": 2, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 3}
@@ -40,11 +41,12 @@ def _compare(rank, files):
             packs_of(max_tokens, waves=name != "gradient caching"),
             deepspeed_gradients() as steps,
             patch.object(Waves, "train", autospec=True, side_effect=Waves.train) as train,
+            patch.object(GradientCache, "keep", autospec=True, side_effect=GradientCache.keep) as keep,
         ):
             (run := ours(files, **case, **deepspeed)).trainer.train()
         assert type(run.trainer.model_wrapped).__name__ == "DeepSpeedEngine"
         ways = {"kept" if call.args[0].kept else "waves" for call in train.call_args_list}
-        errors[f"{name}: ran as {ways}"] = float(ways != {"kept", "waves"} & {name.split()[0]})
+        assert (ways or {"gradient" if keep.called else "plain"}) == {name.split()[0]}
         os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
         (stock := stock_replaying(run, files, **case)).trainer.train()
         for step, pair in enumerate(zip(steps, stock.gradients, strict=True)):

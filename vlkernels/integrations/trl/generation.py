@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from vlkernels.backends.transformers.kept.budget import Room
 from vlkernels.distributed.consistency import RankReport, check_ranks, failing_together
 from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.integrations.trl.ranks import ContextRanks
+from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.sample import Sample
 from vlkernels.training.pixel_exchange import PixelExchange
 from vlkernels.training.prompt_loader import Prompt
@@ -42,7 +42,7 @@ class Generation:
         prompts: Sequence[Prompt],
         ranks: ContextRanks,
         exchange: PixelExchange,
-        config: PreTrainedConfig,
+        architecture: Architecture,
     ) -> None:
         everyone = exchange.all_gather(dict(zip(keys, prompts, strict=True)))
         distinct = {key: prompt for theirs in everyone for key, prompt in theirs.items()}
@@ -50,7 +50,7 @@ class Generation:
         self.keys, self.prompts, self.exchange = list(distinct), list(distinct.values()), exchange
         self.prompt_of = [places[key] for key in ranks.pooled(list(keys))]
         self.own_rows = ranks.own(list(range(len(self.prompt_of))))
-        self._store = SampleStore(config)
+        self._store = SampleStore(architecture)
         self._episodes: dict[int, _Episode] = {}
         self._world = [ranks.world] if ranks.world else []
         self.has_failed = False  # whether all ranks have heard of an error in a later turn
