@@ -30,7 +30,8 @@ RECIPE = {
     "vllm_gpu_memory_utilization": 0.3,
     "vllm_max_model_len": 18384,
 }
-SIZES = {"num_generations": 4, "global_batch_size": 4}
+# Every prompt is much longer than its completions, as with real video, or a pipeline would have a group split.
+SIZES = {"num_generations": 4, "global_batch_size": 4, "system": "Look-closely." * 12}
 ONE_RANK = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
 OWN_PLUGIN = """
 from swift.rewards import orms

@@ -13,6 +13,7 @@ from swift.template import Template
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import to_device
 from vlkernels.models.frames_processor import FramesProcessor
+from vlkernels.packing.architecture import Architecture
 from vlkernels.packing.sample import Sample
 from vlkernels.training.store import SampleStore
 
@@ -23,10 +24,11 @@ _NOT_FOR_THE_MODEL = ("loss_scale", "length", "lengths", "channel", "template_in
 class Media:
     """The videos and images of one generation batch. Only the clips that its samples hold outlive it."""
 
-    def __init__(self, template: Template, dtype: torch.dtype) -> None:
+    def __init__(self, template: Template, dtype: torch.dtype, architecture: Architecture | None = None) -> None:
+        """`architecture` is that of a patched model, where its config does not tell which path it takes."""
         self.template = copy(template)  # the engine has a copy of its own
         self.template.max_length, self.processor = None, template.processor
-        self._store = SampleStore(template.config, dtype)
+        self._store = SampleStore(architecture or template.config, dtype)
         self.has_frames = self._store.architecture.geometry is not None  # whether a tuned family's tower takes them
         if self.has_frames:
             self.template.processor = FramesProcessor(template.processor, dtype)

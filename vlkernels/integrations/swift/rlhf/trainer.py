@@ -4,7 +4,7 @@ Its rows, rollouts, rewards, micro-batches and loss remain its own. It encodes a
 module, with no hook, so a generation replaces those.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from typing import Any, NoReturn
 from unittest import mock
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers.trainer_utils import TrainOutput
 
 from vlkernels.backends.protocol import LogprobOptions
+from vlkernels.backends.transformers.parts import find_lm, parts_of
 from vlkernels.integrations.swift.engine_prompts import check_engine_prompts
 from vlkernels.integrations.swift.rlhf.models import patch_model
 from vlkernels.integrations.swift.rlhf.update import MicroBatch, ModelInputs, PackedRows, Update, pooled, rows_of
@@ -46,6 +47,7 @@ class PackedGRPOTrainer(grpo_trainer.GRPOTrainer):
     """The first micro-batch of a generation or of an optimizer step trains those that follow it too."""
 
     _media: Media | None = None  # while a generation is sampled and scored
+    _buffered_inputs: list[MicroBatch] | None  # the last generation of training
 
     def __init__(self, model: nn.Module, ref_model: nn.Module | None = None, **arguments: Any) -> None:
         template = arguments["template"]
@@ -77,7 +79,7 @@ class PackedGRPOTrainer(grpo_trainer.GRPOTrainer):
         if self.model.training:
             self._buffered_inputs = None  # frees the last generation's videos before the next ones are decoded
         self._frames.next_generation()
-        media = Media(self.template, self.model_info.torch_dtype)
+        media = Media(self.template, self.model_info.torch_dtype, parts_of(find_lm(self.model)).architecture)
         with mock.patch.object(self, "_media", media), keeping_videos():
             decode_side_by_side(media.template, inputs)
             return super()._generate_and_score_completions(inputs)
@@ -104,8 +106,8 @@ class PackedGRPOTrainer(grpo_trainer.GRPOTrainer):
                 "vlkernels does not support a server's scheduler that splits a trajectory into several samples; "
                 "return one for each request, or run without the plugin"
             )
-        hooks: dict[str, Callable[..., object]] = {"encode_sample": self._encode}
-        with mock.patch.multiple(grpo_trainer, **hooks, collate_to_grpo_micro_batch=self._collate):
+        hooks: dict[str, Any] = {"encode_sample": self._encode, "collate_to_grpo_micro_batch": self._collate}
+        with mock.patch.multiple(grpo_trainer, **hooks):
             batches: list[MicroBatch] = super()._prepare_batch_inputs(samples)
         ranks = gather_object([[batch["grpo_batch"].rollout_per_token_logps is not None for batch in batches]])
         for batch, *has_them in zip(batches, *ranks, strict=True):
@@ -168,6 +170,7 @@ class PackedGRPOTrainer(grpo_trainer.GRPOTrainer):
             with torch.no_grad():
                 self._update(prepared)
         elif rows_of(prepared).outputs is None:
+            assert self._buffered_inputs is not None
             first = self._step % self.args.steps_per_generation
             self._update(self._buffered_inputs[first : first + 1 + self._coming])
         return prepared
