@@ -26,7 +26,7 @@ def row_weights(loss: Function, micro_batch: TensorDict) -> list[float] | None:
     return None
 
 
-def aggregation_of(loss: Function) -> str | None:
+def aggregation_of(loss: TrinityPolicyLoss) -> str | None:
     """Name the one way in which all the terms are aggregated, if no token's term depends on another row."""
     is_known = (
         _IS_TESTED
@@ -36,4 +36,4 @@ def aggregation_of(loss: Function) -> str | None:
         and type(loss.kl_loss_fn).__module__ == KLFn.__module__
         and loss.policy_loss_fn.loss_agg_mode == loss.loss_agg_mode
     )
-    return loss.loss_agg_mode if is_known else None  # type: ignore[attr-defined]
+    return loss.loss_agg_mode if is_known else None

@@ -38,7 +38,7 @@ def _video(frames: Tensor, metadata: dict[str, Any]) -> tuple[np.ndarray, dict[s
 def _without_repeats(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
     """Return the ids with one placeholder for each clip, where a clip is one run of them."""
     ids, placeholders = prompt["input_ids"][0].tolist(), (processor.image_token_id, processor.video_token_id)
-    return [token for before, token in pairwise([None, *ids]) if token != before or token not in placeholders]
+    return [token for before, token in pairwise([-1, *ids]) if token != before or token not in placeholders]
 
 
 def _without_timestamps(processor: "ProcessorMixin", prompt: Mapping[str, Any]) -> list[int]:
