@@ -4,7 +4,7 @@ Under context parallelism a rank runs every token of some heads, so neither of t
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -30,8 +30,16 @@ class DeltaInputs(NamedTuple):
     weight: Tensor  # [channels, kernel] the convolution's
 
 
-def delta_inputs(module: nn.Module, qkv: Tensor, a: Tensor, b: Tensor) -> DeltaInputs:
-    """Turn a layer's projections, [tokens, ...], into its inputs, with its `A_log`, `dt_bias` and `conv1d`."""
+class DeltaWeights(Protocol):
+    """What every library's gated delta net holds under these names."""
+
+    A_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+    conv1d: nn.Conv1d
+
+
+def delta_inputs(module: DeltaWeights, qkv: Tensor, a: Tensor, b: Tensor) -> DeltaInputs:
+    """Turn a layer's projections, [tokens, ...], into the inputs of its recurrence."""
     wide = sum_dtype(qkv.dtype)
     log_decay = -module.A_log.to(wide).exp() * softplus(a.to(wide) + module.dt_bias)
     return DeltaInputs(qkv, log_decay, b.sigmoid(), module.conv1d.weight.squeeze(1))

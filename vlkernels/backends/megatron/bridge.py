@@ -103,7 +103,7 @@ class BridgeVisionRunner(Runner):
         before, rotary.is_thd_format = rotary.is_thd_format, True  # or it would take a zigzag of these positions
         try:
             # A hybrid model's subclass takes its positions from the stock forward alone.
-            base = next(kind for kind in type(rotary).__mro__ if "apply_interleaved_mrope" in vars(kind))
+            base: Any = next(kind for kind in type(rotary).__mro__ if "apply_interleaved_mrope" in vars(kind))
             return base.forward(rotary, job.positions[:, None], self.gpt.config.mrope_section)
         finally:
             rotary.is_thd_format = before

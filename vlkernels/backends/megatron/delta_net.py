@@ -19,6 +19,7 @@ from vlkernels.runtime.recurrence import DeltaInputs, delta_inputs
 
 if TYPE_CHECKING:
     from megatron.core.ssm.gated_delta_net import GatedDeltaNet
+    from megatron.core.transformer import MegatronModule
 
 # Takes the module, a job and [held, 1, width] to the layer's output of that shape, and its bias.
 PackForward = Callable[[Any, Job, Tensor], tuple[Tensor, Tensor | None]]
@@ -26,7 +27,7 @@ PackForward = Callable[[Any, Job, Tensor], tuple[Tensor, Tensor | None]]
 Projection = Callable[["GatedDeltaNet", Tensor], tuple[DeltaInputs, Tensor]]
 
 
-def install_delta_net(module: nn.Module, sizes: DeltaNet, forward: PackForward) -> None:
+def install_delta_net(module: "MegatronModule", sizes: DeltaNet, forward: PackForward) -> None:
     """Make a layer's `self_attention` run packs through `forward`. `sizes` are those of this rank's heads."""
     module.vlk_delta_net, module.forward = sizes, partial(_forward, module, forward)
 

@@ -65,7 +65,7 @@ def _text_part(architecture: Architecture, gpt: "GPTModel") -> Architecture:
     )
 
 
-def _replicated_delta_net(module: nn.Module, job: Job, hidden: Tensor) -> tuple[Tensor, None]:
+def _replicated_delta_net(module: "MegatronModule", job: Job, hidden: Tensor) -> tuple[Tensor, None]:
     """Run slime's layer on a pack. Every tensor-parallel rank has all of its weights, and does the same work."""
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, scatter_to_sequence_parallel_region
 
