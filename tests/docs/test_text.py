@@ -1,6 +1,7 @@
 """What the manual says that can be checked without running it."""
 
 import ast
+import json
 import re
 from functools import cache
 
@@ -83,3 +84,9 @@ def test_the_files_that_a_page_names_exist(page):
     path = r"(?<![\w/])(?:tests|benchmarks|instruments|scripts|\.ci)/[\w/.-]*\w(?![\w{*/.-]*[{*])"
     paths = re.findall(path, page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_readmes_table_of_models_has_the_surveys_counts():
+    verdicts = [one["text"][0] for one in json.loads((ROOT / "benchmarks/results/survey.json").read_text()).values()]
+    counts = re.findall(r"^\| \[?(\d+) (?:architectures|others|that the survey)", (ROOT / "README.md").read_text(), re.M)
+    assert list(map(int, counts)) == [verdicts.count(verdict) for verdict in ("exact", "refused", "not built")]
