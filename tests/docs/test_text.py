@@ -88,5 +88,7 @@ def test_the_files_that_a_page_names_exist(page):
 
 def test_the_readmes_table_of_models_has_the_surveys_counts():
     verdicts = [one["text"][0] for one in json.loads((ROOT / "benchmarks/results/survey.json").read_text()).values()]
-    counts = re.findall(r"^\| \[?(\d+) (?:architectures|others|that the survey)", (ROOT / "README.md").read_text(), re.M)
+    counts = re.findall(
+        r"^\| \[?(\d+) (?:architectures|others|that the survey)", (ROOT / "README.md").read_text(), re.M
+    )
     assert list(map(int, counts)) == [verdicts.count(verdict) for verdict in ("exact", "refused", "not built")]

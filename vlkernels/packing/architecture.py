@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from vlkernels.layout.spans import Ints
 
 if TYPE_CHECKING:
-    import torch
     from transformers import PreTrainedConfig
 
 FULL_ATTENTION, LINEAR_ATTENTION = "full_attention", "linear_attention"
@@ -51,12 +50,7 @@ class PairSeconds(NamedTuple):
     """The time that each frame pair of a video covers: its entry in the processor's `second_per_grid_ts`."""
 
     value: float
-    dtype: "torch.dtype | None" = None  # of the tensor that held it, in which the stock model then rounds
-
-    def as_given(self) -> "float | torch.Tensor":
-        import torch
-
-        return self.value if self.dtype is None else torch.tensor(self.value, dtype=self.dtype, device="cpu")
+    dtype: str | None = None  # the name of that of the tensor that held it, in which the stock model then rounds
 
 
 class VideoTimes(NamedTuple):

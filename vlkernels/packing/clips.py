@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from vlkernels.layout.limits import MAX_FRAMES, check_token_count
 from vlkernels.layout.spans import Ints
 from vlkernels.layout.transfers import has_values, to_numpy, upload
+from vlkernels.ops.dtypes import dtype_name
 from vlkernels.ops.pack_frames import PAIR, grid_of, row_width
 from vlkernels.packing.architecture import Architecture, Geometry, PairSeconds
 from vlkernels.packing.digests import Digests
@@ -196,6 +197,12 @@ def read_seconds(inputs: Mapping[str, object], videos: int, architecture: Archit
     return seconds
 
 
+def as_given(seconds: PairSeconds) -> float | Tensor:
+    """Undo `read_seconds` for one video."""
+    value, dtype = seconds
+    return value if dtype is None else torch.tensor(value, dtype=getattr(torch, dtype), device="cpu")
+
+
 def _flat_seconds(values: object) -> list[PairSeconds]:
     if isinstance(values, list | tuple):
         return [seconds for part in values for seconds in _flat_seconds(part)]
@@ -204,7 +211,7 @@ def _flat_seconds(values: object) -> list[PairSeconds]:
     if not has_values(values):
         raise ValueError(f"{SECONDS} has no values, but the pack is planned from them; pass a real tensor when tracing")
     with unset_fake_temporarily():
-        return [PairSeconds(value, values.dtype) for value in values.flatten().tolist()]
+        return [PairSeconds(value, dtype_name(values.dtype)) for value in values.flatten().tolist()]
 
 
 def _encoded_clip(features: Features) -> Clip:

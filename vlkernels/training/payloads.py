@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vlkernels.packing.clips import SECONDS, Clip
+from vlkernels.packing.clips import SECONDS, Clip, as_given
 from vlkernels.packing.sample import Sample
 
 Media = dict[str, Tensor | list[Tensor] | list[Tensor | float]]
@@ -26,7 +26,7 @@ class MediaPayloads:
                 media[pixels] = [self._pixels_of(clip) for clip in clips]
                 media[grids] = torch.tensor([clip.grid for clip in clips])
         if sample.prompt.seconds:
-            media[SECONDS] = [seconds.as_given() for seconds in sample.prompt.seconds]
+            media[SECONDS] = [as_given(seconds) for seconds in sample.prompt.seconds]
         return media
 
     def _pixels_of(self, clip: Clip) -> Tensor:

@@ -132,7 +132,9 @@ def unserved_commands(_, folder, flags):
 
 def test_a_command_that_cannot_share_says_why_and_stays_stock(full, tmp_path):
     (heard,) = run_ranks(1, unserved_commands, tmp_path, full)
-    for message, cause in zip(heard, ("--moe_expert_capacity_factor", "--use_ray", "only GRPO has groups"), strict=True):
+    for message, cause in zip(
+        heard, ("--moe_expert_capacity_factor", "--use_ray", "only GRPO has groups"), strict=True
+    ):
         assert "prompts are not shared" in message and cause in message
 
 

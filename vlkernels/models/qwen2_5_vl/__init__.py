@@ -1,6 +1,7 @@
 """Qwen2.5-VL: Qwen2.5's decoder, a tower that attends in windows, and M-RoPE whose first axis is time."""
 
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from vlkernels.models import qwen2
@@ -14,13 +15,12 @@ if TYPE_CHECKING:
 
 def with_vision(decoder: Architecture, vision: "PreTrainedConfig") -> Architecture:
     """Add the tower and the time axis to a decoder whose vocabulary has the marks."""
-    from vlkernels.models.qwen2_5_vl.time_axis import StockTimeAxis  # which imports torch
-
+    time_axis = import_module(f"{__name__}.time_axis")  # by name, like the tower: it imports torch, and the planner not
     return replace(
         decoder,
         vocabulary=replace(decoder.vocabulary, has_whole_videos=True),
         position_axes=3,
-        time_axis=StockTimeAxis(vision.tokens_per_second),
+        time_axis=time_axis.StockTimeAxis(vision.tokens_per_second),
         geometry=geometry_of(vision),
         tower_width=vision.hidden_size,
     )

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from vlkernels.layout.spans import Ints
 from vlkernels.packing.architecture import PairSeconds, VideoTimes
+from vlkernels.packing.clips import as_given
 
 _TEXT, _VIDEO = 0, 2  # in mm_token_type_ids
 
@@ -39,7 +40,7 @@ class StockTimeAxis:
                 torch.zeros_like(types),
                 mm_token_type_ids=types,
                 video_grid_thw=torch.tensor([[pairs, rows, 1]]),
-                second_per_grid_ts=[seconds.as_given()],
+                second_per_grid_ts=[as_given(seconds)],
             )
             return positions[:, 0, start:].numpy()
 
