@@ -6,8 +6,9 @@ from io import BytesIO
 import pytest
 import torch
 from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.multimodal.media_io import load_video
 from sglang.srt.multimodal.processors import qwen_vl
-from sglang.srt.utils import common, video_decoder
+from sglang.srt.utils import video_decoder
 
 from tests.integrations.trainers.sglang_server import decoded
 from vlkernels.integrations.slime.videos import SentVideos
@@ -34,7 +35,7 @@ def test_sglang_samples_and_resizes_a_sent_video_into_the_trainers_frames(decode
     sent = SentVideos([torch.nn.functional.interpolate(coarse, size, mode="bilinear")])
     request = GenerateReqInput(text="What happens?", video_data=sent.files, sampling_params={})
     request.normalize_batch_and_arguments()
-    frames, metadata = asyncio.run(qwen_vl.preprocess_video(common.load_video(request.video_data[0])))
+    frames, metadata = asyncio.run(qwen_vl.preprocess_video(load_video(request.video_data[0])))
 
     assert torch.equal(frames, sent[0])
     (ours,) = sent.processor_inputs(small_processor())["videos_kwargs"]["video_metadata"]

@@ -27,6 +27,7 @@ import transformers
 from megatron.core import mpu
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.utils import unwrap_model
+from megatron.training.config.instantiate_utils import InstantiationMode
 from nemo_rl.algorithms import grpo
 from nemo_rl.algorithms.loss import ClippedPGLossFn
 from nemo_rl.data.multimodal_utils import PackedTensor
@@ -51,10 +52,10 @@ def overrides_for(folder, more=""):
     megatron = """
         enabled=true apply_rope_fusion=false bias_activation_fusion=false moe_permute_fusion=false
         checkpoint.async_save=false optimizer.bf16=false optimizer.use_precision_aware_optimizer=false
-        optimizer.lr=1e-3 optimizer.adam_eps=1e-2 scheduler.lr_warmup_iters=0 +train_iters=10
+        optimizer.lr=1e-3 optimizer.adam_eps=1e-2 scheduler.lr_warmup_iters=0 train_iters=10
     """
     return [
-        *(f"{'+' * ('+' in part)}policy.megatron_cfg.{part.lstrip('+')}" for part in megatron.split()),
+        *(f"++policy.megatron_cfg.{part}" for part in megatron.split()),
         *f"""
             policy.model_name={folder} policy.precision=float32 policy.dtensor_cfg.enabled=false
             policy.train_global_batch_size=16 policy.train_micro_batch_size=1 policy.max_total_sequence_length=128
@@ -131,6 +132,10 @@ class _ThisRank:
             mock.patch.object(megatron_policy_worker, "setup_distributed"),  # the rank has joined
             mock.patch.object(megatron_policy_worker, "apply_transformer_engine_patch"),
             providers_without_fusions(),
+            # v0.7.0 reads a converted checkpoint's config strictly, and a later Megatron-Bridge writes more in it.
+            mock.patch.object(
+                setup, "InstantiationMode", SimpleNamespace(STRICT=InstantiationMode.LENIENT), create=True
+            ),
             mock.patch.object(setup, "set_jit_fusion_options"),
             mock.patch.object(filesystem_async, "get_write_results_queue", lambda *_, **__: Queue()),  # or it spawns
             mock.patch.object(setup, "initialize_megatron", partial(setup.initialize_megatron, allow_no_cuda=True)),

@@ -88,7 +88,7 @@ def parse(folder, ranks, flags, recipe=None):
         recipe
         or f"""
         --ref-load {folder}-ref --swiglu --group-query-attention --use-rotary-position-embeddings
-        --disable-bias-linear --normalization RMSNorm --norm-epsilon 1e-6 --untie-embeddings-and-output-weights
+        --disable-bias-linear --normalization RMSNorm --untie-embeddings-and-output-weights
         {"--add-qkv-bias" if config.model_type.startswith("qwen2") else "--qk-layernorm"}
         --attention-dropout 0 --hidden-dropout 0 --lr 1e-3 --lr-decay-style constant --clip-grad 1e9 --adam-eps 1e-2
         --use-kl-loss --kl-loss-coef 0.1 --kl-loss-type low_var_kl --entropy-coef 0.01 --rollout-temperature 0.7
@@ -104,7 +104,7 @@ def parse(folder, ranks, flags, recipe=None):
         --num-attention-heads {config.num_attention_heads} --num-query-groups {config.num_key_value_heads}
         --kv-channels {head} --rotary-base {config.rope_parameters["rope_theta"]:.0f} --vocab-size {config.vocab_size}
         --no-rope-fusion --no-gradient-accumulation-fusion --no-persist-layer-norm --no-masked-softmax-fusion
-        --use-cpu-initialization --data-pad-size-multiplier 4 {flags}
+        --norm-epsilon {config.rms_norm_eps} --use-cpu-initialization --data-pad-size-multiplier 4 {flags}
     """
     if is_moe:
         line += f"""
