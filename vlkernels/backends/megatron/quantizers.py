@@ -12,14 +12,14 @@ if TYPE_CHECKING:
 _PLUGIN = "modelopt.torch.quantization.plugins.megatron"  # imported with ModelOpt, so before any model is quantised
 
 
-def allow_quantizers(attention: type[nn.Module]) -> None:
+def allow_quantizers(attention: type) -> None:
     """Let ModelOpt give this core attention the quantisers of queries, keys and values that it gives the stock one."""
     if hasattr(sys.modules.get(_PLUGIN), "_QuantTEDotProductAttention"):
         _register(attention)
 
 
 @cache
-def _register(attention: type[nn.Module]) -> None:
+def _register(attention: type) -> None:
     plugin = sys.modules[_PLUGIN]
 
     @plugin.QuantModuleRegistry.register({attention: "vlkernels_CoreAttention"})

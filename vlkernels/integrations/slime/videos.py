@@ -55,7 +55,7 @@ def _encode(video: Tensor) -> bytes:
     size = smart_resize(*video.shape[2:], _SIDE, _MIN_FRAME_AREA * _SIDE**2, most * _SIDE**2)
     with av.open(file := BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264rgb", rate=_FPS, options=_ENCODING)
-        stream.height, stream.width, stream.pix_fmt = *size, "rgb24"
+        stream.height, stream.width, stream.pix_fmt = size[0], size[1], "rgb24"
         for frame in frames:
             resized = interpolate(frame[None].float(), size, mode="bilinear", antialias=True)[0]
             pixels = resized.round().clamp(0, 255).byte().permute(1, 2, 0).contiguous()
