@@ -62,7 +62,7 @@ def test_on_fsdp2(arguments):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--lora-rank 8", "--lora-rank 8 --train-tower", "--offload --recompute none --beta 0.01"]
+    "arguments", ["--lora-rank 8 --beta 0.01", "--lora-rank 8 --train-tower", "--offload --recompute none"]
 )
 def test_on_megatron(arguments):
     _, _, config = configured(f"--trainer verl-megatron --model 30B-A3B --gpus 32 --tp 2 --cp 4 --ep 8 {arguments}")
@@ -79,13 +79,14 @@ def test_on_megatron(arguments):
         assert [bool(lora.match(nn.Identity(), "linear_fc1", place)) for place in places] == [True, not frozen]
 
 
-def test_a_row_as_it_is_described_gives_the_planned_patches(tmp_path):
+def test_a_row_as_it_is_described_gives_the_planned_patches(tmp_path, monkeypatch):
     report, command, config = configured("--trainer verl --model 2B --frames 4 --images 1 --resolution 700x400")
     file, row = described_row(command)
     Image.new("RGB", (700, 400)).save(frame := str(tmp_path / "frame.png"))
     row["images"][0]["image"], row["videos"][0]["video"] = frame, [frame] * 4  # no video reader is installed
     pd.DataFrame([row]).to_parquet(tmp_path / file)
-    processor, config.data.cache_dir = small_processor(), str(tmp_path / "cache")
+    processor = small_processor()
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     (read,) = RLHFDataset(str(tmp_path / file), processor.tokenizer, config.data, processor)
     assert (config.data.train_files, read["reward_model"]["ground_truth"]) == (file, "left")
     images, videos = asyncio.run(

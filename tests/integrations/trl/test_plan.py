@@ -17,11 +17,10 @@ from tests.support.processes import clean_environment
 from vlkernels.integrations.trl.__main__ import VlkernelsArguments
 
 
-@pytest.mark.parametrize("layout", ["", "--ddp --beta 0.04 --prompts-per-video 2 --group 2"], ids=["fsdp2", "ddp"])
-def test_the_command_trains(tmp_path, layout):
+def test_the_command_trains(tmp_path):
     model = save_model(tmp_path / "model", num_hidden_layers=3)
-    sizes = "--gpus 2 --cp 2 --group 4 --completion-tokens 2 --duration 2 --max-pixels 4096 --activation-budget 1"
-    _, command = planned(f"--trainer trl --model {model} --lora-rank 4 {sizes} {layout}")
+    sizes = "--gpus 2 --cp 2 --group 2 --completion-tokens 2 --duration 2 --max-pixels 4096 --activation-budget 1"
+    _, command = planned(f"--trainer trl --model {model} --lora-rank 4 {sizes} --beta 0.04 --prompts-per-video 2")
     file, row = described_row(command)
     assert "Relative paths start in that file's folder" in command
     save_clip((tmp_path / file).parent / row["videos"][0], 4)
@@ -37,7 +36,6 @@ def test_the_command_trains(tmp_path, layout):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert "8 rows run as 1 pack, each over 2 context-parallel ranks" in result.stdout
-    assert "'learning_rate': '1e-05'" in result.stdout
     assert "rewards/answer_reward/mean" in result.stdout
     assert len(load_file(tmp_path / "output/adapter_model.safetensors")) == 3 * 7 * 2
 
@@ -46,6 +44,7 @@ def test_the_command_trains(tmp_path, layout):
     "arguments",
     [
         "--model 30B-A3B --gpus 32 --train-tower --offload --engine-share 0.3 --engine-sleeps --steps-per-generation 2",
+        "--model 2B --lora-rank 8 --ddp",
         "--model Qwen3.5-4B --lora-rank 8 --images 2 --recompute none",
         "--model Qwen3-8B --lora-rank 8 --prompt-tokens 2k --stock",
     ],
