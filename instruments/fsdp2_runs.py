@@ -83,6 +83,8 @@ def _by_a_trainer(base: Any, run: RunSpec, mesh: DeviceMesh, is_ddp: bool) -> tu
     if run.lora_rank:
         adapters = LoraConfig(r=run.lora_rank, target_modules=list(lora_targets(run)))
         model = get_peft_model(base, adapters, autocast_adapter_dtype=run.trainer is TRL)
+        if not run.train_tower:  # its MLPs may have the names of the decoder's
+            base.model.visual.requires_grad_(False)
     vlk.patch(model.train(), cp_group=mesh["cp"], offload=run.offload)
     if not is_ddp:
         (_shard_as_trl if run.trainer is TRL else _shard_as_verl)(model, init_device_mesh("cpu", (mesh.size(),)))

@@ -30,16 +30,19 @@ SEEN = [
     f"{_TRL} 2B --gpus 4 --gpu-memory 24 --lora-rank 16 --frames 96 --max-pixels 501760 --completion-tokens 1k --cp 2",
     f"{_TRL} 2B --gpus 2 --gpu-memory 16 --lora-rank 8 --frames 160 --max-pixels 501760 --beta 0.04 --cp 1 --ddp",
     f"{_TRL} 2B --gpu-memory 40 --frames 32 --group 8 --prompts-per-video 4 --completion-tokens 512 --cp 1",
+    f"{_TRL} 4B --gpus 2 --gpu-memory 24 --lora-rank 16 {_FRAMES} 256 --group 8 --completion-tokens 300 --cp 2",
+    f"{_TRL} 32B --gpus 16 --lora-rank 16 --frames 40 --max-pixels 360p --group 12 --completion-tokens 400 --cp 1",
+    f"{_TRL} Qwen3.5-2B --gpus 4 --gpu-memory 40 --lora-rank 32 {_FRAMES} 100 --completion-tokens 256 --cp 1",
 ]
 
 # No formula was changed for these. A run that leads to a change moves up, and a new one takes its place.
 HELD_OUT = [
     f"{_TRL} 4B --gpus 4 --gpu-memory 48 --lora-rank 64 {_FRAMES} 120 --group 32 --completion-tokens 600 --cp 1 --ddp",
     f"{_TRL} 4B --gpus 16 --train-tower --images 6 --resolution 1080p --group 8 --completion-tokens 2k --cp 1",
-    f"{_TRL} 4B --gpus 2 --gpu-memory 24 --lora-rank 16 {_FRAMES} 256 --group 8 --completion-tokens 300 --cp 2",
+    f"{_TRL} 8B --gpus 4 --gpu-memory 24 --lora-rank 8 {_FRAMES} 48 --group 8 --completion-tokens 200 --cp 1",
     f"{_TRL} 2B --gpus 2 --lora-rank 8 {_FRAMES} 48 --prompts-per-video 3 --beta 0.01 --cp 2 --ddp",
-    f"{_TRL} 32B --gpus 16 --lora-rank 16 --frames 40 --max-pixels 360p --group 12 --completion-tokens 400 --cp 1",
-    f"{_TRL} Qwen3.5-2B --gpus 4 --gpu-memory 40 --lora-rank 32 {_FRAMES} 100 --completion-tokens 256 --cp 1",
+    f"{_TRL} 2B --gpus 4 --gpu-memory 32 {_FRAMES} 80 --group 12 --completion-tokens 320 --cp 1",
+    f"{_TRL} Qwen3.5-0.8B --lora-rank 8 {_FRAMES} 32 --group 24 --completion-tokens 160 --cp 1 --ddp",
     f"{_TRL} Qwen2.5-VL-3B --gpu-memory 40 --lora-rank 16 {_FRAMES} 64 --group 8 --completion-tokens 700 --cp 1 --ddp",
 ]
 

@@ -26,6 +26,7 @@ from vlkernels.generation.shared_prompts import SharedPrompts
 from vlkernels.memory.checkpoint_levels import default_budget
 from vlkernels.memory.kept_prompts import Room
 from vlkernels.memory.sampling import MAX_SEQUENCES
+from vlkernels.packing.architecture import PairSeconds
 from vlkernels.packing.clips import Clip
 from vlkernels.packing.encoded import Features
 from vlkernels.packing.prompt import Prompt
@@ -94,7 +95,7 @@ def _prompts(run: RunSpec, videos: int) -> list[Prompt]:
         for question in range(run.prompts_per_video):
             ids = first.ids[:length].copy()
             ids[-20:] += question * (first.types[length - 20 : length] == 0) * (ids[-20:] < 256)
-            prompts.append(Prompt(ids, first.types[:length], *clips))
+            prompts.append(Prompt(ids, first.types[:length], *clips, seconds=[PairSeconds(1.0)] * len(first.videos)))
     return prompts
 
 

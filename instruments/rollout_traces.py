@@ -28,9 +28,10 @@ def sampling_without_values() -> Iterator[None]:
         patch("vlkernels.generation.sampler.Sampler.choose", lambda _, x, *__: ([0] * len(x), [0.0] * len(x))),
         patch("vlkernels.generation.options.GroupOptions.generator"),
         patch("vlkernels.generation.prefill.to_numpy", lambda tensor: np.zeros(tensor.shape, dtype=np.int64)),
-        patch("vlkernels.ops.decode.kernel.launch"),
-        patch("vlkernels.ops.launching.why_unsupported", return_value=None),
-        patch("vlkernels.ops.checks.passes", return_value=True),
+        patch("vlkernels.ops.decode.kernel.launch", lambda *_, **__: None),  # a mock would keep the cache alive
+        patch("vlkernels.ops.decode.kernel.architecture", lambda: 90),  # an H100
+        patch("vlkernels.ops.launching.why_unsupported", lambda *_, **__: None),
+        patch("vlkernels.ops.checks.passes", lambda *_, **__: True),
     ):
         yield
 
@@ -87,9 +88,9 @@ def counting_steps(model: Any, meter: StepMeter) -> Iterator[RolloutTrace]:
     def counted(decoder: Decoder) -> Tensor:
         running, before = tuple(decoder._batch.running), (meter.flops, meter.moved)
         if running not in known:
-            logits(decoder)  # the first makes its copies of the adapters
-            moved, ops = meter.moved, meter.ops
-            with patch.object(meter, "counts_traffic", True):
+            with patch("torch.autocast"), patch.object(meter, "counts_traffic", True):  # meta tensors have none
+                logits(decoder)  # the first makes its copies of the adapters
+                moved, ops = meter.moved, meter.ops
                 result = logits(decoder)
             trace.step_ops = meter.ops - ops + 2 * attending + 1  # with the decode kernel's launches
             known[running] = [result, meter.moved - moved, _keys_read(decoder._batch, config)]

@@ -34,6 +34,22 @@ def test_the_peaks_are_within_a_tenth_of_the_traced_ones():
     assert {case: error for case, error in errors.items() if abs(error) > 0.1} == {}
 
 
+def test_an_iterations_counts_are_within_a_tenth_of_the_traced_ones():
+    traces = iteration_cases.stored_traces()
+    assert {*iteration_cases.SEEN, *iteration_cases.HELD_OUT} <= traces.keys()
+    assert {trace["kept"] for trace in traces.values()} == {True, False}
+    for case, trace in traces.items():
+        assert max(map(abs, iteration_cases.errors(case).values())) <= 0.1, case
+        assert iteration_cases.planned_counts(*plan_cases.parse(case))["kept"] == trace["kept"], case
+
+
+@pytest.mark.parametrize("workload", iteration_cases.REFERENCE.values())
+def test_the_first_choice_is_within_a_tenth_of_the_best_traced_layout(workload):
+    seconds = iteration_cases.traced_seconds(workload)
+    assert len(seconds) >= 3
+    assert seconds[iteration_cases.first_choice(workload)] <= 1.1 * min(seconds.values())
+
+
 def test_a_new_trace_of_an_iteration_has_the_planned_counts():
     """So that a change in the sampler or in kept prompts shows here, before the stored traces are made again."""
     run, layout = shallow("--trainer trl --model 8B --gpu-memory 20 --lora-rank 32 --frames 64 --cp 2", 4)

@@ -116,9 +116,9 @@ def _table(run: RunSpec, entries: list[LayoutEntry]) -> Table:
         last = compress((_frames(own), _seconds(compared), _peak(compared), _frames(compared)), wanted)
         names = ["DDP" if entry.layout.ddp else "FSDP2"] * len(wrapper)
         names += [str(getattr(entry.layout, name)) for name in sizes]
-        times = _seconds(own), *(f"{time:,.1f}" for time in own.iteration)
+        times = (f"{time:,.1f}" for time in own.iteration)
         bar = _bar(run, own.parts, _SMALL_BAR, longest)
-        table.add_row(*names, *times, _peak(own), "yes" if own.fits else "no", bar, *last)
+        table.add_row(*names, _seconds(own), *times, _peak(own), "yes" if own.fits else "no", bar, *last)
     return table
 
 

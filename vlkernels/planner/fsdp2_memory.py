@@ -102,6 +102,12 @@ def moments(run: RunSpec, layout: RankLayout, work: RankWork, stage: int, kept: 
     yield MemoryUse(shards, final + trainer.adam_copies * shard * fsdp2_trained(run))
 
 
+def forward_gathered_bytes(run: RunSpec) -> float:
+    """Size what FSDP2 has gathered in a forward pass: the root, one unit, and the buffers of the last two."""
+    layer, table, root = _units(run)[0]
+    return root + 2 * max(layer, table) + layer
+
+
 def _units(run: RunSpec) -> tuple[_Units, _Units]:
     """Size the units' weights, and their gradients."""
     model, tunes_all, small = run.model, not run.lora_rank, run.trainer.small_units

@@ -64,10 +64,14 @@ def kept_moments(run: RunSpec, layout: RankLayout, plan: KeptPlan) -> Iterator[M
 
     yield beside(sampling_moment(run, layout, plan.batch, prefills=False), layers + keys, tower)
 
-    text, has_gradients = replace(run, prompt=PromptSize(run.prompt.tokens)), 1 + (plan.wave.per_step > 1)
+    # The first wave's backward pass allocates the sums of the keys' gradients as it frees its own activations.
+    text, is_later = replace(run, prompt=PromptSize(run.prompt.tokens)), plan.wave.per_step > 1
     queries = (layout.cp > 1) * plan.wave.tokens * run.model.q_width * 5 * BF16  # all of them, and their gradients
-    for moment in fsdp2_memory.moments(text, layout, plan.wave._replace(per_step=has_gradients), 0, plan.wave_layers):
-        yield beside(moment, layers + keys + sums + queries, tower)
+    wave = plan.wave._replace(per_step=1 + is_later)
+    for moment in fsdp2_memory.moments(text, layout, wave, 0, plan.wave_layers):
+        yield beside(moment, layers + keys + is_later * sums + queries, tower)
+    at_end = LayerActivations(text, layout, wave, plan.wave_layers).backward(0).in_mixer
+    yield beside(fsdp2_memory.resident(run, layout, wave, 0), layers + keys + sums + queries + at_end, tower)
 
     others = (videos - 1) / videos
     for moment in fsdp2_memory.moments(run, layout, prompt_work(run)._replace(per_step=2), 0, plan.prompt_layers):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vlkernels.layout.rules import decode_tile_members
 from vlkernels.memory.checkpoint_levels import default_budget
-from vlkernels.memory.footprint import gathered_bytes, token_bytes
+from vlkernels.memory.footprint import token_bytes
 from vlkernels.memory.sampling import (
     MAX_SEQUENCES,
     PAGE_SIZE,
@@ -83,12 +83,9 @@ def sampler_batch(run: RunSpec, layout: RankLayout, held: float | None) -> Sampl
 def sampling_moment(run: RunSpec, layout: RankLayout, batch: SamplerBatch | None, prefills: bool) -> MemoryUse:
     """Size the sampler beside the trainer's state. Without a `batch` it has the least room in which it can run."""
     model, resident = run.model, fsdp2_memory.resident(run, layout, prompt_work(run), 0)
-    if batch and batch.holds_weights:
-        gathered = gathered_weights_bytes(run, layout)
-    else:
-        gathered = not layout.ddp and gathered_bytes(
-            model.max_layer_parameters, model.embedding_parameters, BF16, False
-        )
+    gathered = gathered_weights_bytes(run, layout)
+    if not (layout.ddp or (batch and batch.holds_weights)):
+        gathered = fsdp2_memory.forward_gathered_bytes(run)
     cache = batch.cache_bytes if batch else _token_bytes(run, 1) * run.sample_tokens
     states = FP32 * model.state_values * (batch.sequences if batch else 1)
     column = prefills * BF16 * run.prompt.tokens / layout.cp  # at the end of a prompt's pass
@@ -104,11 +101,13 @@ def decoding_of(run: RunSpec, batch: SamplerBatch) -> Decoding:
     ops = _OTHER_OPS + model.layers * per_layer[bool(run.lora_rank)]
     is_graphed = batch.holds_weights and (run.packed or run.uses_engine)
     launches = 1e-6 * ops * (rates.op_microseconds if is_graphed else rates.eager_op_microseconds)
+    # FSDP2 copies a shard into a buffer, which the all-gather fills, and then copies the weights out of that.
+    copied = 0 if batch.holds_weights else (3 + 2 / run.gpus) * BF16 * model.layers_parameters
     gather = spread_seconds(run, BF16 * model.parameters)
 
     moved = count = seconds = 0.0
     for sequences, times in _rounds(batch.tp * _rank_samples(run), batch.sequences):
-        size = _step_bytes(run, sequences, batch.tp)
+        size = _step_bytes(run, sequences, batch.tp) + copied
         busy = max(size / (rates.memory_gbytes * 1e9), _step_flops(run, sequences) / batch.tp / (rates.tflops * 1e12))
         step = busy + launches if is_graphed else max(busy, launches, 0 if batch.holds_weights else gather)
         moved, count, seconds = moved + times * size, count + times * ops, seconds + times * step
@@ -161,7 +160,8 @@ def _step_bytes(run: RunSpec, sequences: int, tp: int) -> float:
         prompt_reads = sum(times * ceil(size / members) for size, times in _rounds(sequences, run.video_samples))
     keys = (prompt_reads * run.prompt.tokens + sequences * run.tail_tokens / 2) * _token_bytes(run, tp)
     passed = 20 * model.width + 8 * (model.q_width + model.kv_width + model.active_mlp_width)
-    activations = BF16 * (model.layers * passed + model.vocabulary) + 8 * FP32 * model.state_values
+    activations = BF16 * (model.layers * passed + model.vocabulary)
+    activations += 5 * FP32 * model.state_values  # it is decayed, read and added to
     return (weights + sequences * activations) / tp + keys
 
 
