@@ -302,6 +302,10 @@ def only_the_patched_provider_changes(_, folder):
     with pytest.raises(ValueError, match="because mtp_num_layers is set"):
         completion_logprobs(model, *group)
     provider.mtp_num_layers = None
+    provider.expert_model_parallel_size, provider.moe_token_dispatcher_type = 2, "allgather"
+    with pytest.raises(ValueError, match="needs moe_token_dispatcher_type='alltoall'"):
+        completion_logprobs(model, *group)
+    provider.expert_model_parallel_size = 1
     provider.attention_dropout = 0.1
     with pytest.raises(ValueError, match="attention_dropout"):
         provider.provide(True, True)

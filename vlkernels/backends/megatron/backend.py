@@ -72,6 +72,11 @@ class MegatronBackend:
                 )
             if self.stages > 1 and not gpt.config.variable_seq_lengths:
                 raise ValueError("packs differ in length, so a pipeline needs variable_seq_lengths=True; set it")
+            if self.runs_in_step and gpt.config.moe_token_dispatcher_type == "allgather":
+                raise ValueError(
+                    "packs differ in length, so expert parallelism over data-parallel ranks needs "
+                    "moe_token_dispatcher_type='alltoall'; set it"
+                )
             check_quantizers(self._runner.model)
             return request()
 
