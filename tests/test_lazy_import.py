@@ -44,7 +44,7 @@ def test_a_program_that_only_imports_finds_the_ops_of_its_saved_graphs(imports, 
         print(torch.export.load("{tmp_path}/graph.pt2").module()(torch.ones(3, 1, 16)).sum().item())
         """
     )
-    assert output.split() == ["26", "48.0"]
+    assert output.split() == ["27", "48.0"]
 
 
 @pytest.mark.parametrize("program", [["-m", "vlkernels"], [Path(sys.executable).with_name("vlkernels")]])

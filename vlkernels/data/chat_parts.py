@@ -15,11 +15,12 @@ from transformers.image_utils import SizeDict
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from vlkernels.data.video.frame_choice import Sampling, positive, rounded_size, seconds
+from vlkernels.data.video.frame_choice import Sampling, positive, seconds
 from vlkernels.data.video.loading import IMAGES_FPS, find_clip
 from vlkernels.data.video.sources import File
 from vlkernels.data.video.video import Choose, Outline, Resize, Video
 from vlkernels.layout.limits import MAX_FRAMES, whole_number
+from vlkernels.models.sizes import rounded_size
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 Message = dict[str, Any]  # a role and its content

@@ -10,11 +10,12 @@ from transformers import BatchFeature, ProcessorMixin
 
 from vlkernels.data import chat_parts as parts
 from vlkernels.data.chat_parts import ANY_AREA, SIZE_KEYS, Chat, Part, Size, VideoPart, Videos
-from vlkernels.data.video.frame_choice import fitted_size, rounded_size
+from vlkernels.data.video.frame_choice import fitted_size
 from vlkernels.data.video.images import channels_first, read_image
 from vlkernels.data.video.loading import read_clip
 from vlkernels.data.video.video import Outline, Video
 from vlkernels.models.processors import processing_of
+from vlkernels.models.sizes import rounded_size
 
 
 def chat_prompt(

@@ -126,6 +126,7 @@ SWIFT_RLHF_HOOKS = (
     "swift.template.Template.pre_forward_hook",
     "swift.trainers.TrainerFactory.TRAINER_MAPPING",
 )
+MCORE_BRIDGE_USES_DELTA_NET = "mcore_bridge.model.mm_gpts.qwen3_5_gdn.use_mcore_gdn"  # Megatron's, or Transformers'
 SWIFT_VIDEO_HOOKS = (
     "swift.template.templates.qwen.Qwen3VLTemplate.replace_tag",
     "swift.template.templates.qwen.Qwen2_5VLTemplate.replace_tag",
@@ -146,6 +147,8 @@ SLIME_ACTOR_HOOKS = (
     f"{_SLIME}.model.loss_function(args, batch, num_microbatches, step_global_batch_size, logits)",
     f"{_SLIME}.model_provider._get_model_provider_func(args, role)",
 )
+SLIME_VISION_MODEL = "slime_plugins.models.qwen3_5_vl.Qwen3_5VLModel"
+SLIME_DELTA_NET_LAYER = "slime_plugins.models.qwen3_5.Attention"
 SLIME_ROLLOUT_HOOKS = (
     "slime.rollout.sglang_rollout._prepare_prompt_ids(sample, tokenizer, processor)",
     "slime.rollout.sglang_rollout.GenerateState",

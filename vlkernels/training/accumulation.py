@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from vlkernels.ops.derivatives import first_order
+
 if TYPE_CHECKING:
     from transformers import Trainer
 
@@ -107,6 +109,7 @@ class _HandOver(torch.autograd.Function):
         return torch.zeros((), device=weights[0].device)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
         return tuple(vars(ctx).pop("gradients"))  # with no other reference to them, autograd makes no copy
 

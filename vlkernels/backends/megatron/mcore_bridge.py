@@ -11,6 +11,7 @@ from vlkernels.backends.megatron.delta_net import adopt_delta_net, is_megatrons_
 from vlkernels.backends.megatron.specs import with_core_attention
 from vlkernels.backends.megatron.whole_tower import WholeTowerRunner
 from vlkernels.frameworks import environment
+from vlkernels.frameworks.hooks import MCORE_BRIDGE_USES_DELTA_NET
 from vlkernels.frameworks.requirements import MCORE_BRIDGE
 from vlkernels.layout.rules import DEFAULT_CHUNK_PATCHES
 from vlkernels.models import FAMILIES, architecture_of, megatron_refusal
@@ -27,7 +28,6 @@ _HOOKS = (
     *(hook for family in FAMILIES if family.megatron for hook in family.megatron.mcore_bridge_hooks),
     "mcore_bridge.model.register.MODEL_MAPPING",
 )
-_USES_MEGATRONS_DELTA_NET = "mcore_bridge.model.mm_gpts.qwen3_5_gdn.use_mcore_gdn"
 
 
 class McoreBridgeRunner(WholeTowerRunner):
@@ -67,7 +67,7 @@ def reasons_to_stay_stock(hf_config: "PreTrainedConfig", settings: Mapping[str, 
     if reason := megatron_refusal(hf_config):
         return [reason]
     architecture = architecture_of(hf_config)
-    if architecture.delta_net and not MCORE_BRIDGE.require(_USES_MEGATRONS_DELTA_NET)[0]:
+    if architecture.delta_net and not MCORE_BRIDGE.require(MCORE_BRIDGE_USES_DELTA_NET)[0]:
         return ["USE_MCORE_GDN is off"]
     given = {name: value for name, value in settings.items() if value is not None}
     return [] if architecture.geometry else [f"--{name} is {given[name]}" for name in unsupported_settings(given)]

@@ -9,6 +9,7 @@ from vlkernels.backends.megatron.delta_net import install_delta_net
 from vlkernels.backends.megatron.layers import adopt_layers
 from vlkernels.backends.megatron.runner import Runner
 from vlkernels.backends.megatron.whole_tower import WholeTowerRunner
+from vlkernels.frameworks.hooks import SLIME_DELTA_NET_LAYER, SLIME_VISION_MODEL
 from vlkernels.models import architecture_of
 from vlkernels.packing.architecture import Architecture, DeltaNet, Vocabulary
 from vlkernels.runtime.job import Job
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
     from megatron.core.transformer import MegatronModule
     from transformers import PreTrainedConfig
 
-_VISION_MODEL = "slime_plugins.models.qwen3_5_vl.Qwen3_5VLModel"
-_DELTA_NET_LAYER = "slime_plugins.models.qwen3_5.Attention"
-
 
 def adopt_native(model: "MegatronModule", hf_config: "PreTrainedConfig", chunk: int) -> None:
     """Make a model that slime has built run packs. It is bare, and `hf_config` is that of `--hf-checkpoint`.
@@ -30,14 +28,16 @@ def adopt_native(model: "MegatronModule", hf_config: "PreTrainedConfig", chunk: 
     """
     from megatron.core.models.gpt import GPTModel
 
-    has_tower = _path_of(model) == _VISION_MODEL
+    has_tower = _path_of(model) == SLIME_VISION_MODEL
     if not has_tower and type(model).forward is not GPTModel.forward:
         raise TypeError(
-            f"a pack runs on Megatron's GPTModel or on {_VISION_MODEL}, but slime has built a {type(model).__name__}; "
-            "change --spec, or drop vlkernels"
+            f"a pack runs on Megatron's GPTModel or on {SLIME_VISION_MODEL}, but slime has built a "
+            f"{type(model).__name__}; change --spec, or drop vlkernels"
         )
     gpt = model.language_model if has_tower else model
-    own = {layer.self_attention for layer in gpt.decoder.layers if _path_of(layer.self_attention) == _DELTA_NET_LAYER}
+    own = {
+        layer.self_attention for layer in gpt.decoder.layers if _path_of(layer.self_attention) == SLIME_DELTA_NET_LAYER
+    }
     adopt_layers(model, known=own)
     for module in own:
         net = module.linear_attn

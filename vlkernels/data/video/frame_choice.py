@@ -76,13 +76,3 @@ def fitted_size(height: int, width: int, max_pixels: int | None, side: int = TOK
     rows, columns = (max(1, math.floor(length / shrink / side)) for length in (height, width))
     tokens = max_pixels // side**2  # a very thin frame has been widened to one token, so its length gives way
     return min(rows, tokens) * side, min(columns, tokens) * side
-
-
-def rounded_size(size: tuple[int, int], side: int, least: float, most: float) -> tuple[int, int]:
-    """Round a size to whole tokens of `side` pixels, and scale it if its area then lies outside these limits."""
-    area, tokens = math.prod(size), [round(length / side) for length in size]
-    if math.prod(tokens) * side**2 > most:
-        tokens = [max(1, math.floor(length / math.sqrt(area / most) / side)) for length in size]
-    elif math.prod(tokens) * side**2 < least:
-        tokens = [math.ceil(length * math.sqrt(least / area) / side) for length in size]
-    return tokens[0] * side, tokens[1] * side

@@ -37,7 +37,7 @@ def _prepare_videos(sample: "Sample", processor: "ProcessorMixin | None") -> boo
         if (placeholder := getattr(processor, "video_token", None)) and placeholder in str(sample.prompt):
             raise ValueError(
                 f"sample {sample.index} has {placeholder} in its prompt, but no video. slime's dataset drops one that "
-                "it cannot read; check that qwen_vl_utils.fetch_video reads the file"
+                "it cannot read; check the file, and that slime has torchcodec or decord"
             )
         return False
     if not isinstance(videos, SentVideos):  # or it is an interrupted sample that goes on

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+from vlkernels.models.sizes import rounded_size
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
@@ -52,10 +53,10 @@ def _encode(video: Tensor) -> bytes:
         )
     frames = [*video, *[video[-1]] * (len(video) % 2)]  # SGLang samples an even number
     most = min(_MAX_FRAME_AREA, _MAX_VIDEO_AREA * 2 // len(frames))
-    size = smart_resize(*video.shape[2:], _SIDE, _MIN_FRAME_AREA * _SIDE**2, most * _SIDE**2)
+    size = rounded_size((video.shape[2], video.shape[3]), _SIDE, _MIN_FRAME_AREA * _SIDE**2, most * _SIDE**2)
     with av.open(file := BytesIO(), "w", format="mp4") as container:
         stream = container.add_stream("libx264rgb", rate=_FPS, options=_ENCODING)
-        stream.height, stream.width, stream.pix_fmt = size[0], size[1], "rgb24"
+        stream.height, stream.width, stream.pix_fmt = *size, "rgb24"
         for frame in frames:
             resized = interpolate(frame[None].float(), size, mode="bilinear", antialias=True)[0]
             pixels = resized.round().clamp(0, 255).byte().permute(1, 2, 0).contiguous()

@@ -127,7 +127,7 @@ def verl_command(run: RunSpec, layout: RankLayout, dataset: str | None) -> str:
     row |= {"reward_model": {"ground_truth": "left"}}
     lines += row_comments(dataset or "train.parquet", row, "Paths are absolute, for Ray's workers" if media else None)
     if run.prompt.frames:
-        lines.append("# verl reads video files through qwen-vl-utils, which needs torchcodec or decord for them.")
+        lines.append("# verl needs torchcodec or decord to read video files.")
     if run.turns > 1:
         lines.append("# Add actor_rollout_ref.rollout.multi_turn.tool_config_path, which names your tools.")
     return script(lines, ["python3 -m verl.trainer.main_ppo", *map(shlex.quote, verl_overrides(run, layout, dataset))])
