@@ -78,6 +78,7 @@ def test_videos_are_decoded_side_by_side_once_and_then_freed(clip, monkeypatch):
 
     monkeypatch.setattr(videos, "read_clip", read_together)
     monkeypatch.setattr("vlkernels.integrations.swift.template._DECODERS", 3)  # as with three cores
+    monkeypatch.setattr("vlkernels.integrations.swift.template._TEMPLATES", (Template,))
     rows = [{"videos": [clip], "chat_template_kwargs": {"nframes": count}} for count in (2, 4, 6) for _ in range(16)]
     with keeping_videos():
         decode_side_by_side(Template(), rows)
