@@ -71,8 +71,9 @@ def test_no_test_or_benchmark_starts_cuda_on_import():
             raise RuntimeError("CUDA was started")
         torch.cuda.is_available, torch.cuda.device_count, torch.cuda._lazy_init = lambda: True, lambda: 1, refuse
         files = [path for folder in ("tests", "benchmarks") for path in pathlib.Path(folder).rglob("test_*.py")]
+        hosted = {"engines", "swift_rlhf", "trainers", "trl"}  # these run in their frameworks' environments alone
         for path in files:
-            if not {"engines", "trainers", "trl"} & set(path.parts) and "swift_step" not in path.name:
+            if not hosted & set(path.parts) and "swift_step" not in path.name:
                 with contextlib.suppress(pytest.skip.Exception):  # it needs a framework's environment
                     importlib.import_module(".".join(path.with_suffix("").parts))
         from tests.support.attention import DEVICE
