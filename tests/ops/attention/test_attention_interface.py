@@ -12,7 +12,8 @@ from tests.support.attention import Case, assert_all_close, dense_results, our_r
 from tests.support.processes import run_python
 from vlkernels.layout.mask import spans_of
 from vlkernels.ops.attention import library_cudnn, library_torch
-from vlkernels.ops.attention.registered import attention_forward
+from vlkernels.ops.attention.backend import empty_softmax
+from vlkernels.ops.attention.registered import attention_forward, attention_forward_into
 from vlkernels.ops.attention.sliced import SlicedBackend
 
 GROUP = Case("shared_prefix", [(20, [3, 6])])
@@ -102,6 +103,14 @@ def test_unpatched_interpreter_runs_fp32_and_refuses_bfloat16():
         TRITON_INTERPRET="1",
     )
     assert "bfloat16 wrongly" in output
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_adds_to_an_fp32_softmax_without_rounding_to_16_bits(dtype):
+    inputs = random_inputs(len(GROUP.mask), dtype=dtype, device="cpu")
+    out, lse = empty_softmax(inputs[0])
+    attention_forward_into(*inputs[:3], torch.tensor(spans_of(GROUP.mask)), 0.25, "torch", out, lse)
+    torch.testing.assert_close(out.double(), dense_results(GROUP, inputs, scale=0.25)[0], atol=2e-5, rtol=0)
 
 
 def test_import_is_light_and_triton_names_what_it_needs():

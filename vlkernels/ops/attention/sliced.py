@@ -41,9 +41,12 @@ class SlicedBackend:
     ) -> tuple[Tensor, Tensor]:
         q, k, v = map(_unit_last_stride, (q, k, v))
         split = self.split or only_slices(spans, len(q))
+        # A library rounds its result to its inputs' dtype. A CPU's can run in that of the sum; a GPU's cannot.
+        dtype = into[0].dtype if into and q.is_cpu else q.dtype
 
         def run(piece: Slice) -> tuple[Tensor, Tensor]:
-            out, lse = self.library.forward(*_inputs(piece, q, k, v), piece.causal, scale)
+            q_part, k_part, v_part = (part.to(dtype) for part in _inputs(piece, q, k, v))
+            out, lse = self.library.forward(q_part, k_part, v_part, piece.causal, scale)
             return _unbatch(out), rearrange(lse, "b h l -> h (b l)")
 
         if into is None and _is_one_call(split, q, k):
