@@ -1,4 +1,4 @@
-"""The commands of `vlkernels plan` under verl's own parser, checks, reward loader and reading of a row."""
+"""The commands of `vlkernels plan` under verl's own trainer, parser, checks, reward loader and reading of a row."""
 
 import instruments.hosts.verl_environment  # noqa: F401
 
@@ -21,6 +21,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.tokenizer import build_multimodal_processor_inputs
 
+from instruments.hosts.verl_run import save_model
+from tests.integrations.trainers.verl_launch import RANKS, launch
 from tests.support.planned_commands import described_row, planned, words_of
 from vlkernels.models.small import small_processor
 
@@ -36,10 +38,27 @@ def configured(arguments):
     without_vllm = OmegaConf.merge(config, {"actor_rollout_ref": {"rollout": {"name": "sglang"}}})
     validate_config(without_vllm, use_reference_policy=need_reference_policy(config), use_critic=False)
     assert config.actor_rollout_ref.actor.optim.lr == (1e-5 if "--lora-rank" in arguments else 1e-6)
+    if "--beta" in arguments:
+        roles, engine = config.actor_rollout_ref, "megatron" if "megatron" in arguments else "fsdp_config"
+        sizes = [name for name in roles.actor[engine] if name.endswith("parallel_size")]
+        assert sizes and [roles.ref[engine][name] for name in sizes] == [roles.actor[engine][name] for name in sizes]
     rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     assert rollout.prompt_length >= report["prompt_tokens"]
     assert rollout.prompt_length + rollout.response_length <= rollout.max_model_len
     return report, command, config
+
+
+def test_the_command_trains(tmp_path):
+    sizes = f"--gpus {RANKS} --cp {RANKS} --group 4 --completion-tokens 8 --frames 4 --resolution 96x64"
+    _, command = planned(f"--trainer verl --model {save_model(tmp_path / 'model')} {sizes} --beta 0.01")
+    file, row = described_row(command)
+    Image.new("RGB", (96, 64)).save(frame := str(tmp_path / "frame.png"))
+    row["videos"][0]["video"] = [frame] * 4  # no video reader is installed
+    pd.DataFrame([row] * RANKS).to_parquet(tmp_path / file)
+    seen, output = launch(tmp_path, command, steps=1)
+    assert "8 rows run as 1 pack, each over 2 context-parallel ranks" in output
+    assert "prompts are not shared" not in output and sum(seen["passes"]) == 2 * RANKS  # the reference and the update
+    assert seen["metrics"][0]["actor/lr"] == 1e-6 and seen["metrics"][0]["actor/kl_coef"] == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +68,7 @@ def configured(arguments):
         "--model Qwen3.5-2B --images 2 --turns 3 --engine-share 0.3 --recompute none",
         "--model Qwen3-8B --prompt-tokens 2k --stock",
         "--model Qwen2.5-VL-7B --lora-rank 8 --frames 16 --beta 0.01",
+        "--model 8B --cp 4 --beta 0.01",
     ],
 )
 def test_on_fsdp2(arguments):

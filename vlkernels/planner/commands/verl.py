@@ -40,9 +40,11 @@ def verl_overrides(run: RunSpec, layout: RankLayout, dataset: str | None) -> lis
     actor |= {"ppo_mini_batch_size": prompts, "ppo_micro_batch_size_per_gpu": 1}
     actor["optim.lr"] = f"{run.learning_rate:g}"
     roles: dict[str, object] = {"model": {"path": run.model.name} | model, "actor": actor, "rollout": rollout}
-    if run.beta:  # verl gives the reference the actor's layout
+    if run.beta:
         actor |= {"use_kl_loss": True, "kl_loss_coef": f"{run.beta:g}"}
         roles["ref.log_prob_micro_batch_size_per_gpu"] = 1
+        if not run.trainer.on_megatron:  # only on Megatron does verl give the reference the actor's layout
+            roles["ref.fsdp_config.ulysses_sequence_parallel_size"] = layout.cp
     trainer = {"nnodes": run.nodes, "n_gpus_per_node": min(run.gpus, run.gpus_per_node)}
     settings = {
         "algorithm.adv_estimator": "grpo",
