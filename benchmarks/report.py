@@ -1,4 +1,4 @@
-"""A table of results files, and the README's chart. Run: python -m benchmarks.report FILE... [--chart FILE.svg]"""
+"""A table of results files. Run: python -m benchmarks.report FILE..."""
 
 import argparse
 import json
@@ -45,38 +45,14 @@ def headline(rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def draw(rows: list[dict[str, Any]], device: str, path: Path) -> None:
-    import matplotlib
-
-    matplotlib.use("agg")
-    matplotlib.rcParams.update({"svg.hashsalt": "vlkernels", "svg.fonttype": "none"})
-    from matplotlib import pyplot
-
-    ours = ("vlkernels", "vlkernels auto", "vlkernels ring")
-    shown = [row for row in rows if "speedup" in row and "failed" not in row and row["name"] in ours]
-    bars = {f"{row['case']}\nagainst {row['baseline']}": row["speedup"]["median"] for row in shown}
-    labels = sorted(bars, key=bars.__getitem__)
-    figure, axes = pyplot.subplots(figsize=(9, 0.5 * len(bars) + 1), layout="constrained")
-    axes.bar_label(axes.barh(labels, [bars[label] for label in labels], color="#3a6ea5"), fmt="%.2fx", padding=3)
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.margins(x=0.12)
-    axes.set_title(f"Speed-up on {device}")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
     files = [json.loads(path.read_text()) for path in options.files]
     if len(devices := {file["device"] for file in files}) > 1:
         parser.error(f"these files come from different devices: {sorted(devices)}")
-    rows = [row for file in files for row in file["rows"]]
-    print(table(rows))
-    if options.chart:
-        draw(rows, files[0]["device"] + " (smoke run)" * any(file["smoke"] for file in files), options.chart)
+    print(table([row for file in files for row in file["rows"]]))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_sample_group(new_tokens, workload, compare, sized, results, monkeypatch
     if DEVICE.type == "cuda":
         entries["vlkernels eager"] = lambda: lambda: vlk.sample_group(patched, prompt, GROUP, tokens, cuda_graph=False)
     case = f"sampling, {prompt['input_ids'].numel():,} prompt tokens, {GROUP} x {tokens} new"
-    compare(case, entries, "stock", rounds=2)
+    compare(case, entries, "stock", rounds=3)
     print(f"KV cache: {kv_bytes['vlkernels'] / 2**20:.1f} MiB, stock {kv_bytes['stock'] / 2**20:.1f} MiB")
 
     greedy = stock.generate(**prompt, max_new_tokens=tokens, do_sample=False)[0, -tokens:]

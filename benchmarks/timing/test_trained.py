@@ -27,4 +27,4 @@ def test_update(compare, sized):
         "stock": lambda: lambda: outcome(stock_update(model, group)),
     }
     case = f"SmolVLM2 update, {frames} frames, {group.prompt_tokens:,} prompt tokens, G = {len(group.completions)}"
-    compare(case, entries, "stock", sized(smoke=1, cpu=1, gpu=3), tolerance=2e-4)
+    compare(case, entries, "stock", rounds=3, tolerance=2e-4)
