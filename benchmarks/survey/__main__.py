@@ -21,6 +21,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # some architectures would look for kernels 
 
 import torch
 import transformers as tf
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 from transformers.models.auto import modeling_auto
 
 import vlkernels as vlk
@@ -69,12 +71,29 @@ def stock_logprobs(model: Any, prompt: dict[str, Any], completion: torch.Tensor)
 
 
 def compare(model: Any, prompts: list[dict[str, Any]]) -> Outcome:
-    """In fp32 a ReLU's input may round to the other side of zero, so an error there is looked at again in float64."""
+    """An error in fp32 is looked at again in float64, since it may be the reference's.
+
+    A ReLU's input may round to the other side of zero, and the stock delta rule's gradient for its decay loses digits.
+    """
     groups = [list(torch.randint(3, 190, (3, 7))) for _ in prompts]
     outcome = _compare(model, prompts, groups)
-    if outcome.verdict == WRONG and (again := _compare(deepcopy(model).double(), prompts, groups)).verdict == EXACT:
-        return Outcome(EXACT, f"{again.detail} in float64; in fp32, {outcome.detail}")
-    return outcome
+    if outcome.verdict != WRONG:
+        return outcome
+    wide = deepcopy(model).double()
+    wide.set_experts_implementation("eager")  # the grouped product has no float64
+    with _StayingInFloat64():
+        again = _compare(wide, prompts, groups)
+    return (
+        Outcome(EXACT, f"{again.detail} in float64; in fp32, {outcome.detail}") if again.verdict == EXACT else outcome
+    )
+
+
+class _StayingInFloat64(TorchFunctionMode):
+    """Transformers casts to fp32 where it wants precision, which would take it from a model in float64."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(lambda one: torch.float64 if one is torch.float32 else one, (args, kwargs or {}))
+        return (torch.Tensor.double if function is torch.Tensor.float else function)(*args, **kwargs)
 
 
 def _compare(model: Any, prompts: list[dict[str, Any]], groups: list[list[torch.Tensor]]) -> Outcome:
