@@ -46,7 +46,7 @@ def test_an_iterations_counts_are_within_a_tenth_of_the_traced_ones():
 @pytest.mark.parametrize("workload", iteration_cases.REFERENCE.values())
 def test_the_first_choice_is_within_a_tenth_of_the_best_traced_layout(workload):
     seconds = iteration_cases.traced_seconds(workload)
-    assert len(seconds) >= 3
+    assert len(seconds) == len(iteration_cases.LAYOUTS)
     assert seconds[iteration_cases.first_choice(workload)] <= 1.1 * min(seconds.values())
 
 

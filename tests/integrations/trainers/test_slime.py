@@ -68,7 +68,7 @@ def run(tmp_path_factory):
 def test_an_update_equals_slimes_own(run, averaging, ranks, layout, record_property):
     runs = [1] * len(UNEVEN)
     if averaging and slime_run.HAS_BRIDGE:  # it averages each micro-batch apart, so both sides need the same ones
-        runs[1] = min(ranks, 2)  # and each rank equally many, which splits this group
+        runs[2] = min(ranks, 2)  # and each rank equally many, which splits this group
         layout = layout.replace(DYNAMIC, "")
     (off,) = run("text", 1, averaging)
     on = run("text", ranks, f"{ON} {averaging} {layout}")
